@@ -1,0 +1,74 @@
+"""Runs cases of the suite, and merges their rows into a JSON file."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import ceilings, models, ops
+from benchmarks.peers import PEERS
+from mylib.tools.bench.race import race
+
+CASES = ops.CASES | models.CASES
+GROUPS = {"ops": list(ops.CASES), "models": list(models.CASES)}
+
+
+def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    case = CASES[name]()
+    functions = {
+        "eager": case.function,
+        "inductor": torch.compile(case.function, dynamic=False),
+        "mylib": torch.compile(case.function, backend="mylib", dynamic=False),
+    }
+    calls = {who: case.driver(f, case.args) for who, f in functions.items()} | case.extras
+    for peer in peers:
+        try:
+            if peer == "zentorch":
+                for call in calls.values():
+                    call()
+            call = case.driver(PEERS[peer](case), case.args)
+            call()
+            calls[peer] = call
+        except Exception as problem:
+            print(f"{peer} is left out: {' '.join(str(problem).split())[:200]}", file=sys.stderr)
+    has_own_threads = calls.keys() & {"onnxruntime", "openvino"}
+    result = race(name, calls, seconds, pause=0.05 if has_own_threads else 0.0)
+    limits = ceilings.measure()
+    limit_ms = limits.limit_ms(case.flops, case.weight_bytes)
+    share = limit_ms / result.timings["mylib"].median_ms
+    print(result)
+    print(f"ceilings {limits.gflops:.0f} GFLOP/s and {limits.gbytes:.1f} GB/s", end="")
+    print(f": mylib reaches {share:.0%} of the limit\n" if limit_ms else "\n", flush=True)
+    return result.model_dump() | {"ceilings": vars(limits), "limit_ms": limit_ms}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "cases",
+        nargs="+",
+        choices=[*GROUPS, *CASES],
+        metavar="CASE",
+        help=", ".join([*GROUPS, *CASES]),
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(PEERS), help="with no names: all of them"
+    )
+    parser.add_argument("--seconds", type=float, default=10.0, help="how long to time each case")
+    parser.add_argument("--json", type=Path, help="the file to merge the rows into")
+    arguments = parser.parse_args()
+    peers = [] if arguments.peers is None else [p for p in PEERS if p in (arguments.peers or PEERS)]
+    for name in (name for word in arguments.cases for name in GROUPS.get(word, [word])):
+        with torch.no_grad():
+            row = run(name, peers, arguments.seconds)
+        if file := arguments.json:
+            rows = json.loads(file.read_text()) if file.exists() else {}
+            file.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")
+
+
+main()

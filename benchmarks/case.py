@@ -1,0 +1,23 @@
+"""What one row of the suite is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _call_once(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
+    return lambda: function(*args)
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    flops: float = 0
+    weight_bytes: float = 0
+    driver: Callable[[Callable[..., Any], tuple[Any, ...]], Callable[[], Any]] = _call_once
+    """Makes the call that is timed, from one contender's version of `function`."""
+    exportable: bool = False
+    """Whether ONNX Runtime and OpenVINO can run it."""
+    extras: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    """Further calls to time in the same rounds."""

@@ -1,0 +1,110 @@
+"""Whole models, with their pretrained weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.case import Case
+from mylib.tools import workloads
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, STEPS, CACHE = 64, 8, 128
+
+
+class Positional(nn.Module):
+    """Tensors in, one tensor out, which is what the exporters want."""
+
+    def __init__(self, model: nn.Module, inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = [name for name, x in inputs.items() if isinstance(x, Tensor)]
+        self.fixed = {name: x for name, x in inputs.items() if name not in self.names}
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, tensors, strict=True)), **self.fixed)[0]
+
+
+def forward(name: str, batch: int, length: int = 0, dtype: torch.dtype = torch.float32) -> Case:
+    work = workloads.pretrained(name, batch, length, dtype)
+    model = Positional(work.model, work.kwargs).eval()
+    return _counted(model, tuple(work.kwargs[key] for key in model.names), dtype == torch.float32)
+
+
+def resnet() -> Case:
+    import timm
+
+    return _counted(
+        timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
+        (torch.randn(1, 3, 224, 224),),
+    )
+
+
+def tiny() -> Case:
+    model = nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)
+    )
+    return Case(model.eval(), (torch.randn(4, 32),))
+
+
+def _counted(model: nn.Module, args: tuple[Tensor, ...], exportable: bool = False) -> Case:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*args)
+    return Case(model, args, flops=counter.get_total_flops(), exportable=exportable)
+
+
+def decoding(batch: int, int8: bool = False) -> Case:
+    """STEPS tokens after a prompt of PROMPT, on a static cache of CACHE slots."""
+    from transformers import StaticCache
+
+    model: Any = workloads.pretrained(SMOL, batch, PROMPT, torch.float32).model
+    weight_bytes = STEPS * sum(p.nbytes for p in model.parameters())
+    tokens = torch.randint(model.config.vocab_size, (batch, PROMPT + STEPS))
+
+    def driver(model: Any, step: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Tensor]:
+        cache = StaticCache(config=model.config, max_cache_len=CACHE)
+        model(tokens[:, :PROMPT], past_key_values=cache)
+        steps = [token.contiguous() for token in tokens[:, PROMPT:].T.unsqueeze(-1)]
+
+        def run() -> Tensor:
+            for layer in cache.layers:
+                layer.cumulative_length.fill_(PROMPT)
+            return [step(token, past_key_values=cache).logits for token in steps][-1]
+
+        return run
+
+    extras = {}
+    if int8:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        extras["mylib float32"] = driver(model, torch.compile(model.forward, backend="mylib"), ())
+        model, weight_bytes = (
+            workloads.pretrained(SMOL, batch, PROMPT, torch.float32).model,
+            weight_bytes / 4,
+        )
+        quantize_(model, Int8WeightOnlyConfig())
+    return Case(
+        model.forward, (), weight_bytes=weight_bytes, driver=partial(driver, model), extras=extras
+    )
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "minilm": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 8, 128),
+    "bert": partial(forward, "google-bert/bert-base-uncased", 1, 128),
+    "vit": partial(forward, "google/vit-base-patch16-224", 1),
+    "gpt2": partial(forward, "openai-community/gpt2", 1, 256),
+    "smollm2": partial(forward, SMOL, 1, 256),
+    "smollm2-bf16": partial(forward, SMOL, 1, 256, torch.bfloat16),
+    "decode-1": partial(decoding, 1),
+    "decode-8": partial(decoding, 8),
+    "decode-1-int8": partial(decoding, 1, int8=True),
+    "t5": partial(forward, "google-t5/t5-small", 1, 128),
+    "whisper": partial(forward, "openai/whisper-tiny", 1, 32),
+    "distilbert": partial(forward, "distilbert/distilbert-base-uncased", 4, 64),
+    "resnet18": resnet,
+    "tiny": tiny,
+}

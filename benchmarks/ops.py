@@ -1,0 +1,56 @@
+"""Single ops, written as users write them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, randn
+
+from benchmarks.case import Case
+
+
+def linear(rows: int, dtype: torch.dtype = torch.float32) -> Case:
+    """768 -> 3072 with bias and GELU."""
+    args = randn(rows, 768).to(dtype), (randn(3072, 768) / 28).to(dtype), randn(3072).to(dtype)
+    return Case(lambda x, w, b: F.gelu(F.linear(x, w, b)), args, flops=2 * rows * 768 * 3072)
+
+
+def cold_linear(rows: int) -> Case:
+    """Forty weights in turn, 377 MB, so that none is in cache."""
+    weights = [randn(3072, 768) for _ in range(40)]
+    size = sum(weight.nbytes for weight in weights)
+    return Case(
+        lambda x, ws: [F.linear(x, w) for w in ws], (randn(rows, 768), weights), weight_bytes=size
+    )
+
+
+def soft_capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return (30 * torch.tanh(q @ k.mT / 8 / 30)).softmax(-1) @ v
+
+
+def attention(function: Callable[..., Tensor], share: float = 1.0) -> Case:
+    args = tuple(randn(2, 12, 512, 64) for _ in range(3))
+    return Case(lambda q, k, v: function(q, k, v), args, flops=share * 4 * 24 * 512 * 512 * 64)
+
+
+def scan(shape: tuple[int, int], dim: int) -> Case:
+    x = randn(shape)
+    return Case(lambda x: x.flip(dim).cumsum(dim).flip(dim), (x,), extras={"copy": x.clone})
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "linear-128": partial(linear, 128),
+    "linear-512": partial(linear, 512),
+    "linear-512-bf16": partial(linear, 512, torch.bfloat16),
+    "linear-512-fp16": partial(linear, 512, torch.float16),
+    "linear-1-cold": partial(cold_linear, 1),
+    "linear-8-cold": partial(cold_linear, 8),
+    "attention": partial(attention, F.scaled_dot_product_attention),
+    "attention-causal": partial(
+        attention, partial(F.scaled_dot_product_attention, is_causal=True), 0.5
+    ),
+    "attention-soft-cap": partial(attention, soft_capped),
+    "scan-first-axis": partial(scan, (2048, 1024), 0),
+    "scan-last-axis": partial(scan, (1024, 2048), 1),
+}

@@ -1,0 +1,33 @@
+"""A `torch.compile` backend with a registry of fused ops."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mylib import ops
+from mylib.registry.errors import BuildError, DeclarationError, FallbackWarning
+from mylib.registry.matcher import Found, Term
+from mylib.registry.op import fused_op
+from mylib.registry.signature import Axis
+
+if TYPE_CHECKING:
+    from mylib.tools.bench import bench
+    from mylib.tools.explain import explain
+
+__all__ = [
+    "Axis",
+    "BuildError",
+    "DeclarationError",
+    "FallbackWarning",
+    "Found",
+    "Term",
+    "bench",
+    "explain",
+    "fused_op",
+    "ops",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("bench", "explain"):  # these import Inductor, which takes seconds
+        return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
+    raise AttributeError(f"module 'mylib' has no attribute {name!r}")

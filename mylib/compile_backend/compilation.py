@@ -1,0 +1,122 @@
+"""One Dynamo graph's way through Inductor, with our pass at two of its hooks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from mylib.compile_backend import torch_private, verdicts
+from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.options import Options
+from mylib.compile_backend.report import Decision, Stage
+from mylib.compile_backend.select import Choice, Selector
+from mylib.compile_backend.sites import Site
+from mylib.registry import machine
+from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.fingerprint import digest
+
+
+class _Uncacheable(BaseException):
+    """Leaves Inductor before it stores a graph that a failure of ours has shaped.
+
+    Not an `Exception`, which Inductor would wrap.
+    """
+
+
+class Compilation:
+    def __init__(self, options: Options, example_inputs: Sequence[Any]) -> None:
+        self.decisions: list[Decision] = []
+        self._options = options
+        self._ops = options.ops()
+        self._overridden = any(map(torch_private.overrides_functions, example_inputs))
+        # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
+        repeatable = _is_distributed() or torch.are_deterministic_algorithms_enabled()
+        self._policy = "rules" if options.select == "auto" and repeatable else options.select
+        self._selector = Selector(self._policy, self._fail)
+        self._failed = False
+        self._stage: Stage = "inference"
+        self._lowering: fx.Graph | None = None
+
+    def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
+        """`config`, with our pass after any that the user set."""
+        key = self._cache_key()
+        hooks = {"joint_custom_pre_pass": self._joint, "post_grad_custom_pre_pass": self._post_grad}
+        return config | {
+            name: torch_private.pass_after_users(name, config, run, key)
+            for name, run in hooks.items()
+        }
+
+    def lower(
+        self, compiler: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Wraps Inductor's compile of each inference, forward and backward graph."""
+        training: Stage = "backward" if kwargs.get("is_backward") else "forward"
+        self._stage = "inference" if kwargs.get("is_inference") else training
+        self._lowering = module.graph
+        try:
+            return compiler(module, *args, **kwargs)
+        except _Uncacheable:
+            with torch_private.uncached(post_grad_custom_pre_pass=None):  # that hook has run
+                return compiler(module, *args, **kwargs)
+
+    def _joint(self, graph: fx.Graph) -> None:
+        """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
+        if not torch_private.is_joint(graph):
+            self._fuse(graph, "inference")
+
+    def _post_grad(self, graph: fx.Graph) -> None:
+        """Training graphs are taken here, once it is settled what the backward pass keeps."""
+        if self._stage != "inference":
+            self._fuse(graph, self._stage)
+        if self._failed and graph is self._lowering:
+            raise _Uncacheable
+
+    def _fuse(self, graph: fx.Graph, stage: Stage) -> None:
+        try:
+            self.decisions += fuse(graph, stage, self._ops, self._choose, self._fail)
+        except Exception as problem:
+            self._fail("rewriting a graph", problem)
+
+    def _choose(self, site: Site) -> Choice:
+        if self._overridden:
+            return Choice(None, "an input is a tensor subclass with its own __torch_function__")
+        return self._selector(site)
+
+    def _fail(self, doing: str, problem: Exception) -> None:
+        if self._options.strict or torch_private.is_restart(problem):
+            raise problem
+        self._failed = True
+        warn_once(
+            str(problem)
+            if isinstance(problem, BuildError)
+            else f"mylib failed while {doing}, and left that to Inductor "
+            f"({type(problem).__name__}: {problem}). The option mylib.strict shows the traceback."
+        )
+
+    def _cache_key(self) -> str:
+        """All that Inductor's caches know of us. Not the verdicts: the first run adds to those."""
+        return digest(
+            _own_source(),
+            self._options.model_dump(),
+            self._policy,
+            [op.fingerprint() for op in self._ops],
+            machine.identity(),
+            machine.interpreting(),
+            verdicts.epoch() if self._policy == "auto" else None,
+            self._overridden,
+        )
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@functools.cache
+def _own_source() -> str:
+    package = Path(__file__).parents[1]
+    return digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))

@@ -1,0 +1,86 @@
+"""The object that `torch.compile(backend="mylib")` calls."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.compilation import Compilation
+from mylib.compile_backend.options import split
+from mylib.registry import catalog
+from mylib.registry.cpp import toolchain
+from mylib.registry.errors import BuildError, warn_once
+
+
+class Backend:
+    __name__ = "mylib"
+
+    def __init__(self) -> None:
+        self._compiled_code: weakref.WeakValueDictionary[int, CodeType] = (
+            weakref.WeakValueDictionary()
+        )
+        self._inductors: list[Any] = []
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        ours, theirs = split(options)
+        inductor = torch_private.inductor_settings(mode or ours.mode, theirs)
+        if inductor not in self._inductors:
+            self._inductors.append(inductor)
+        if theirs.get("freezing") and not torch_private.is_freezing():
+            warn_once(
+                "The option `freezing` alone freezes nothing. "
+                "Set torch._inductor.config.freezing = True before compiling."
+            )
+        if code := torch_private.code_being_compiled():
+            self._compiled_code[id(code)] = code
+        if all(x.device.type == "cpu" for x in example_inputs if isinstance(x, torch.Tensor)):
+            try:
+                toolchain.compiler()
+            except BuildError as problem:  # Inductor needs one too
+                if ours.strict:
+                    raise
+                warn_once(str(problem))
+                return module.forward
+        return self.compile(
+            Compilation(ours, example_inputs), module, example_inputs, inductor.config
+        )
+
+    def compile(
+        self,
+        compilation: Compilation,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        config: dict[str, Any],
+        lower: Callable[..., Any] = torch_private.lower_with_inductor,
+    ) -> Callable[..., Any]:
+        lower = functools.partial(compilation.lower, lower)
+        return torch_private.compile_graph(module, example_inputs, lower, compilation.hooks(config))
+
+    def forget(self) -> None:
+        """Makes Dynamo compile again whatever this backend compiled."""
+        for code in list(self._compiled_code.values()):
+            torch_private.forget_compiled(code)
+        self._compiled_code.clear()
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        while self._inductors:
+            self._inductors.pop().reset()
+
+
+backend = Backend()
+catalog.on_change(backend.forget)  # Dynamo's cache does not know about the ops

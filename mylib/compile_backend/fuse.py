@@ -1,0 +1,106 @@
+"""The pass: find every site in a graph, settle overlaps, select, and rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import fx
+
+from mylib.compile_backend import match, sites, torch_private
+from mylib.compile_backend.normalize import NormalForm
+from mylib.compile_backend.patterns import normal_form
+from mylib.compile_backend.report import Decision, Stage, Status, source_line
+from mylib.compile_backend.rewrite import Rewriter
+from mylib.compile_backend.select import Choice
+from mylib.compile_backend.sites import Site
+from mylib.registry import catalog
+from mylib.registry.op import FusedOp
+
+
+def fuse(
+    graph: fx.Graph,
+    stage: Stage,
+    ops: list[FusedOp],
+    choose: Callable[[Site], Choice],
+    on_failure: Callable[[str, Exception], None],
+) -> list[Decision]:
+    """Rewrites `graph` in place. A failure of one op leaves the others their sites."""
+    form = normal_form(graph)
+    found: list[Site] = []
+    misses: list[match.NearMiss] = []
+    for op in ops:
+        try:
+            found += _sites_of(op, graph, form, misses)
+        except Exception as problem:
+            on_failure(f"matching {op.name}", problem)
+
+    log = _Log(stage)
+    rewriter = Rewriter(graph)
+    writes = sites.mutations(graph)
+    taken: set[fx.Node] = set()
+    refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
+    for site in sorted(found, key=lambda site: _precedence(site, ops)):
+        if not taken.isdisjoint(site.work):
+            continue
+        reason = sites.why_illegal(site, writes)
+        if reason is None and rewriter.makes_cycle(site):
+            reason = "one of its inputs is computed from one of its outputs"
+        choice = Choice(None, reason) if reason else choose(site)
+        if choice.kernel is None:
+            refused[site.op, site.work] = choice.reason
+            continue
+        torch_private.specialize(site.assumed)
+        rewriter.replace(site, choice.kernel)
+        taken |= site.work
+        log.add(site.op, site.work, "fused", choice.reason)
+
+    for (op, work), reason in refused.items():
+        log.add(op, work, "declined", reason)
+    for miss in misses:
+        node = miss.term.node or next((u.node for u in miss.term.users if u.node), None)
+        if node is not None and node not in taken:
+            log.add(miss.op, frozenset([node]), "nearly matched", miss.reason)
+    decisions = log.in_graph_order()
+    rewriter.finish()
+    return decisions
+
+
+def _sites_of(
+    op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[match.NearMiss]
+) -> list[Site]:
+    calls = graph.find_nodes(op="call_function", target=op.registration.overload)
+    found = [sites.direct_call(op, node) for node in calls]
+    for result in match.find(op, form):
+        if isinstance(result, match.NearMiss):
+            misses.append(result)
+        elif site := sites.locate(result, form):
+            found.append(site)
+    return found
+
+
+def _precedence(site: Site, ops: list[FusedOp]) -> tuple[float, bool, int, int]:
+    """More work first, then a user's op, then the later declaration, then fewer trailing views."""
+    built_in = site.op.spec.namespace == catalog.BUILT_IN
+    return -site.size, built_in, -ops.index(site.op), len(site.work)
+
+
+class _Log:
+    """One decision for each op at each place: its other readings of the same nodes are left out."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._covered: set[tuple[FusedOp, fx.Node]] = set()
+        self._entries: list[tuple[fx.Node, Decision]] = []
+
+    def add(self, op: FusedOp, work: frozenset[fx.Node], status: Status, reason: str) -> None:
+        places = {(op, node) for node in work}
+        if self._covered.isdisjoint(places):
+            file, line = source_line(min(work))
+            decision = Decision(
+                file=file, line=line, op=op.name, status=status, reason=reason, stage=self._stage
+            )
+            self._entries.append((min(work), decision))
+        self._covered |= places
+
+    def in_graph_order(self) -> list[Decision]:
+        return [decision for _, decision in sorted(self._entries, key=lambda entry: entry[0])]

@@ -1,0 +1,247 @@
+"""Finding ops in a graph.
+
+A sketch proposes operands. The reference is then traced on those very operands, and the match
+stands only if that trace equals the graph in every constant, axis, shape and dtype.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mylib.compile_backend import scalars, torch_private
+from mylib.compile_backend.normalize import NormalForm
+from mylib.compile_backend.operands import blank
+from mylib.compile_backend.patterns import Pattern, trace, upstream
+from mylib.compile_backend.sketches import Sketch, sketches
+from mylib.compile_backend.terms import Term
+from mylib.compile_backend.unify import Alignment, Unifier
+from mylib.registry.matcher import Found
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, bind, invoke
+
+_MOST_READINGS = 32
+
+
+@dataclass(frozen=True)
+class Match:
+    op: FusedOp
+    outputs: tuple[Term, ...]
+    arguments: Arguments
+    """Terms and plain values."""
+    assumed: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    op: FusedOp
+    term: Term
+    reason: str
+
+
+def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
+    if not op.spec.match:
+        return
+    for anchor, matcher in op.matchers:
+        for term in list(form.terms.by_op.get(anchor, ())):
+            yield from _from_matcher(op, term, matcher(term))
+    for sketch in sketches(op):
+        if sketch.pattern.ops <= form.terms.by_op.keys():
+            yield from _Search(sketch, form).run()
+
+
+def _from_matcher(op: FusedOp, anchor: Term, answer: Any) -> Iterator[Match | NearMiss]:
+    for found in [answer] if isinstance(answer, Found | str) else answer or ():
+        if isinstance(found, str):
+            yield NearMiss(op, anchor, found)
+        elif all(output.node is not None for output in found.outputs):
+            yield Match(op, found.outputs, bind(op.spec, (), found.arguments))
+
+
+def _is_wrapper(term: Term) -> bool:
+    """Whether a reference has these depends on its operands' dtypes and ranks."""
+    return term.op in ("cast", "reshape")
+
+
+class _Search:
+    """The matches of one sketch in one graph."""
+
+    def __init__(self, sketch: Sketch, form: NormalForm) -> None:
+        self._sketch = sketch
+        self._form = form
+        self._traces: dict[Any, Pattern | None] = {}
+
+    def run(self) -> Iterator[Match | NearMiss]:
+        pattern = self._sketch.pattern
+        loose = Unifier(_is_wrapper, pattern.outputs)
+        for root in self._roots(loose.strip(_main_output(pattern))):
+            tried = set()
+            miss = None
+            alignments = (alignment for alignment, _ in _align(pattern, root, loose, Alignment()))
+            for alignment in sorted(alignments, key=self._unlikeness):
+                for operands in self._readings(alignment):
+                    if (key := tuple(operands.values())) not in tried:
+                        tried.add(key)
+                        result = self._confirm(operands, root)
+                        if isinstance(result, Match):
+                            yield result
+                            miss = ""
+                            break
+                        miss = result if miss is None else miss
+            if miss:
+                yield NearMiss(self._sketch.op, root, miss)
+
+    def _roots(self, top: Term) -> list[Term]:
+        ops = {top.op}
+        while (
+            top.op in ("add", "mul") and len(top.operands) == 1
+        ):  # the graph may have no such step
+            top = Unifier(_is_wrapper).strip(top.operands[0])
+            ops.add(top.op)
+        found = [
+            term for op in sorted(ops - {"input"}) for term in self._form.terms.by_op.get(op, ())
+        ]
+        for term in found:
+            found += [user for user in term.users if _is_wrapper(user)]
+        return [term for term in found if term.node is not None]
+
+    def _unlikeness(self, alignment: Alignment) -> int:
+        """Of `x + bias` and `bias + x`, prefer the one whose operands compare as the example's do."""
+        pairs = [(p, t) for p, t in alignment.terms.items() if p.op == "input"]
+        return sum(
+            (len(p.shape) < len(q.shape)) != (len(t.shape) < len(u.shape))
+            or (p.shape.count(1) > q.shape.count(1)) != (t.shape.count(1) > u.shape.count(1))
+            for (p, t), (q, u) in itertools.permutations(pairs, 2)
+        )
+
+    def _readings(self, alignment: Alignment) -> Iterator[dict[str, Term]]:
+        """An operand under casts and reshapes could be any of those terms."""
+        inputs = self._sketch.pattern.inputs
+        if all(term in alignment.terms for term in inputs.values()):
+            options = [_layers(alignment.terms[term]) for term in inputs.values()]
+            for terms in itertools.islice(itertools.product(*options), _MOST_READINGS):
+                yield dict(zip(inputs, terms, strict=True))
+
+    def _confirm(self, operands: dict[str, Term], root: Term) -> Match | str | None:
+        """A match, or the reason for the nearest miss."""
+        misses = []
+        for arguments in self._guesses(operands, root):
+            pattern = self._trace(arguments)
+            for alignment, outputs in self._exact(pattern, operands, root):
+                if not (broken := alignment.broken()):
+                    assert pattern is not None
+                    return Match(self._sketch.op, outputs, arguments, pattern.assumed)
+                misses.append(broken)
+        return str(min(misses, key=len)[0]) if misses else None
+
+    def _guesses(self, operands: dict[str, Term], root: Term) -> Iterator[Arguments]:
+        axes = self._sketch.numbers("axis")
+        probes = self._sketch.numbers("float", "int")
+        rank = len(next(iter(operands.values())).shape)
+        for chosen in itertools.product(range(rank), repeat=len(axes)):
+            probed = self._sketch.arguments | operands | dict(zip(axes, chosen, strict=True))
+            if not probes:
+                yield probed
+                continue
+            pattern = self._trace(probed)
+            for alignment, _ in self._exact(pattern, operands, root):
+                assert pattern is not None
+                constants = self._constants(pattern, alignment, probed, probes)
+                yield from (probed | values for values in scalars.solve(probes, constants))
+
+    def _constants(
+        self, pattern: Pattern, alignment: Alignment, probed: Arguments, probes: dict[str, Any]
+    ) -> list[scalars.Constant]:
+        moved: dict[Any, dict[str, float]] = {}
+        for name, value in probes.items():
+            if nudged := self._trace(probed | {name: scalars.nudge(value)}):
+                pairs = self._exact(pattern, nudged.inputs, _main_output(nudged))
+                for fact in min((a.broken() for a, _ in pairs), key=len, default=[]):
+                    for slot, _, actual in _numbers(fact):
+                        moved.setdefault(slot, {})[name] = actual
+        return [
+            scalars.Constant(
+                expected, {k: v for k, v in moved[slot].items() if v != expected}, actual
+            )
+            for fact in alignment.facts
+            for slot, expected, actual in _numbers(fact)
+            if slot in moved
+        ]
+
+    def _exact(
+        self, pattern: Pattern | None, operands: dict[str, Term], root: Term
+    ) -> Iterable[tuple[Alignment, tuple[Term, ...]]]:
+        if pattern is None:
+            return ()
+        begun = Alignment({pattern.inputs[name]: term for name, term in operands.items()})
+        return _align(pattern, root, Unifier(outputs=pattern.outputs), begun)
+
+    def _trace(self, arguments: Arguments) -> Pattern | None:
+        """Equal layers share one trace."""
+        key = tuple((x.shape, x.dtype) if isinstance(x, Term) else x for x in arguments.values())
+        if key not in self._traces:
+            sketch = self._sketch
+            try:
+                with torch_private.fake_mode_of(self._form.term_of):
+                    fakes = {
+                        name: blank(x, self._form) if isinstance(x, Term) else x
+                        for name, x in arguments.items()
+                    }
+                    traced = trace(
+                        lambda given: invoke(sketch.spelling, sketch.op.spec, given), fakes
+                    )
+            except Exception:  # the reference does not take these operands
+                traced = None
+            self._traces[key] = traced
+        return self._traces[key]
+
+
+def _main_output(pattern: Pattern) -> Term:
+    if len(pattern.outputs) == 1:
+        return pattern.outputs[0]
+    return max(pattern.outputs, key=lambda output: len(upstream(output)))
+
+
+def _align(
+    pattern: Pattern, root: Term, unifier: Unifier, begun: Alignment
+) -> list[tuple[Alignment, tuple[Term, ...]]]:
+    """Each way to line the pattern up with its main output at `root`, and the graph's outputs."""
+    main = _main_output(pattern)
+    states = [(alignment, {main: root}) for alignment in unifier.unify(main, root, begun)]
+    for output in pattern.outputs:
+        if output is not main:
+            states = [
+                (after, {**found, output: term})
+                for before, found in states
+                for term in _candidates(unifier.strip(output), before, pattern.size)
+                if term.node is not None and term not in found.values()
+                for after in unifier.unify(output, term, before)
+            ]
+    return [(alignment, tuple(found[y] for y in pattern.outputs)) for alignment, found in states]
+
+
+def _candidates(output: Term, alignment: Alignment, depth: int) -> list[Term]:
+    """A further output was met on the way to the main one, or follows something that was."""
+    if output in alignment.terms:
+        return [alignment.terms[output]]
+    shared = next((term for term in upstream(output) if term in alignment.terms), None)
+    return list(alignment.terms[shared].downstream(depth)) if shared else []
+
+
+def _layers(term: Term) -> list[Term]:
+    """Innermost cast first, since that match covers most; outermost reshape first."""
+    layers = [term]
+    while _is_wrapper(layers[-1]):
+        layers.append(layers[-1].args[0])
+    return sorted(reversed(layers), key=lambda layer: layer.shape != term.shape)
+
+
+def _numbers(fact: Any) -> Iterator[tuple[Any, float, float]]:
+    """The finite numbers in a fact, each with a key for its place in the pattern."""
+    expected, actual = (x if isinstance(x, tuple) else (x,) for x in (fact.expected, fact.actual))
+    for index, pair in enumerate(zip(expected, actual, strict=False)):
+        if all(isinstance(x, int | float) for x in pair) and math.isfinite(pair[0]):
+            yield (fact.pattern, fact.name, index), *pair

@@ -1,0 +1,93 @@
+"""How to get a matched operand from the nodes that the FX graph has.
+
+An operand may be a view that the user never wrote, such as the transpose of a weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.normalize import NormalForm
+from mylib.compile_backend.terms import Term
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call that the graph does not have yet. Its arguments may be nodes and further steps."""
+
+    target: Any
+    args: tuple[Any, ...]
+
+
+def evaluate(recipe: Any, leaf: Callable[[fx.Node], Any], call: Callable[..., Any]) -> Any:
+    if isinstance(recipe, Step):
+        return call(recipe.target, *(evaluate(arg, leaf, call) for arg in recipe.args))
+    if isinstance(recipe, list):
+        return [evaluate(item, leaf, call) for item in recipe]
+    return leaf(recipe) if isinstance(recipe, fx.Node) else recipe
+
+
+def fake_value(recipe: Any) -> Any:
+    return evaluate(recipe, lambda node: node.meta["val"], lambda target, *args: target(*args))
+
+
+def nodes_in(recipe: Any) -> list[fx.Node]:
+    nodes: list[fx.Node] = []
+    evaluate(recipe, nodes.append, lambda *_: None)
+    return nodes
+
+
+def derived_from(term: Term) -> list[Term]:
+    """The terms from which a cheap step gives this one."""
+    if term.source is not None:
+        return [term.source]
+    if term.op in ("reshape", "permute", "expand", "not") or (term.op == "cast" and not term.node):
+        return term.operands
+    return term.operands if is_inside_addmm(term) else []
+
+
+def is_inside_addmm(term: Term) -> bool:
+    """The one term with real work that we compute anew, so that an op can take the bias."""
+    return term.op == "matmul" and not (term.node or term.source) and len(term.shape) == 2
+
+
+def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) -> Any | None:
+    if term in entries:
+        return entries[term]
+    sources = [recipe_for(source, entries, form) for source in derived_from(term)]
+    if not sources or None in sources:
+        return None
+    if term.source is not None or term.op in ("reshape", "expand"):
+        target = aten.expand.default if term.op == "expand" else aten.reshape.default
+        return Step(target, (*sources, [_size(size, form) for size in term.shape]))
+    if term.op == "permute":
+        return Step(aten.permute.default, (*sources, list(term.attrs["dims"])))
+    if term.op == "cast":
+        return Step(prims.convert_element_type.default, (*sources, term.dtype))
+    if term.op == "not":
+        return Step(aten.logical_not.default, tuple(sources))
+    return Step(aten.mm.default, tuple(sources))
+
+
+def blank(term: Term, form: NormalForm) -> torch.Tensor:
+    """A fake tensor of the term's shape and dtype."""
+    stored = term
+    while stored.node is None:
+        stored = stored.source or stored.operands[0]
+    shape = fake_value([_size(size, form) for size in term.shape])
+    return torch.empty(shape, dtype=term.dtype, device=torch_private.device_of(stored.node))
+
+
+def _size(size: Any, form: NormalForm) -> Any:
+    if isinstance(size, int):
+        return size
+    found = form.sizes[size]
+    return found if isinstance(found, fx.Node) else Step(aten.sym_size.int, found)

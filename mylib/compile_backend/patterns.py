@@ -1,0 +1,103 @@
+"""Patterns: plain PyTorch functions, traced and put in normal form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.normalize import NormalForm
+from mylib.compile_backend.terms import Term, holds
+from mylib.compile_backend.unify import Alignment, Unifier
+from mylib.registry.signature import Arguments, as_tuple
+
+
+@dataclass(frozen=True)
+class Pattern:
+    inputs: dict[str, Term]
+    outputs: tuple[Term, ...]
+    ops: frozenset[str]
+    """The ops that any graph with this pattern must have."""
+    size: int
+    assumed: list[Any]
+
+
+_DISPENSABLE = {"input", "add", "mul", "cast", "reshape", "permute", "expand"}
+
+
+def normal_form(graph: fx.Graph) -> NormalForm:
+    return NormalForm(graph, _follow)
+
+
+def trace(function: Callable[[Arguments], Any], arguments: Arguments) -> Pattern:
+    """`arguments` holds fake tensors, each a distinct object."""
+    names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return as_tuple(function(arguments | dict(zip(names, tensors, strict=True))))
+
+    graph = torch_private.trace_to_aten(run, [arguments[name] for name in names]).graph
+    form = normal_form(graph)
+    placeholders = graph.find_nodes(op="placeholder")
+    results: Any = graph.output_node().args[0]
+    outputs = tuple(form.term_of[node] for node in results)
+    terms = upstream(*outputs)
+    return Pattern(
+        inputs={name: form.term_of[node] for name, node in zip(names, placeholders, strict=True)},
+        outputs=outputs,
+        ops=frozenset(term.op for term in terms) - _DISPENSABLE,
+        size=len(terms),
+        assumed=[symbol for symbols in form.assumed.values() for symbol in symbols],
+    )
+
+
+def upstream(*roots: Term) -> list[Term]:
+    found = list(dict.fromkeys(roots))
+    for term in found:
+        found += [operand for operand in dict.fromkeys(term.operands) if operand not in found]
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _elementwise(function: Callable[[Tensor], Tensor]) -> Pattern:
+    with torch_private.fresh_fake_mode():
+        return trace(lambda arguments: function(arguments["x"]), {"x": torch.empty(8)})
+
+
+def _follow(start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
+    """`Term.then`."""
+
+    def keeps_precision(term: Term) -> bool:
+        return term.op == "cast" and term is not start and holds(term.dtype, start.dtype)
+
+    pattern = _elementwise(function)
+    unifier = Unifier(keeps_precision)
+    begun = Alignment({pattern.inputs["x"]: start})
+    nearby = _elementwise_after(start, 2 * pattern.size)
+    if not pattern.ops <= {term.op for term in nearby}:
+        return None
+    for term in nearby:
+        if term.dtype == start.dtype and term.node is not None:
+            for alignment in unifier.unify(pattern.outputs[0], term, begun):
+                if all(fact.name in ("shape", "dtype") for fact in alignment.broken()):
+                    return term
+    return None
+
+
+def _elementwise_after(start: Term, most: int) -> list[Term]:
+    """The terms that are computed from `start` alone, nearest first."""
+    found = [start]
+    for term in found:
+        if len(found) > 4 * most:
+            break
+        found += [
+            user
+            for user in term.users
+            if user.shape == start.shape and user not in found and set(user.operands) <= set(found)
+        ]
+    return found[1:]

@@ -1,0 +1,37 @@
+"""A backend that makes the real one's decisions and records them, but generates no code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.compilation import Compilation
+from mylib.compile_backend.entry import Backend
+from mylib.compile_backend.report import Report
+
+
+class Recorder(Backend):
+    """The rewritten graphs run node by node, with the kernels that were chosen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._compilations: list[Compilation] = []
+
+    def compile(
+        self,
+        compilation: Compilation,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        config: dict[str, Any],
+        lower: Callable[..., Any] = torch_private.lower_to_python,
+    ) -> Callable[..., Any]:
+        with torch_private.uncached(), torch_private.eager_backward():  # a cache hit runs no pass
+            compiled = super().compile(compilation, module, example_inputs, config, lower)
+        self._compilations.append(compilation)
+        return compiled
+
+    def report(self) -> Report:
+        return Report(d for compilation in self._compilations for d in compilation.decisions)

@@ -1,0 +1,97 @@
+"""Replacing a site with a call of one kernel."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from mylib.compile_backend import operands, torch_private
+from mylib.compile_backend.sites import Site, early_users
+from mylib.registry.kernel import Kernel
+
+aten = torch.ops.aten
+
+# Where a node came from, and how checkpointing and streams treat it.
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "from_node",
+    "seq_nr",
+    "recompute",
+    "ac_graph_id",
+    "partitioner_tag",
+    "custom",
+)
+
+
+class Rewriter:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._replacements: dict[fx.Node, fx.Node] = {}
+
+    def makes_cycle(self, site: Site) -> bool:
+        inputs = self._inputs(site)
+        return not set(inputs).isdisjoint(early_users(site.outputs, max(inputs), site.work))
+
+    def replace(self, site: Site, kernel: Kernel) -> None:
+        last_input = max(self._inputs(site))
+        late = early_users(site.outputs, last_input, site.work)
+        position = max(min(site.outputs), last_input.next)
+        origin = max(site.outputs).meta
+
+        def call(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+            with self._graph.inserting_before(position):
+                node = self._graph.call_function(target, args, kwargs)
+            node.meta.update({key: origin[key] for key in _INHERITED if key in origin})
+            torch_private.propagate(node)
+            return node
+
+        args = operands.evaluate(list(site.recipes.values()), self._current, call)
+        result = call(kernel.overload, *args)
+        results = [result]
+        if len(site.outputs) > 1:
+            results = [call(operator.getitem, result, index) for index in range(len(site.outputs))]
+        results = [
+            _laid_out_as(old, new, call) for old, new in zip(site.outputs, results, strict=True)
+        ]
+        for node in late:
+            position.prepend(node)
+        for old, new in zip(site.outputs, results, strict=True):
+            old.replace_all_uses_with(new, lambda user: user not in site.work)
+            self._replacements[old] = new
+
+    def finish(self) -> None:
+        if self._replacements:
+            torch_private.drop_dead_nodes(self._graph)
+
+    def _current(self, node: fx.Node) -> fx.Node:
+        return self._replacements.get(node, node)
+
+    def _inputs(self, site: Site) -> list[fx.Node]:
+        return [self._current(node) for node in operands.nodes_in(list(site.recipes.values()))]
+
+
+def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:
+    """Later views, and the user, count on the strides that eager gives."""
+    want, have = old.meta["val"], new.meta["val"]
+    if not isinstance(want, torch.Tensor):
+        return new
+    if (have.dtype, torch_private.hint(have.shape)) != (want.dtype, torch_private.hint(want.shape)):
+        raise RuntimeError(f"{new.target} gives {have} in place of {want}")
+    if _axis_order(want, skip_units=True) == _axis_order(have, skip_units=True):
+        return new
+    order = _axis_order(want)
+    permuted = call(aten.permute.default, new, order)
+    dense = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return call(aten.permute.default, dense, [order.index(dim) for dim in range(want.ndim)])
+
+
+def _axis_order(tensor: torch.Tensor, skip_units: bool = False) -> list[int]:
+    """Outermost axis first."""
+    shape, strides = torch_private.hint(tensor.shape), torch_private.hint(tensor.stride())
+    dims = [dim for dim in range(tensor.ndim) if shape[dim] != 1 or not skip_units]
+    return sorted(dims, key=lambda dim: -(strides[dim] or 0))

@@ -1,0 +1,87 @@
+"""Choosing a kernel for a legal site, or leaving it to Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mylib.compile_backend import operands, timing, torch_private, verdicts
+from mylib.compile_backend.sites import Site
+from mylib.registry.errors import BuildError
+from mylib.registry.kernel import Kernel
+from mylib.registry.signature import Arguments, map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel | None
+    reason: str
+
+
+class Selector:
+    def __init__(self, policy: str, on_failure: Callable[[str, Exception], None]) -> None:
+        self._policy = policy
+        self._on_failure = on_failure
+        self._choices: dict[Any, Choice] = {}
+
+    def __call__(self, site: Site) -> Choice:
+        """Equal layers share one choice."""
+        with torch_private.fake_mode_of(site.work):
+            fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
+            key = site.op, site.direct, repr(map_tensors(_layout, fakes)), len(site.work)
+            if key not in self._choices:
+                self._choices[key] = self._choose(site, fakes)
+        return self._choices[key]
+
+    def _choose(self, site: Site, fakes: Arguments) -> Choice:
+        device = tensors_in(fakes)[0].device
+        refusals, accepted = [], []
+        for kernel in site.op.kernels:
+            if kernel.serves(device):
+                try:
+                    choice, seconds = self._consider(site, kernel, fakes)
+                except Exception as problem:
+                    self._on_failure(f"selecting a kernel for {site.op.name}", problem)
+                    choice, seconds = Choice(None, _first_line(problem)), None
+                if choice.kernel is None:
+                    refusals.append(choice.reason)
+                elif seconds is None and not accepted:
+                    return choice
+                elif seconds is not None:
+                    accepted.append((seconds, choice))
+        if accepted:
+            return min(accepted, key=lambda entry: entry[0])[1]
+        return Choice(None, "; ".join(refusals) or f"it has no {device.type} kernel")
+
+    def _consider(
+        self, site: Site, kernel: Kernel, fakes: Arguments
+    ) -> tuple[Choice, float | None]:
+        """The choice for this kernel alone, and its time if that was measured."""
+        if not torch_private.has_hints(fakes.values()):
+            return Choice(None, "a size depends on the data"), None
+        if reason := kernel.why_unsupported(fakes):
+            return Choice(None, reason), None
+        hinted = map_tensors(torch_private.at_hint, fakes)
+        policy = "always" if site.direct else self._policy
+        timed = policy == "auto" and (kernel.profitable is None or timing.library_calls(site))
+        if policy != "always" and not timed and (reason := kernel.why_unprofitable(hinted)):
+            return Choice(None, reason), None
+        kernel.prepare()
+        if not timed:
+            return Choice(kernel, f"kernel {kernel.spec.name}"), None
+        trial = timing.Trial(site, kernel, hinted)
+        verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
+        reason = f"kernel {kernel.spec.name} {verdict}"
+        return Choice(kernel if verdict.wins else None, reason), verdict.kernel_seconds
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _first_line(problem: Exception) -> str:
+    text = str(problem).partition("\n")[0]
+    return text if isinstance(problem, BuildError) else f"{type(problem).__name__}: {text}"

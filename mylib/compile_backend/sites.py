@@ -1,0 +1,136 @@
+"""Sites: matches as sets of FX nodes, and whether it is legal to replace those with one call."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor, fx
+
+from mylib.compile_backend import operands, torch_private
+from mylib.compile_backend.match import Match
+from mylib.compile_backend.normalize import COPIES, NormalForm, op_name
+from mylib.compile_backend.terms import VIEWS, Term
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, bind
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    op: FusedOp
+    outputs: tuple[fx.Node, ...]
+    recipes: Arguments
+    """For each parameter a node, a step or a plain value."""
+    work: frozenset[fx.Node]
+    """The nodes that the call makes needless. Views of operands and constants are not among them."""
+    size: float = 0
+    assumed: list[Any] = field(default_factory=list)
+    direct: bool = False
+    """Whether the user called the op by name."""
+
+
+def direct_call(op: FusedOp, node: fx.Node) -> Site:
+    return Site(op, (node,), bind(op.spec, node.args, node.kwargs), frozenset([node]), direct=True)
+
+
+def locate(match: Match, form: NormalForm) -> Site | None:
+    """None if the graph does not hold the match's operands as values."""
+    outputs = tuple(output.node for output in match.outputs if output.node is not None)
+    boundary = [x for x in match.arguments.values() if isinstance(x, Term)]
+    for term in boundary:
+        boundary += [source for source in operands.derived_from(term) if source not in boundary]
+    entries, inside = _walk(outputs, set(boundary), form)
+    recipes = dict(match.arguments)
+    for name, term in match.arguments.items():
+        if isinstance(term, Term):
+            recipes[name] = operands.recipe_for(term, entries, form)
+            if recipes[name] is None:
+                return None
+    work = _work(inside, form)
+    if len(set(outputs)) != match.op.spec.outputs or not work.issuperset(outputs):
+        return None
+    size = sum(not _is_view(node, form) for node in work)
+    size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
+    assumed = [symbol for node in inside for symbol in form.assumed.get(node, ())]
+    return Site(match.op, outputs, recipes, frozenset(work), size, assumed + match.assumed)
+
+
+def _walk(
+    outputs: tuple[fx.Node, ...], boundary: set[Term], form: NormalForm
+) -> tuple[dict[Term, fx.Node], set[fx.Node]]:
+    """The nodes at which the operands enter, and the nodes between those and the outputs."""
+    entries: dict[Term, fx.Node] = {}
+    inside: set[fx.Node] = set()
+    waiting = list(outputs)
+    while waiting:
+        node = waiting.pop()
+        term = form.term_of.get(node)
+        if term is None or node in inside:
+            continue
+        if term in boundary and op_name(node) not in COPIES:
+            entries[term] = min(node, entries.get(term, node))
+        else:
+            inside.add(node)
+            waiting += node.all_input_nodes
+    return entries, inside
+
+
+def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:
+    work: set[fx.Node] = set()
+    varying: set[fx.Node] = set()
+    for node in sorted(inside):
+        sources = [source for source in node.all_input_nodes if source in form.term_of]
+        # What comes from constants and masks alone is cheap, and often shared between layers.
+        if any(s in varying or (s not in inside and not _is_mask(s)) for s in sources):
+            varying.add(node)
+            cheap = _is_view(node, form) or form.term_of[node].op == "cast"
+            if not cheap or not work.isdisjoint(sources):
+                work.add(node)
+    return work
+
+
+def _is_view(node: fx.Node, form: NormalForm) -> bool:
+    name = op_name(node)
+    if name == "getitem":
+        return form.term_of[node].op != name
+    return (
+        name in VIEWS or name in COPIES or name in ("view", "_unsafe_view", "squeeze", "unsqueeze")
+    )
+
+
+def _is_mask(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.dtype == torch.bool
+
+
+def mutations(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if torch_private.mutates(node)]
+
+
+def why_illegal(site: Site, writes: list[fx.Node]) -> str | None:
+    for node in sorted(site.work.difference(site.outputs)):
+        if any(user not in site.work and not _is_dead(user) for user in node.users):
+            return f"the result of its {op_name(node)} is also used elsewhere"
+    if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):
+        return "a tensor is changed in place midway"
+    return None
+
+
+def _is_dead(node: fx.Node) -> bool:
+    return not node.users and not node.is_impure()
+
+
+def early_users(
+    outputs: tuple[fx.Node, ...], last: fx.Node, work: frozenset[fx.Node]
+) -> list[fx.Node]:
+    """The nodes up to `last` that depend on an output. They must move behind the call."""
+    window = nx.DiGraph()
+    window.add_nodes_from(outputs)
+    node = min(outputs)
+    while node <= last:
+        window.add_edges_from((source, node) for source in node.all_input_nodes)
+        node = node.next
+    return sorted(set().union(*(nx.descendants(window, output) for output in outputs)) - work)

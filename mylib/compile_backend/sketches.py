@@ -1,0 +1,108 @@
+"""Sketches: an op's patterns as traced on its examples, one for each variant.
+
+A sketch finds an op's operands by structure alone. It says nothing of shapes, dtypes or constants.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mylib.compile_backend import scalars, torch_private
+from mylib.compile_backend.patterns import Pattern, trace, upstream
+from mylib.registry.fingerprint import fingerprint
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, invoke, map_tensors, tensors_in
+from mylib.registry.specs import ParameterSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    op: FusedOp
+    spelling: Callable[..., Any]
+    arguments: Arguments
+    """Fake tensors, this variant's choices, and probe values for the numbers."""
+    pattern: Pattern
+
+    def numbers(self, *kinds: str) -> dict[str, Any]:
+        """The probe values of the parameters of these kinds that the variant leaves open."""
+        return {
+            p.name: self.arguments[p.name]
+            for p in self.op.spec.parameters
+            if p.kind in kinds and not p.choices and self.arguments[p.name] is not None
+        }
+
+
+_known: dict[FusedOp, tuple[str, list[Sketch]]] = {}
+
+
+def sketches(op: FusedOp) -> list[Sketch]:
+    spellings = (
+        op.spellings[1:] if op.matchers else op.spellings
+    )  # a matcher replaces the reference
+    if not spellings:
+        return []
+    version = fingerprint(*spellings)  # a reference may read a global that has changed
+    if op not in _known or _known[op][0] != version:
+        _known[op] = version, _trace_all(op, spellings)
+    return _known[op][1]
+
+
+def _trace_all(op: FusedOp, spellings: list[Callable[..., Any]]) -> list[Sketch]:
+    with torch_private.outside_tracing():
+        variants = list(_variants(op, op.examples()))
+    distinct: dict[Any, Sketch] = {}
+    failures = []
+    with torch_private.fresh_fake_mode():
+        for spelling, arguments in itertools.product(spellings, variants):
+            fakes = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype), arguments)
+            try:
+                pattern = trace(lambda given: invoke(spelling, op.spec, given), fakes)  # noqa: B023
+            except Exception as problem:  # a reference may refuse some combinations of choices
+                failures.append(problem)
+                continue
+            choices = [
+                fakes[p.name] if p.choices else fakes[p.name] is None for p in op.spec.parameters
+            ]
+            structure = [term.op for term in upstream(*pattern.outputs)]
+            distinct.setdefault(
+                (spelling, *choices, *structure), Sketch(op, spelling, fakes, pattern)
+            )
+    if not distinct:
+        raise RuntimeError(
+            f"the reference of {op.name} cannot be traced ({failures[0]}); "
+            "declare it with match=False"
+        )
+    return list(distinct.values())
+
+
+def _variants(op: FusedOp, examples: list[Arguments]) -> Iterator[Arguments]:
+    parameters = op.spec.parameters
+    shown = {name for example in examples for name, x in example.items() if x is not None}
+    seen = set()
+    for example in examples:
+        options = [_values(p, i, example, shown) for i, p in enumerate(parameters)]
+        for values in itertools.product(*options):
+            variant = dict(zip(example, values, strict=True))
+            key = tuple(map_tensors(lambda t: t.ndim, variant).values())
+            if key not in seen:
+                seen.add(key)
+                yield variant
+
+
+def _values(parameter: ParameterSpec, index: int, example: Arguments, shown: set[str]) -> list[Any]:
+    value = example[parameter.name]
+    if parameter.choices:
+        values = list(parameter.choices)
+    elif parameter.kind == "float":
+        values = [scalars.probe(index)]
+    elif value is not None or parameter.name in shown:
+        values = [value]
+    else:  # no example shows it, and an optional tensor is most often a weight or a bias
+        first = tensors_in(example)[0]
+        values = [first.new_empty(first.shape[-1:]) if parameter.kind == "tensor" else 0]
+    return [*values, None] if parameter.optional else values

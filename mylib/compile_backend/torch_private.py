@@ -1,0 +1,314 @@
+"""Every use of torch's private interfaces in this package."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import detect_fake_mode
+from torch._inductor import compile_fx as inductor
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+Result = TypeVar("Result")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Nodes and ops
+
+
+def qualified_name(target: Any) -> str | None:
+    return target._schema.name if isinstance(target, torch._ops.OpOverload) else None
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any] | None:
+    """An op's arguments by the schema's names, defaults included."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return None
+    return {
+        formal.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(formal.name, formal.default_value)
+        for index, formal in enumerate(node.target._schema.arguments)
+    }
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_joint(graph: fx.Graph) -> bool:
+    """Whether the graph holds a forward and a backward pass."""
+    return any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
+
+
+def drop_dead_nodes(graph: fx.Graph) -> None:
+    graph.eliminate_dead_code()
+    if graph.owning_module is not None:
+        graph.owning_module.recompile()
+
+
+def device_of(node: fx.Node) -> torch.device:
+    return pytree.tree_leaves(node.meta["val"])[0].device
+
+
+def propagate(node: fx.Node) -> None:
+    """Gives a new node its fake value, and pins the strides with which Inductor will call it."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    with fake_mode_of(node.all_input_nodes):
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    if torch.Tag.needs_exact_strides in getattr(node.target, "tags", ()):
+        node.meta["eager_input_vals"] = args, kwargs
+
+
+def tensors_within(result: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def overrides_functions(value: Any) -> bool:
+    """A subclass that stays wrapped at run time. Calling a custom op on one crashes."""
+    plain = not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter, FakeTensor)
+    return not plain and not is_traceable_wrapper_subclass(value)
+
+
+# Symbolic numbers
+
+
+def expression(value: Any) -> Any:
+    """A plain number, or a SymPy expression, which can be compared with no guard."""
+    if not isinstance(value, _SYMBOLIC):
+        return value
+    return hint(value) if value.node.expr.is_number else value.node.expr
+
+
+def hint(value: Any) -> Any:
+    """The value in the call that is being compiled, or None if that depends on data."""
+    if isinstance(value, tuple):
+        return tuple(map(hint, value))
+    return value.node.hint if isinstance(value, _SYMBOLIC) else value
+
+
+def has_hints(values: Iterable[Any]) -> bool:
+    return all(None not in hint(x.shape + x.stride()) for x in values if isinstance(x, Tensor))
+
+
+def at_hint(fake: Tensor) -> Tensor:
+    shape, strides = hint(fake.shape), hint(fake.stride())
+    return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+
+
+def python_float_behind(value: Tensor) -> torch.SymFloat | None:
+    """Under dynamic shapes, Dynamo passes a Python float as a 0-d tensor."""
+    memo = getattr(value, "item_memo", None)
+    return memo if isinstance(memo, torch.SymFloat) and hint(memo) is not None else None
+
+
+def specialize(symbols: Sequence[Any]) -> None:
+    """Guards that these numbers keep their present values."""
+    symbols = [symbol for symbol in symbols if isinstance(symbol, _SYMBOLIC)]
+    floats = {
+        s.node._expr.name
+        for s in symbols
+        if isinstance(s, torch.SymFloat) and s.node._expr.is_Symbol
+    }
+    # Inductor's caches keep no guard on a float input, so Dynamo must trace it as a constant.
+    if waiting := [name for name in floats if not TensorifyState.should_specialize(name)]:
+        for name in waiting:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+    for symbol in symbols:
+        symbolic_shapes.guard_scalar(symbol)
+
+
+def is_restart(problem: Exception) -> bool:
+    return isinstance(problem, RestartAnalysis)
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with outside_tracing():
+        return torch.tensor(number, dtype=torch.float64).to(dtype).item()
+
+
+# Fake tensors and tracing
+
+
+@contextlib.contextmanager
+def fake_mode_of(nodes: Iterable[fx.Node]) -> Iterator[None]:
+    values = (x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")))
+    mode = next((x.fake_mode for x in values if isinstance(x, FakeTensor)), None)
+    with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    with unset_fake_temporarily(), torch._guards.tracing(None):
+        yield
+
+
+@contextlib.contextmanager
+def fresh_fake_mode() -> Iterator[None]:
+    with outside_tracing(), FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv()):
+        yield
+
+
+def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Tensor]) -> fx.GraphModule:
+    """As Inductor would see the function: functional, and with its decompositions."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        enable_python_dispatcher(),
+        torch._guards.tracing(None),
+        _quiet(),
+    ):
+        fakes = [torch.empty_like(fake) for fake in fakes]
+        module = make_fx(function, select_decomp_table())(*fakes)
+        if any(map(mutates, module.graph.nodes)):
+            module = make_fx(torch.func.functionalize(module), select_decomp_table())(*fakes)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A fake kernel logs its errors, but for us a reference that refuses operands is an answer."""
+    log = logging.getLogger(FakeTensor.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def in_clean_thread(function: Callable[[], Result]) -> Result:
+    """Runs real kernels in the middle of a compile, whose modes and settings are thread-local."""
+
+    def run() -> Result:
+        with torch.no_grad():
+            return function()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+# Inductor and Dynamo
+
+
+class _Pass(CustomGraphPass):
+    def __init__(self, before: Sequence[Any], ours: Callable[[fx.Graph], None], key: str) -> None:
+        self._before, self._ours, self._key = before, ours, key
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for earlier in self._before:
+            earlier(graph)
+        self._ours(graph)
+
+    def uuid(self) -> Any:
+        keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._before]
+        return None if None in keys else repr((*keys, self._key))
+
+    def __deepcopy__(self, memo: Any) -> _Pass:  # Inductor copies its config
+        return self
+
+
+def pass_after_users(
+    hook: str, config: dict[str, Any], run: Callable[[fx.Graph], None], key: str
+) -> Any:
+    users = config.get(hook, getattr(inductor_config, hook))
+    if isinstance(users, list | tuple):
+        return [*users, _Pass([], run, key)]
+    if users is not None and hasattr(torch._inductor.custom_graph_pass, "get_custom_graph_passes"):
+        return [users, _Pass([], run, key)]
+    return _Pass([] if users is None else [users], run, key)  # before torch took lists
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> Any:
+    """Expands the mode and validates the options. The result has `config` and `reset()`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def is_freezing() -> bool:
+    return bool(inductor_config.freezing)
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], lower: Any, config: dict[str, Any]
+) -> Any:
+    return inductor.compile_fx(module, inputs, inner_compile=lower, config_patches=config)
+
+
+def lower_with_inductor(*args: Any, **kwargs: Any) -> Any:
+    return inductor.compile_fx_inner(*args, **kwargs)
+
+
+def lower_to_python(module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+    """Runs the post-grad hook as Inductor would, and stops there."""
+    hook: Any = inductor_config.post_grad_custom_pre_pass
+    ours = hook[-1] if isinstance(hook, list) else hook
+    inductor.view_to_reshape(module)
+    graphs = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    with detect_fake_mode(inputs) or contextlib.nullcontext():
+        for inner in reversed(graphs):
+            if ours is not None:
+                ours(inner.graph)
+            inner.recompile()
+    return make_boxed_func(module.forward)
+
+
+def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """Without Dynamo, which is busy with the graph that asks. Only the tensors may vary."""
+    places = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
+
+    def of_tensors(*tensors: Tensor) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return pytree.tree_leaves(function(*(given.get(i, arg) for i, arg in enumerate(args))))
+
+    tensors = [args[index].detach() for index in places]
+    module = make_fx(of_tensors, tracing_mode="fake")(*tensors)
+    compiled: Any = inductor.compile_fx(module, tensors)
+    return lambda *values: compiled(*(values[index] for index in places))
+
+
+@contextlib.contextmanager
+def uncached(**config: Any) -> Iterator[None]:
+    with (
+        inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False, **config),
+        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+    ):
+        yield
+
+
+def eager_backward() -> Any:
+    return functorch_config.patch(force_non_lazy_backward_lowering=True)
+
+
+def code_being_compiled() -> CodeType | None:
+    try:
+        return InstructionTranslator.current_tx().f_code
+    except AttributeError:  # called outside Dynamo
+        return None
+
+
+def forget_compiled(code: CodeType) -> None:
+    torch._dynamo.eval_frame.reset_code(code)
+
+
+def unlimited_recompiles() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)

@@ -1,0 +1,91 @@
+"""Remembering what was measured.
+
+One small JSON file per measurement, named by everything that it rests on. The first file to be
+written stands, so processes that measure at the same time still all make one choice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mylib.registry import machine
+from mylib.registry.fingerprint import digest
+
+_MARGIN = 0.98  # a tie goes to Inductor, which can also fuse the site with its neighbours
+_LARGEST_FILE = 1 << 16
+
+
+class Verdict(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    format: Literal[1] = 1
+    op: str
+    kernel: str
+    site: str
+    machine: tuple[str, ...]
+    correct: bool
+    kernel_seconds: float = Field(ge=0)
+    inductor_seconds: float = Field(ge=0)
+
+    @property
+    def wins(self) -> bool:
+        return self.correct and self.kernel_seconds < _MARGIN * self.inductor_seconds
+
+    def __str__(self) -> str:
+        if not self.correct:
+            return "gave a wrong result when it was timed"
+        ours, theirs = 1e3 * self.kernel_seconds, 1e3 * self.inductor_seconds
+        return f"took {ours:.3g} ms, Inductor {theirs:.3g} ms"
+
+
+def epoch() -> str:
+    """Names the present set of verdicts. Deleting their folder starts a new one."""
+    try:
+        return _write_once(_folder() / "epoch", os.urandom(8).hex()).decode(errors="replace")
+    except OSError:
+        return "unwritable"
+
+
+def recall_or_measure(key: object, measure: Callable[[], Verdict]) -> Verdict:
+    file = _folder() / f"{digest(key, machine.identity())}.json"
+    with contextlib.suppress(OSError):
+        try:
+            return Verdict.model_validate_json(_read(file))
+        except ValidationError:
+            file.unlink()
+    verdict = measure()
+    with contextlib.suppress(OSError, ValidationError):  # a read-only cache only costs time
+        return Verdict.model_validate_json(_write_once(file, verdict.model_dump_json()))
+    return verdict
+
+
+def _folder() -> Path:
+    return machine.cache_directory() / "verdicts"
+
+
+def _read(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_LARGEST_FILE)
+
+
+def _write_once(file: Path, text: str) -> bytes:
+    """What the file holds afterwards: `text`, or what another process wrote first."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            draft = Path(folder, "draft")
+            draft.write_text(text, "utf-8")
+            try:
+                os.link(draft, file)  # atomic, and unlike a rename it never overwrites
+            except FileExistsError:
+                pass
+            except OSError:  # a file system without hard links
+                draft.replace(file)
+    return _read(file)

@@ -1,0 +1,1 @@
+"""The built-in ops: a folder a family, with its reference, its C++ and its Triton."""

@@ -1,0 +1,97 @@
+// The operands of one attention head, and how its raw scores become weights.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "../common/activations.h"
+#include "../common/matrix.h"
+
+namespace mylib {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// Running maxima start here and not at minus infinity, so that subtracting them never gives NaN.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+struct Head {
+  Matrix query, key, value;
+  Matrix bias, keep;  // [queries, keys], or without data
+  Matrix out;
+
+  void write(int64_t row, const float* values) const {
+    write_row(values, out.cols, const_cast<void*>(out.block(row, 1, 0, out.cols).data), out.dtype);
+  }
+};
+
+struct Scoring {
+  bool causal;
+  float scale;
+  std::optional<float> softcap, fill;
+
+  MYLIB_INLINE Vec scaled(Vec raw) const {
+    return softcap ? Vec(*softcap) * tanh(raw * Vec(scale / *softcap)) : raw * Vec(scale);
+  }
+
+  // `keep` holds 0 and 1. Without a fill, the mask adds minus infinity and so lets a NaN through.
+  MYLIB_INLINE Vec masked(Vec score, Vec keep) const {
+    return Vec::blendv(score, fill ? Vec(*fill) : score - Vec(kInfinity), keep == Vec(0.f));
+  }
+
+  // Whether a masked score has no weight in a row whose maximum is at least `peak`.
+  bool mask_erases(float peak) const { return !fill || *fill < peak - 104.f; }
+
+  // What divides a row whose weights sum to `total`. An empty row gives zeros or NaN.
+  MYLIB_INLINE Vec inverse(Vec total) const {
+    const Vec inverse = Vec(1.f) / total;
+    return fill ? inverse : Vec::blendv(inverse, Vec(0.f), total == Vec(0.f));
+  }
+};
+
+struct MaskSummary {
+  int64_t first = 0, last = 0;  // the columns outside [first, last) are false in every row
+  bool all_true = false;        // within those columns
+};
+
+// For at most `Widest` columns.
+template <int64_t Widest>
+MaskSummary summarize(const Matrix& keep) {
+  using Bytes = at::vec::Vectorized<uint8_t>;
+  uint8_t any[Widest] = {}, all[Widest];
+  std::fill_n(all, Widest, 1);
+  const auto* row = static_cast<const uint8_t*>(keep.data);
+  for (int64_t r = 0; r < (keep.row_stride ? keep.rows : 1); ++r, row += keep.row_stride) {
+    int64_t c = 0;
+    for (; keep.col_stride == 1 && c + Bytes::size() <= keep.cols; c += Bytes::size()) {
+      const Bytes flags = Bytes::loadu(row + c);
+      (Bytes::loadu(any + c) | flags).store(any + c);
+      (Bytes::loadu(all + c) & flags).store(all + c);
+    }
+    for (; c < keep.cols; ++c)
+      any[c] |= row[c * keep.col_stride], all[c] &= row[c * keep.col_stride];
+  }
+  MaskSummary summary{0, keep.cols};
+  while (summary.last > 0 && !any[summary.last - 1]) --summary.last;
+  while (summary.first < summary.last && !any[summary.first]) ++summary.first;
+  summary.all_true =
+      std::all_of(all + summary.first, all + summary.last, [](uint8_t f) { return f; });
+  return summary;
+}
+
+// Eager multiplies masked values by zero, which turns an infinity among them into NaN.
+inline bool is_finite(const Matrix& m) {
+  bool finite = true;
+  m.visit([&](auto* data) {
+    Vec poison[2] = {Vec(0.f), Vec(0.f)};
+    for (int64_t r = 0; r < m.rows; ++r, data += m.row_stride) {
+      Vec own(0.f);
+      for (int64_t c = 0; c < m.cols; c += kLanes)
+        own = fmadd(load_vec(data + c, m.cols - c), Vec(0.f), own);
+      poison[r % 2] = poison[r % 2] + own;
+    }
+    finite = sum_of_lanes(poison[0] + poison[1]) == 0.f;
+  });
+  return finite;
+}
+
+}  // namespace mylib

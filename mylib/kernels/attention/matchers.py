@@ -1,0 +1,137 @@
+"""Finding attention: as PyTorch's own call, or written out around a softmax."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from mylib.registry.matcher import Found, Term
+
+
+def library_call(call: Term) -> Iterator[Found | str]:
+    if call.attrs["dropout_p"]:
+        yield "it has dropout"
+        return
+    if any(user.attrs["1"] != 0 for user in call.users):
+        yield "the backward pass needs its row statistics"
+        return
+    query, key, value, *mask = call.args
+    arguments = {"query": query, "causal": call.attrs["is_causal"], "scale": call.attrs["scale"]}
+    if not isinstance(arguments["scale"], float | None):
+        yield "its scale is symbolic"
+        return
+    if mask and mask[0].op == "where" and mask[0].args[1:] == (0, -math.inf):
+        arguments["keep"] = mask[0].args[0]
+    elif mask:
+        arguments["bias"] = mask[0]
+    for out in call.users:
+        yield Found(out, **arguments, **_ungrouped(key, value))
+        yield Found(out, **arguments, key=key, value=value)
+
+
+def by_hand(softmax: Term) -> Iterator[Found | str]:
+    outs = [out for weights in _casts_of(softmax) for out in _products_with(weights)]
+    arguments = _scores(softmax.args[0])
+    if not outs or arguments is None:
+        return
+    if softmax.attrs["dim"] != len(softmax.shape) - 1:
+        yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
+        return
+    key = arguments.pop("key")
+    for out, value in outs:
+        if out.dtype == key.dtype and softmax.dtype.itemsize >= key.dtype.itemsize:
+            yield Found(out, **arguments, **_ungrouped(key, value))
+            yield Found(out, **arguments, key=key, value=value)
+
+
+def _casts_of(term: Term) -> Iterator[Term]:
+    yield term
+    for user in term.users:
+        if user.op == "cast" and user.dtype.is_floating_point:
+            yield from _casts_of(user)
+
+
+def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:
+    """Each product of the weights with values, in the weights' own batch shape."""
+    for view in [weights, *(user for user in weights.users if user.op == "reshape")]:
+        for product in list(view.users):
+            if (
+                product.op == "matmul"
+                and product.args[0] is view
+                and view.shape[-2:] == weights.shape[-2:]
+            ):
+                out = product.reshape(weights.shape[:-1] + product.shape[-1:])
+                if out.op == "matmul" and out.args[0] is weights:
+                    yield out, out.args[1]
+
+
+def _scores(term: Term) -> dict[str, Any] | None:
+    """Walks back from the softmax: fill, bias, soft cap, scale, product."""
+    arguments: dict[str, Any] = {"fill": -math.inf}
+    dtypes = [term.dtype]
+
+    def uncast(term: Term) -> Term:
+        while term.op == "cast" and term.args[0].dtype.is_floating_point:
+            term = term.args[0]
+            dtypes.append(term.dtype)
+        return term
+
+    def unscaled(term: Term) -> tuple[Term, float]:
+        factor = 1.0
+        while (term := uncast(term)).op == "mul" and not isinstance(term.args[1], Term):
+            term, factor = term.args[0], factor * term.args[1]
+        return term, factor
+
+    term = uncast(term)
+    if term.op == "where" and sum(isinstance(arg, Term) for arg in term.args) == 2:
+        condition, chosen, otherwise = term.args
+        kept = isinstance(chosen, Term)
+        arguments |= {
+            "keep": condition if kept else ~condition,
+            "fill": float(otherwise if kept else chosen),
+        }
+        term = uncast(chosen if kept else otherwise)
+    if term.op == "add" and isinstance(term.args[1], Term):
+        scores = next((arg for arg in term.args if _leads_to_product(arg)), None)
+        if scores is None:
+            return None
+        term, arguments["bias"] = scores, term.other(scores)
+    term, scale = unscaled(term)
+    if term.op == "tanh" and scale:
+        arguments["softcap"] = scale
+        term, inner = unscaled(term.args[0])
+        scale *= inner
+    if term.op != "matmul" or any(dtype.itemsize < term.dtype.itemsize for dtype in dtypes):
+        return None
+    query, key = term.args[0], term.args[1].mT
+    if query.op == "mul" and not isinstance(query.args[1], Term) and len(query.users) <= 2:
+        query, scale = query.args[0], scale * query.args[1]
+    return arguments | {"query": query, "key": key, "scale": float(scale)}
+
+
+def _leads_to_product(term: Term) -> bool:
+    while term.op in ("cast", "tanh") or (term.op == "mul" and not isinstance(term.args[1], Term)):
+        term = term.args[0]
+    return term.op == "matmul"
+
+
+def _ungrouped(key: Term, value: Term) -> dict[str, Term]:
+    """Key and value from before their heads were repeated, which spares a copy of the cache."""
+    own_key, own_value = _before_repeat(key), _before_repeat(value)
+    if own_key.shape[:-1] != own_value.shape[:-1]:
+        return {"key": key, "value": value}
+    return {"key": own_key, "value": own_value}
+
+
+def _before_repeat(term: Term) -> Term:
+    """Undoes [..., heads, 1, length, features] expanded on its unit axis and then merged."""
+    if term.op != "reshape" or term.args[0].op != "expand" or len(term.shape) < 3:
+        return term
+    expanded = term.args[0]
+    source = expanded.args[0]
+    batch, matrix = term.shape[:-3], term.shape[-2:]
+    heads = expanded.shape[-4:-3]
+    if source.shape == (*batch, *heads, 1, *matrix) and expanded.shape[:-3] + expanded.shape[
+        -2:
+    ] == (*batch, *heads, *matrix):
+        return source.reshape((*batch, *heads, *matrix))
+    return term

@@ -1,0 +1,207 @@
+// Attention for many queries: one panel of queries against blocks of keys, with a running softmax.
+//
+// Everything is held transposed, with vectors along the queries. So keys and values are read where
+// they lie, the softmax needs no sum across lanes, and its weights are already a packed operand.
+#pragma once
+
+#include "../common/tile.h"
+#include "head.h"
+
+namespace mylib {
+
+class Panel {
+ public:
+  Panel(const Head& head, const Scoring& scoring, int64_t top, int64_t rows)
+      : head_(head),
+        scoring_(scoring),
+        top_(top),
+        rows_(rows),
+        vectors_(ceil_div(rows, kLanes)),
+        width_(vectors_ * kLanes) {
+    thread_local Scratch scratch;
+    const int64_t features = round_up(std::max(head.key.cols, head.value.cols), kLanes);
+    queries_ = scratch.get((2 * features + 3 * kKeys) * width_ + kKeys * features);
+    sums_ = queries_ + features * width_;
+    scores_ = sums_ + features * width_;
+    bias_ = scores_ + kKeys * width_;
+    keep_ = bias_ + kKeys * width_;
+    staging_ = keep_ + kKeys * width_;
+    std::fill_n(peak_, kTileVectors, Vec(kLowest));
+    std::fill_n(total_, kTileVectors, Vec(0.f));
+  }
+
+  void run() {
+    copy_to_floats(queries().transposed(), queries_, width_);
+    std::fill_n(sums_, head_.value.cols * width_, 0.f);
+    int64_t end = head_.key.rows;
+    if (scoring_.causal && top_ + rows_ < end && is_finite(keys(head_.value, top_ + rows_, end))) {
+      end = top_ + rows_;
+    }
+    for (int64_t first = 0; first < end; first += kKeys)
+      attend(first, std::min(first + kKeys, end));
+    write();
+  }
+
+ private:
+  static constexpr int64_t kKeys = 128;
+
+  Matrix queries() const { return head_.query.block(top_, rows_, 0, head_.query.cols); }
+  static Matrix keys(const Matrix& m, int64_t first, int64_t last) {
+    return m.block(first, last - first, 0, m.cols);
+  }
+  Matrix part(const Matrix& mask, int64_t first, int64_t last) const {
+    return mask.block(top_, rows_, first, last - first);
+  }
+
+  void attend(int64_t first, int64_t last) {
+    bool masked = head_.keep.data;
+    if (masked) {
+      const MaskSummary mask = summarize<kKeys>(part(head_.keep, first, last));
+      const bool whole = mask.last - mask.first == last - first;
+      if (whole || (scoring_.mask_erases(least_peak()) &&
+                    narrow(first, last, first + mask.first, first + mask.last))) {
+        masked = !mask.all_true;
+      }
+    }
+    if (head_.bias.data && first < last) {
+      load_mask(part(head_.bias, first, last), bias_);
+      narrow(first, last, first, first + live_bias_columns(last - first));
+    }
+    if (first == last) return;
+    if (masked) load_mask(part(head_.keep, first, last), keep_);
+
+    Prefetcher values = keys(head_.value, first, last)
+                            .prefetcher(ceil_div(last - first, kTileCols) *
+                                        ceil_div(head_.key.cols, kStepsPerPrefetch));
+    const Matrix key = as_floats(keys(head_.key, first, last));
+    multiply_panel(
+        {queries_, width_, floats(key), key.row_stride, 1, key.cols, scores_, width_, false},
+        vectors_, key.rows, values);
+    with_constant<kTileVectors>(vectors_,
+                                [&](auto v) { to_weights<v.value>(first, last - first, masked); });
+    Prefetcher next = keys(head_.key, last, std::min(last + kKeys, head_.key.rows))
+                          .prefetcher(ceil_div(head_.value.cols, kTileCols) *
+                                      ceil_div(last - first, kStepsPerPrefetch));
+    const Matrix value = as_floats(keys(head_.value, first, last));
+    multiply_panel(
+        {scores_, width_, floats(value), 1, value.row_stride, value.rows, sums_, width_, true},
+        vectors_, value.cols, next);
+  }
+
+  // Shrinks [first, last) to [from, to), unless leaving out the rest would hide a NaN.
+  bool narrow(int64_t& first, int64_t& last, int64_t from, int64_t to) const {
+    if (from == first && to == last) return true;
+    for (const Matrix* m : {&head_.key, &head_.value}) {
+      if (!is_finite(keys(*m, first, from)) || !is_finite(keys(*m, to, last))) return false;
+    }
+    if (!is_finite(queries())) return false;
+    first = from, last = to;
+    return true;
+  }
+
+  float least_peak() const {
+    float peaks[kTileRows];
+    for (int64_t v = 0; v < vectors_; ++v) store_vec(peaks + v * kLanes, peak_[v]);
+    return *std::min_element(peaks, peaks + rows_);
+  }
+
+  // Models also mask by adding the lowest float, which erases a key once every row has a real
+  // score.
+  int64_t live_bias_columns(int64_t count) const {
+    const bool filled = head_.keep.data && scoring_.fill;
+    const float erased = least_peak() > -1e20f ? -1e30f : -kInfinity;
+    const auto is_erased = [&](float bias) { return bias <= erased; };
+    while (
+        !filled && count > 0 &&
+        std::all_of(bias_ + (count - 1) * width_, bias_ + (count - 1) * width_ + rows_, is_erased))
+      --count;
+    return count;
+  }
+
+  void load_mask(const Matrix& mask, float* to) const {
+    if (mask.row_stride != 0) return copy_to_floats(mask.transposed(), to, width_);
+    mask.visit([&](auto* data) {
+      for (int64_t k = 0; k < mask.cols; ++k) {
+        const Vec shared(static_cast<float>(data[k * mask.col_stride]));
+        for (int64_t q = 0; q < width_; q += kLanes) store_vec(to + k * width_ + q, shared);
+      }
+    });
+  }
+
+  // Rows far apart would crowd a few cache sets, so those are copied too.
+  Matrix as_floats(const Matrix& m) const {
+    if (m.dtype == at::kFloat && m.row_stride <= 2 * m.cols) return m;
+    const int64_t stride = round_up(m.cols, kLanes);
+    copy_to_floats(m, staging_, stride);
+    return {staging_, at::kFloat, m.rows, m.cols, stride, 1};
+  }
+
+  static const float* floats(const Matrix& m) { return static_cast<const float*>(m.data); }
+
+  // Turns the block's raw scores into weights, and rescales what earlier blocks have summed.
+  template <int Vectors>
+  void to_weights(int64_t first, int64_t count, bool masked) {
+    constexpr int64_t kWidth = Vectors * kLanes;
+    const Scoring scoring = scoring_;
+    float *const scores = scores_, *const sums = sums_;
+    const float *const bias = head_.bias.data ? bias_ : nullptr, *const keep =
+                                                                     masked ? keep_ : nullptr;
+    const int64_t diagonal = scoring.causal ? top_ - first : count;
+    Vec peak[Vectors], total[Vectors];
+    std::copy_n(peak_, Vectors, peak);
+    for (int64_t k = 0; k < count; ++k) {
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const int64_t at = k * kWidth + v * kLanes;
+        Vec score = scoring.scaled(load_vec(scores + at));
+        if (bias) score = score + load_vec(bias + at);
+        if (keep) score = scoring.masked(score, load_vec(keep + at));
+        if (k > diagonal) {
+          const Vec later = Vec::arange(0.f, 1.f) < Vec(k - diagonal - v * kLanes);
+          score = Vec::blendv(score, Vec(-kInfinity), later);
+        }
+        store_vec(scores + at, score);
+        peak[v] = clamp_min(score, peak[v]);  // a NaN score reaches the total either way
+      }
+    }
+    std::fill_n(total, Vectors, Vec(0.f));
+    for (int64_t k = 0; k < count; ++k) {
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const Vec weight = exp_bounded(load_vec(scores + k * kWidth + v * kLanes) - peak[v]);
+        store_vec(scores + k * kWidth + v * kLanes, weight);
+        total[v] = total[v] + weight;
+      }
+    }
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec decay = exp_bounded(peak_[v] - peak[v]);
+      peak_[v] = peak[v];
+      total_[v] = fmadd(total_[v], decay, total[v]);
+      for (int64_t d = 0; first > 0 && d < head_.value.cols; ++d) {
+        store_vec(sums + d * kWidth + v * kLanes, load_vec(sums + d * kWidth + v * kLanes) * decay);
+      }
+    }
+  }
+
+  void write() const {
+    const int64_t features = head_.value.cols, stride = round_up(features, kLanes);
+    for (int64_t v = 0; v < vectors_; ++v) {
+      const Vec inverse = scoring_.inverse(total_[v]);
+      float* column = sums_ + v * kLanes;
+      for (int64_t d = 0; d < features; ++d)
+        store_vec(column + d * width_, load_vec(column + d * width_) * inverse);
+      copy_to_floats({column, at::kFloat, kLanes, features, 1, width_}, staging_, stride);
+      for (int64_t r = 0; r < std::min(kLanes, rows_ - v * kLanes); ++r) {
+        head_.write(top_ + v * kLanes + r, staging_ + r * stride);
+      }
+    }
+  }
+
+  const Head& head_;
+  const Scoring& scoring_;
+  const int64_t top_, rows_, vectors_, width_;
+  float *queries_, *sums_, *scores_, *bias_, *keep_, *staging_;
+  Vec peak_[kTileVectors], total_[kTileVectors];
+};
+
+}  // namespace mylib

@@ -1,0 +1,1 @@
+"""What the families share: C++ headers, the activations, and rules for `supports`."""

@@ -1,0 +1,108 @@
+// Vector exp, tanh and the activations, within about 2e-7 of the exact values' scale.
+//
+// The polynomials are minimax fits over the stated ranges. NaN and infinities behave as in eager.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <string_view>
+
+#include "simd.h"
+
+namespace mylib {
+
+using at::vec::clamp_max;  // both keep a NaN in their first argument
+using at::vec::clamp_min;
+
+// Highest power first.
+template <class... Rest>
+MYLIB_INLINE Vec polynomial(Vec x, float leading, Rest... rest) {
+  Vec sum(leading);
+  ((sum = fmadd(sum, x, Vec(rest))), ...);
+  return sum;
+}
+
+// Adding this rounds a float to an integer n and leaves n + 127, its exponent field, in the low
+// bits.
+constexpr float kRoundToExponent = 12582912.f + 127.f;
+
+// 2^n for n + kRoundToExponent: zero at n = -127 and infinity at n = 128.
+MYLIB_INLINE Vec power_of_two(Vec rounded) {
+  uint32_t bits __attribute__((vector_size(sizeof(Vec))));
+  std::memcpy(&bits, &rounded, sizeof(bits));
+  bits <<= 23;
+  return Vec::loadu(&bits);
+}
+
+// For x <= 88.8.
+MYLIB_INLINE Vec exp_bounded(Vec x) {
+  x = clamp_min(x, Vec(-88.f));
+  const Vec rounded = fmadd(x, Vec(1.44269504f), Vec(kRoundToExponent));
+  const Vec n = rounded - Vec(kRoundToExponent);
+  const Vec r = fmadd(n, Vec(2.12194440e-4f), fmadd(n, Vec(-0.693359375f), x));  // |r| <= ln(2) / 2
+  return power_of_two(rounded) * polynomial(r, 0.00138146116f, 0.00836871844f, 0.041668389f,
+                                            0.166665211f, 0.49999994f, 1.f, 1.f);
+}
+
+MYLIB_INLINE Vec exp(Vec x) { return exp_bounded(clamp_max(x, Vec(88.8f))); }
+
+MYLIB_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  const Vec series = polynomial(square, -0.00570493331f, 0.0206390414f, -0.0537397005f,
+                                0.133314416f, -0.333332807f);
+  const Vec far = Vec(1.f) - Vec(2.f) / (exp(x + x) + Vec(1.f));  // cancels where |x| < 0.625
+  return Vec::blendv(far, fmadd(x * square, series, x), square < Vec(0.390625f));
+}
+
+MYLIB_INLINE Vec silu(Vec x) { return x / (Vec(1.f) + exp(x.neg())); }
+
+MYLIB_INLINE Vec gelu_tanh(Vec x) {
+  return x / (Vec(1.f) + exp(x * fmadd(x * x, Vec(-0.0713548163f), Vec(-1.59576912f))));
+}
+
+MYLIB_INLINE Vec gelu(Vec x) {
+  // log2 of the normal distribution's tail, fitted on [0, 6]. Beyond that it keeps falling.
+  const Vec log_tail = clamp_min(
+      polynomial(x.abs(), -2.83490726e-6f, 3.93776281e-5f, -1.86179954e-4f, -1.36937015e-4f,
+                 0.00706342096f, -0.0524961799f, -0.45920819f, -1.15110517f, -1.f),
+      Vec(-127.f));
+  const Vec rounded = log_tail + Vec(kRoundToExponent);
+  const Vec r = log_tail - (rounded - Vec(kRoundToExponent));  // |r| <= 1 / 2
+  const Vec tail =
+      power_of_two(rounded) * polynomial(r, 1.53533751e-4f, 0.00133988785f, 0.00961843692f,
+                                         0.0555033237f, 0.240226477f, 0.693147182f, 1.f);
+  return x * Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
+}
+
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+
+inline Activation activation_named(std::string_view name) {
+  constexpr std::string_view kNames[] = {"none", "relu", "silu", "gelu", "gelu_tanh"};
+  const auto found = std::find(std::begin(kNames), std::end(kNames), name);
+  TORCH_CHECK(found != std::end(kNames), "unknown activation '", name, "'");
+  return static_cast<Activation>(found - kNames);
+}
+
+// In place, on rows that are padded to whole vectors.
+__attribute__((noinline)) inline void activate(Activation activation, float* values, int64_t rows,
+                                               int64_t width, int64_t stride) {
+  const auto apply = [&](const auto& function) {
+    for (float* row = values; row < values + rows * stride; row += stride) {
+      for (int64_t c = 0; c < width; c += kLanes) store_vec(row + c, function(load_vec(row + c)));
+    }
+  };
+  switch (activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kRelu:
+      return apply([](Vec x) { return clamp_min(x, Vec(0.f)); });
+    case Activation::kSilu:
+      return apply([](Vec x) { return silu(x); });
+    case Activation::kGelu:
+      return apply([](Vec x) { return gelu(x); });
+    case Activation::kGeluTanh:
+      return apply([](Vec x) { return gelu_tanh(x); });
+  }
+}
+
+}  // namespace mylib

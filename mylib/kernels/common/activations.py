@@ -1,0 +1,46 @@
+"""The activations that kernels apply, and the ways in which people write them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Literal, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mylib.registry.matcher import Term
+
+Gating: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"]
+Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def _gelu_tanh_factored(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+_SPELLINGS = [*_FUNCTIONS.items(), ("gelu_tanh", _gelu_tanh_factored)]
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "none":
+        return x
+    if activation not in _FUNCTIONS:
+        raise ValueError(f"`activation` must be none, {', '.join(_FUNCTIONS)}, not {activation!r}")
+    return _FUNCTIONS[activation](x)
+
+
+def activations_of(term: Term) -> Iterator[tuple[str, Term]]:
+    """Each activation that the graph applies to `term`, with its result."""
+    for name, function in _SPELLINGS:
+        if result := term.then(function):
+            yield name, result

@@ -1,0 +1,147 @@
+// A strided matrix of any stored type, and the two ways to copy one into floats.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "memory.h"
+#include "simd.h"
+
+namespace mylib {
+
+inline bool is_float(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
+
+// Calls `body` with a value of the C++ type for `dtype`.
+template <class Body>
+MYLIB_INLINE void with_float_type(at::ScalarType dtype, const Body& body) {
+  if (dtype == at::kFloat) return body(float{});
+  if (dtype == at::kBFloat16) return body(at::BFloat16{});
+  body(at::Half{});
+}
+
+struct Matrix {
+  const void* data = nullptr;
+  at::ScalarType dtype = at::kFloat;
+  int64_t rows = 0, cols = 0, row_stride = 0, col_stride = 0;
+
+  // The last two axes of `tensor`, `offset` elements in.
+  static Matrix of(const at::Tensor& tensor, int64_t offset = 0) {
+    const int64_t cols = tensor.size(-1);
+    return {static_cast<const char*>(tensor.const_data_ptr()) + offset * tensor.element_size(),
+            tensor.scalar_type(),
+            tensor.size(-2),
+            cols,
+            tensor.stride(-2),
+            cols == 1 ? 1 : tensor.stride(-1)};
+  }
+
+  int64_t item_size() const { return c10::elementSize(dtype); }
+
+  Matrix block(int64_t row, int64_t height, int64_t col, int64_t width) const {
+    const int64_t offset = (row * row_stride + col * col_stride) * item_size();
+    return {static_cast<const char*>(data) + offset, dtype, height, width, row_stride, col_stride};
+  }
+
+  Matrix transposed() const { return {data, dtype, cols, rows, col_stride, row_stride}; }
+
+  // Calls `body` with the data as a typed pointer. Booleans read as 0 and 1.
+  template <class Body>
+  MYLIB_INLINE void visit(const Body& body) const {
+    if (!is_float(dtype)) return body(static_cast<const int8_t*>(data));
+    with_float_type(dtype, [&](auto type) { body(static_cast<const decltype(type)*>(data)); });
+  }
+
+  Prefetcher prefetcher(int64_t steps) const {
+    if (col_stride != 1) return row_stride == 1 ? transposed().prefetcher(steps) : Prefetcher();
+    return {data, rows, cols * item_size(), row_stride * item_size(), steps};
+  }
+};
+
+template <class T>
+void copy_rows(const T* from, const Matrix& m, float* to, int64_t stride) {
+  for (int64_t row = 0; row < m.rows; ++row, from += m.row_stride, to += stride) {
+    if (m.col_stride == 1) {
+      for (int64_t col = 0; col < m.cols; col += kLanes)
+        store_vec(to + col, load_vec(from + col, m.cols - col));
+    } else {
+      for (int64_t col = 0; col < m.cols; ++col) to[col] = from[col * m.col_stride];
+      std::fill(to + m.cols, to + round_up(m.cols, kLanes), 0.f);
+    }
+  }
+}
+
+// `from` is the transpose of what is wanted, and its rows are contiguous.
+template <class T>
+void copy_transposing(const T* from, const Matrix& m, float* to, int64_t stride) {
+  for (int64_t row = 0; row < m.rows; row += kLanes) {
+    for (int64_t col = 0; col < m.cols; col += kLanes) {
+      const T* corner = from + row * m.row_stride + col;
+      const int64_t height = m.rows - row, width = m.cols - col;
+      Vec square[kLanes];
+      if (height >= kLanes && width >= kLanes) [[likely]] {
+        MYLIB_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load_vec(corner + i * m.row_stride);
+        transpose(square);
+        MYLIB_UNROLL
+        for (int i = 0; i < kLanes; ++i) store_vec(to + (col + i) * stride + row, square[i]);
+        continue;
+      }
+      Vec edge[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        edge[i] = i < height ? load_vec(corner + i * m.row_stride, width) : Vec(0.f);
+      }
+      transpose(edge);
+      for (int i = 0; i < std::min(width, kLanes); ++i)
+        store_vec(to + (col + i) * stride + row, edge[i]);
+    }
+  }
+}
+
+// Writes `m` row by row as floats. Each row is padded with zeros to whole vectors.
+inline void copy_to_floats(const Matrix& m, float* to, int64_t stride) {
+  m.visit([&](auto* from) {
+    if (m.col_stride != 1 && m.row_stride == 1) {
+      copy_transposing(from, m.transposed(), to, stride);
+    } else {
+      copy_rows(from, m, to, stride);
+    }
+  });
+}
+
+// Rounds `count` floats into a row of `dtype`.
+inline void write_row(const float* from, int64_t count, void* to, at::ScalarType dtype) {
+  with_float_type(dtype, [&](auto type) {
+    auto* row = static_cast<decltype(type)*>(to);
+    for (int64_t i = 0; i < count; i += kLanes) store_vec(row + i, load_vec(from + i), count - i);
+  });
+}
+
+// `tensor` with all axes but the last folded into one. It is copied only if its strides demand
+// that.
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  if (tensor.dim() == 2) return tensor;
+  return tensor.reshape(
+      {c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1)), tensor.size(-1)});
+}
+
+// As `as_rows`, but with no new tensor in the common case, which matters to calls of microseconds.
+class Rows : public Matrix {
+ public:
+  explicit Rows(const at::Tensor& tensor, bool unit_stride = false) {
+    const int64_t width = tensor.size(-1);
+    if (tensor.is_contiguous() && width > 0) {
+      Matrix::operator=(
+          {tensor.const_data_ptr(), tensor.scalar_type(), tensor.numel() / width, width, width, 1});
+      return;
+    }
+    folded_ = as_rows(tensor);
+    if (unit_stride && folded_.stride(1) != 1) folded_ = folded_.contiguous();
+    Matrix::operator=(Matrix::of(folded_));
+  }
+
+ private:
+  at::Tensor folded_;
+};
+
+}  // namespace mylib

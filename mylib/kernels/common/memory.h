@@ -1,0 +1,71 @@
+// Outputs, scratch space and prefetching.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "simd.h"
+
+namespace mylib {
+
+inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
+  at::Tensor output(at::detail::empty_cpu(shape, dtype));
+#ifdef MADV_HUGEPAGE
+  // malloc maps a block this large afresh on every call, and each small page of it would fault.
+  constexpr uintptr_t kAlwaysMapped = 32 << 20, kPage = 4096;
+  if (output.nbytes() >= kAlwaysMapped) {
+    const uintptr_t start = round_up(reinterpret_cast<uintptr_t>(output.data_ptr()), kPage);
+    madvise(reinterpret_cast<void*>(start), output.nbytes() - kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return output;
+}
+
+// Floats for one call. Declare it `thread_local`, so that its pages stay mapped between calls.
+class Scratch {
+ public:
+  float* get(int64_t count) {
+    if (count > capacity_ || (capacity_ > kMostKept && count <= kMostKept)) {
+      capacity_ = 0;
+      memory_ = c10::GetDefaultCPUAllocator()->allocate(count * sizeof(float));
+      capacity_ = count;
+    }
+    return static_cast<float*>(memory_.get());
+  }
+
+ private:
+  static constexpr int64_t kMostKept = 4 << 20;
+  c10::DataPtr memory_;
+  int64_t capacity_ = 0;
+};
+
+// Walks over the lines of a block that will be needed next, a few at each step of a compute loop.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const void* start, int64_t runs, int64_t run_bytes, int64_t stride, int64_t steps)
+      : run_(static_cast<const char*>(start)),
+        run_bytes_(run_bytes + kCacheLine - 1),
+        stride_(stride),
+        runs_(runs),
+        per_step_(ceil_div(runs * ceil_div(run_bytes_, kCacheLine), std::max<int64_t>(steps, 1))) {}
+
+  MYLIB_INLINE void step() {
+    for (int64_t line = 0; line < per_step_ && runs_ > 0; ++line) {
+      __builtin_prefetch(run_ + offset_, 0, 2);
+      offset_ += kCacheLine;
+      if (offset_ >= run_bytes_) offset_ = 0, run_ += stride_, --runs_;
+    }
+  }
+
+ private:
+  const char* run_ = nullptr;
+  int64_t offset_ = 0, run_bytes_ = 0, stride_ = 0, runs_ = 0, per_step_ = 0;
+};
+
+}  // namespace mylib

@@ -1,0 +1,35 @@
+"""Pieces of `supports` and `profitable`. A `why_` function returns a reason or None."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+FUSED_BY_INDUCTOR = "Inductor runs this at memory speed, and can fuse it with its neighbours"
+
+
+def why_not_like(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype
+) -> str | None:
+    if tensor is None:
+        return None
+    if tensor.dtype not in dtypes:
+        return f"`{name}` is {tensor.dtype}, not {dtypes[0]}"
+    if tensor.ndim != len(shape) or tensor.shape != shape:
+        return f"`{name}` has the shape {list(tensor.shape)}, not {list(shape)}"
+    return None
+
+
+def why_no_features(x: Tensor) -> str | None:
+    return "the input has no features" if x.ndim == 0 or x.shape[-1] == 0 else None
+
+
+def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in sizes)
+
+
+def needs_triton(*arguments: object) -> bool | str:
+    return importlib.util.find_spec("triton") is not None or "triton is not installed"

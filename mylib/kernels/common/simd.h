@@ -1,0 +1,163 @@
+// Float vectors over any stored type. One source serves AVX-512, AVX2 and the portable path.
+#pragma once
+
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define MYLIB_INLINE inline __attribute__((always_inline))
+#define MYLIB_UNROLL _Pragma("GCC unroll 32")
+
+#if defined(CPU_CAPABILITY_AVX512)
+#define MYLIB_X86(avx512, avx2) avx512
+#elif defined(CPU_CAPABILITY_AVX2)
+#define MYLIB_X86(avx512, avx2) avx2
+#endif
+
+namespace mylib {
+
+using Vec = at::vec::Vectorized<float>;
+using at::vec::fmadd;
+
+constexpr int64_t kLanes = Vec::size();
+constexpr int64_t kCacheLine = 64;
+constexpr bool kManyRegisters = kLanes == 16;  // AVX-512 has 32; we assume 16 elsewhere
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+MYLIB_INLINE Vec load_vec(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Vec::loadu(from);
+#ifdef MYLIB_X86
+  } else if constexpr (sizeof(T) == 1) {
+    return MYLIB_X86(
+        _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from))),
+        _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from))));
+  } else if constexpr (std::is_same_v<T, at::Half>) {
+    return MYLIB_X86(_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from)),
+                     _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)));
+  } else if constexpr (std::is_same_v<T, at::BFloat16>) {
+    Vec wide;
+    at::vec::load_fp32_from_bf16(from, wide);
+    return wide;
+#endif
+  } else {
+    float lanes[kLanes];
+    std::copy_n(from, kLanes, lanes);
+    return Vec::loadu(lanes);
+  }
+}
+
+template <class T>
+MYLIB_INLINE void store_vec(T* to, Vec value) {
+  if constexpr (std::is_same_v<T, float>) {
+    value.store(to);
+#ifdef MYLIB_X86
+  } else if constexpr (std::is_same_v<T, at::Half>) {
+    MYLIB_X86(_mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)),
+              _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)));
+  } else if constexpr (std::is_same_v<T, at::BFloat16>) {
+    const auto rounded = at::vec::cvtfp32_bf16(value);
+    std::memcpy(to, &rounded, sizeof(rounded));
+#endif
+  } else {
+    float lanes[kLanes];
+    value.store(lanes);
+    std::copy_n(lanes, kLanes, to);
+  }
+}
+
+// The one way to handle a tail: the first `count` lanes, with zeros in the rest.
+template <class T>
+MYLIB_INLINE Vec load_vec(const T* from, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return load_vec(from);
+  }
+  T lanes[kLanes] = {};
+  std::memcpy(lanes, from, count * sizeof(T));
+  return load_vec(lanes);
+}
+
+template <class T>
+MYLIB_INLINE void store_vec(T* to, Vec value, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return store_vec(to, value);
+  }
+  T lanes[kLanes];
+  store_vec(lanes, value);
+  std::memcpy(to, lanes, count * sizeof(T));
+}
+
+MYLIB_INLINE float sum_of_lanes(Vec value) {
+#ifdef MYLIB_X86
+  const __m256 eight = MYLIB_X86(
+      _mm256_add_ps(_mm512_castps512_ps256(value), _mm512_extractf32x8_ps(value, 1)), value);
+  __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  four = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(four, _mm_movehdup_ps(four)));
+#else
+  float lanes[kLanes];
+  value.store(lanes);
+  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+    for (int64_t i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+#endif
+}
+
+// Transposes a square of kLanes vectors.
+MYLIB_INLINE void transpose(Vec (&rows)[kLanes]) {
+#ifdef MYLIB_X86
+  // Squares of four within each 128 bits first, then those quarters or halves among the vectors.
+  Vec q[kLanes];
+  MYLIB_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const auto low = [](Vec a, Vec b) {
+      return MYLIB_X86(_mm512_unpacklo_ps, _mm256_unpacklo_ps)(a, b);
+    };
+    const auto high = [](Vec a, Vec b) {
+      return MYLIB_X86(_mm512_unpackhi_ps, _mm256_unpackhi_ps)(a, b);
+    };
+    const Vec a = low(rows[i], rows[i + 2]), b = low(rows[i + 1], rows[i + 3]);
+    const Vec c = high(rows[i], rows[i + 2]), d = high(rows[i + 1], rows[i + 3]);
+    q[i] = low(a, b), q[i + 1] = high(a, b), q[i + 2] = low(c, d), q[i + 3] = high(c, d);
+  }
+  MYLIB_UNROLL
+  for (int i = 0; i < 4; ++i) {
+#ifdef CPU_CAPABILITY_AVX512
+    const auto even = [](Vec a, Vec b) { return _mm512_shuffle_f32x4(a, b, 0x88); };
+    const auto odd = [](Vec a, Vec b) { return _mm512_shuffle_f32x4(a, b, 0xdd); };
+    const Vec a = even(q[i], q[i + 4]), b = even(q[i + 8], q[i + 12]);
+    const Vec c = odd(q[i], q[i + 4]), d = odd(q[i + 8], q[i + 12]);
+    rows[i] = even(a, b), rows[i + 4] = even(c, d), rows[i + 8] = odd(a, b),
+    rows[i + 12] = odd(c, d);
+#else
+    rows[i] = _mm256_permute2f128_ps(q[i], q[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(q[i], q[i + 4], 0x31);
+#endif
+  }
+#else
+  float square[kLanes][kLanes];
+  for (int i = 0; i < kLanes; ++i) rows[i].store(square[i]);
+  for (int i = 0; i < kLanes; ++i) {
+    for (int j = 0; j < i; ++j) std::swap(square[i][j], square[j][i]);
+  }
+  for (int i = 0; i < kLanes; ++i) rows[i] = Vec::loadu(square[i]);
+#endif
+}
+
+// Calls `body` with std::integral_constant<int, value>, for 1 <= value <= Most.
+template <int Most, class Body>
+MYLIB_INLINE void with_constant(int64_t value, const Body& body) {
+  if constexpr (Most > 1) {
+    if (value < Most) return with_constant<Most - 1>(value, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace mylib

@@ -1,0 +1,56 @@
+// Running numbered tasks on torch's thread pool.
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <memory>
+
+#include "simd.h"
+
+namespace mylib {
+
+// Below this many multiply-adds, waking other threads costs more than they save.
+constexpr int64_t kParallelWork = 1 << 15;
+
+inline int64_t threads_for(int64_t work) {
+  if (at::in_parallel_region()) return 1;
+  return std::clamp<int64_t>(work / kParallelWork, 1, at::get_num_threads());
+}
+
+// Each thread runs its own stretch of tasks in order and then helps with the others', since cores
+// rarely run at one speed. A task's result must not depend on which thread runs it.
+template <class Body>
+void run_tasks(int64_t count, int64_t threads, const Body& body) {
+  threads = std::min(threads, count);
+  if (threads <= 1) {
+    for (int64_t task = 0; task < count; ++task) body(task);
+    return;
+  }
+  struct alignas(kCacheLine) Cursor {
+    std::atomic<int64_t> next;
+  };
+  const auto cursors = std::make_unique<Cursor[]>(threads);
+  for (int64_t t = 0; t < threads; ++t) cursors[t].next = count * t / threads;
+  at::parallel_for(0, threads, 1, [&](int64_t self, int64_t) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (self + turn) % threads, end = count * (owner + 1) / threads;
+      std::atomic<int64_t>& next = cursors[owner].next;
+      while (next.load(std::memory_order_relaxed) < end) {
+        const int64_t task = next.fetch_add(1, std::memory_order_relaxed);
+        if (task < end) body(task);
+      }
+    }
+  });
+}
+
+// Calls body(begin, end) on stretches of `count` items that each cost `work`.
+template <class Body>
+void run_ranges(int64_t count, int64_t work, const Body& body) {
+  const int64_t threads = threads_for(count * work);
+  const int64_t tasks = std::min(count, threads > 1 ? 4 * threads : 1);
+  run_tasks(tasks, threads,
+            [&](int64_t task) { body(count * task / tasks, count * (task + 1) / tasks); });
+}
+
+}  // namespace mylib

@@ -1,0 +1,106 @@
+"""Products with a weight matrix, and what can be done to them before they are stored."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, randn
+
+from mylib.kernels.common.activations import Activation, Gating, activate
+from mylib.kernels.common.rules import FLOATS
+from mylib.kernels.linear import matchers, rules
+from mylib.registry.op import fused_op
+
+
+def _linear_examples() -> list[Any]:
+    return [
+        (randn(2, 19, 40), randn(50, 40), randn(50), "gelu", randn(2, 19, 50)),
+        (randn(3, 40), randn(50, 40)),
+    ]
+
+
+@fused_op("mylib::linear", examples=_linear_examples)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation = "none",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`."""
+    out = activate(F.linear(x, weight, bias), activation)
+    return out if residual is None else out + residual
+
+
+@fused_op("mylib::gated_linear", examples=lambda: [(randn(19, 40), randn(50, 40), randn(50, 40))])
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: Gating = "silu",
+) -> Tensor:
+    """SwiGLU and GeGLU: `activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`."""
+    return activate(F.linear(x, gate_weight, gate_bias), activation) * F.linear(
+        x, up_weight, up_bias
+    )
+
+
+@fused_op(
+    "mylib::int8_linear",
+    examples=lambda: [(randn(19, 64), randn(50, 64).mul(30).char(), randn(50, 2))],
+)
+def int8_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: Activation = "none",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`linear` with the weight `(weight - zero_point) * scale`, from int8 values.
+
+    `scale` and `zero_point` have one row for each output feature and one column for each group.
+    """
+    groups = scale.shape[1] if scale.ndim == 2 else 1
+    wide = torch.promote_types(x.dtype, torch.float32)
+    values = weight.unflatten(1, (groups, weight.shape[1] // groups)).to(wide)
+    if zero_point is not None:
+        values = values - zero_point.reshape(len(weight), groups, 1)
+    decoded = (values * scale.reshape(len(weight), groups, 1)).flatten(1).to(x.dtype)
+    return linear.reference(x, decoded, bias, activation, residual)
+
+
+@fused_op(
+    "mylib::qkv_linear",
+    examples=lambda: [(randn(19, 40), randn(50, 40), randn(7, 40), randn(7, 40))],
+)
+def qkv_linear(
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    v_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Three products that share their input, in one call."""
+    return (
+        F.linear(x, q_weight, q_bias),
+        F.linear(x, k_weight, k_bias),
+        F.linear(x, v_weight, v_bias),
+    )
+
+
+for _op, _matcher, _supports in (
+    (linear, matchers.linear, rules.supports_linear),
+    (gated_linear, matchers.gated_linear, rules.supports_gated),
+    (int8_linear, matchers.int8_linear, rules.supports_int8),
+    (qkv_linear, matchers.qkv_linear, rules.supports_qkv),
+):
+    _op.matcher(anchor="matmul")(_matcher)
+    _op.cpp_kernel("linear.cpp", dtypes=FLOATS, supports=_supports, profitable=rules.profitable)

@@ -1,0 +1,158 @@
+// linear, gated_linear, qkv_linear and int8_linear: argument checks, and the choice of a path.
+#include <optional>
+#include <vector>
+
+#include "streamed.h"
+#include "tiled.h"
+
+namespace mylib {
+namespace {
+
+using Optional = std::optional<at::Tensor>;
+
+#ifdef __AVX512BF16__
+// Reads a bfloat16 matrix as half as many 32-bit words, if its layout allows.
+bool pair_up(Matrix& m) {
+  if (m.dtype != at::kBFloat16 || m.col_stride != 1 || m.cols % 2 || m.row_stride % 2) return false;
+  if (reinterpret_cast<uintptr_t>(m.data) % sizeof(float)) return false;
+  m = {m.data, at::kFloat, m.rows, m.cols / 2, m.row_stride / 2, 1};
+  return true;
+}
+
+bool multiply_in_pairs(Matrix x, std::vector<Problem> problems) {
+  if (!pair_up(x)) return false;
+  for (Problem& problem : problems) {
+    if (!std::all_of(problem.weights, problem.weights + problem.count(), pair_up)) return false;
+  }
+  multiply_tiled<PairProduct>(x, problems);
+  return true;
+}
+#endif
+
+// Collects the outputs that share the input `x`, and keeps their operands alive.
+class Call {
+ public:
+  explicit Call(const at::Tensor& x) : x_(checked(x)), rows_(x) {}
+
+  at::Tensor add(const at::Tensor& weight, const Optional& bias, std::string_view activation,
+                 const Optional& residual, at::ScalarType weight_dtype) {
+    c10::SmallVector<int64_t, 5> shape(x_.sizes());
+    const Matrix matrix = weight_matrix(weight, weight_dtype);
+    shape.back() = matrix.rows;
+    at::Tensor out = new_output(shape, x_.scalar_type());
+    Epilogue epilogue{out.data_ptr(), x_.scalar_type(), matrix.rows, activation_named(activation),
+                      row(bias, matrix.rows)};
+    if (residual) {
+      TORCH_CHECK(residual->sizes() == out.sizes() && residual->dtype() == x_.dtype(),
+                  "the residual must have the output's shape and dtype");
+      epilogue.residual = residual_.emplace(*residual, true);
+    }
+    problems_.push_back({{matrix}, {}, epilogue});
+    return out;
+  }
+
+  at::Tensor add(const at::Tensor& weight, const Optional& bias,
+                 std::string_view activation = "none", const Optional& residual = {}) {
+    return add(weight, bias, activation, residual, x_.scalar_type());
+  }
+
+  void multiply_last_by(const at::Tensor& weight, const Optional& bias) {
+    Problem& last = problems_.back();
+    last.weights[1] = weight_matrix(weight, x_.scalar_type());
+    TORCH_CHECK(last.weights[1].rows == last.cols(), "both weights must have the same shape");
+    last.epilogue.second_bias = row(bias, last.cols());
+  }
+
+  void scale_last_by(const at::Tensor& scale, const Optional& zero_point) {
+    Problem& last = problems_.back();
+    const int64_t groups = scale.dim() == 2 ? scale.size(1) : 1;
+    TORCH_CHECK(
+        (scale.dim() == 1 || scale.dim() == 2) && scale.size(0) == last.cols() && groups > 0 &&
+            ((groups == 1 && !zero_point) || rows_.cols % (groups * kLanes) == 0),
+        "the scale must have one row for each row of the weight, in groups of whole vectors");
+    kept_.push_back(scale.to(at::kFloat).contiguous());
+    last.scales = {kept_.back().const_data_ptr<float>(), nullptr, rows_.cols / groups, groups};
+    if (zero_point) {
+      TORCH_CHECK(zero_point->sizes() == scale.sizes(),
+                  "the zero point must have the scale's shape");
+      last.scales.zeros = kept_.emplace_back(zero_point->contiguous()).const_data_ptr<int8_t>();
+    }
+  }
+
+  void run() const {
+    if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
+    if (can_stream(rows_, problems_)) return multiply_streamed(rows_, problems_);
+#ifdef __AVX512BF16__
+    if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
+#endif
+    multiply_tiled<FloatProduct>(rows_, problems_);
+  }
+
+ private:
+  static const at::Tensor& checked(const at::Tensor& x) {
+    TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
+                "the input must be float32, bfloat16 or float16, with at least one feature");
+    return x;
+  }
+
+  Matrix weight_matrix(const at::Tensor& weight, at::ScalarType dtype) const {
+    TORCH_CHECK(weight.dim() == 2 && weight.size(1) == rows_.cols && weight.scalar_type() == dtype,
+                "the weight must be a ", dtype, " matrix with ", rows_.cols, " columns");
+    return Matrix::of(weight);
+  }
+
+  const void* row(const Optional& bias, int64_t size) {
+    if (!bias) return nullptr;
+    TORCH_CHECK(bias->dim() == 1 && bias->size(0) == size && bias->dtype() == x_.dtype(),
+                "the bias must have the input's dtype and ", size, " elements");
+    return kept_.emplace_back(bias->contiguous()).const_data_ptr();
+  }
+
+  const at::Tensor& x_;
+  const Rows rows_;
+  std::optional<Rows> residual_;
+  c10::SmallVector<at::Tensor, 3> kept_;
+  c10::SmallVector<Problem, 3> problems_;
+};
+
+}  // namespace
+}  // namespace mylib
+
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
+                  std::string_view activation, const mylib::Optional& residual) {
+  mylib::Call call(x);
+  at::Tensor out = call.add(weight, bias, activation, residual);
+  call.run();
+  return out;
+}
+
+at::Tensor gated_linear(const at::Tensor& x, const at::Tensor& gate_weight,
+                        const at::Tensor& up_weight, const mylib::Optional& gate_bias,
+                        const mylib::Optional& up_bias, std::string_view activation) {
+  mylib::Call call(x);
+  at::Tensor out = call.add(gate_weight, gate_bias, activation);
+  call.multiply_last_by(up_weight, up_bias);
+  call.run();
+  return out;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> qkv_linear(
+    const at::Tensor& x, const at::Tensor& q_weight, const at::Tensor& k_weight,
+    const at::Tensor& v_weight, const mylib::Optional& q_bias, const mylib::Optional& k_bias,
+    const mylib::Optional& v_bias) {
+  mylib::Call call(x);
+  std::tuple out{call.add(q_weight, q_bias), call.add(k_weight, k_bias),
+                 call.add(v_weight, v_bias)};
+  call.run();
+  return out;
+}
+
+at::Tensor int8_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& scale,
+                       const mylib::Optional& zero_point, const mylib::Optional& bias,
+                       std::string_view activation, const mylib::Optional& residual) {
+  mylib::Call call(x);
+  at::Tensor out = call.add(weight, bias, activation, residual, at::kChar);
+  call.scale_last_by(scale, zero_point);
+  call.run();
+  return out;
+}

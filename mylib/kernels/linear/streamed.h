@@ -1,0 +1,52 @@
+// Products of up to kFewRows rows, at the speed at which the weight can be read.
+#pragma once
+
+#include "../common/tasks.h"
+#include "problem.h"
+
+namespace mylib {
+
+inline bool can_stream(const Matrix& x, std::span<const Problem> problems) {
+  return x.rows <= kFewRows && std::ranges::all_of(problems, [](const Problem& problem) {
+           return std::all_of(
+               problem.weights, problem.weights + problem.count(), [](const Matrix& w) {
+                 return w.col_stride == 1 || (w.row_stride == 1 && is_float(w.dtype));
+               });
+         });
+}
+
+inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems) {
+  thread_local Scratch input;
+  const int64_t stride = round_up(x.cols, kLanes);
+  float* floats = input.get(x.rows * stride);
+  copy_to_floats(x, floats, stride);
+  const FewRows rows{floats, x.rows, stride};
+
+  // A weight stored by input feature is read in strips, and only wide strips stream well.
+  constexpr int64_t kUnit = 48, kWidest = 32 * kUnit;
+  const int64_t total = weight_rows(problems), threads = threads_for(total * x.cols);
+  const bool in_strips = problems[0].weights[0].col_stride != 1;
+  const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 8));
+  const int64_t width = std::min(round_up(wanted, kUnit), in_strips ? kWidest : 4 * kUnit);
+  const ColumnBlocks blocks(problems, width);
+
+  run_tasks(blocks.count(), threads, [&](int64_t task) {
+    const auto [problem, col, cols] = blocks[task];
+    thread_local Scratch output;
+    const int64_t size = x.rows * width;
+    float* sums = output.get(2 * size);
+    std::fill_n(sums, problem->count() * size, 0.f);
+    for (int i = 0; i < problem->count(); ++i) {
+      const Matrix weight = problem->weights[i].block(col, cols, 0, x.cols);
+      if (weight.col_stride == 1) {
+        dot_rows(rows, weight, problem->scales.from_row(col), sums + i * size, width);
+      } else {
+        combine_rows(rows, weight.transposed(), sums + i * size, width);
+      }
+    }
+    problem->epilogue.finish(0, x.rows, col, cols, sums,
+                             problem->count() > 1 ? sums + size : nullptr, width);
+  });
+}
+
+}  // namespace mylib

@@ -1,0 +1,180 @@
+// Products of many rows, at the speed of the multiply-add units.
+//
+// The input is packed once. A task is one block of rows by one block of columns: it walks down the
+// depth in slices, prefetching the next slice of the weight while it multiplies the present one.
+#pragma once
+
+#include <unistd.h>
+
+#include "../common/tasks.h"
+#include "../common/tile.h"
+#include "problem.h"
+
+namespace mylib {
+
+inline int64_t second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
+
+template <class Product>
+class TiledProduct {
+ public:
+  TiledProduct(const Matrix& x, std::span<const Problem> problems, int64_t first_row)
+      : x_(x),
+        first_row_(first_row),
+        threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
+        vectors_(ceil_div(x.rows, kLanes)),
+        panels_(ceil_div(vectors_, kTileVectors)),
+        columns_(problems, block_width(problems, threads_)) {
+    // More row blocks read the weight more often, so there are only as many as the threads need.
+    const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
+    row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, kBlockRows), to_share));
+    const int64_t height = ceil_div(panels_, row_blocks_) * kTileRows;
+    const int64_t fitting = second_level_cache_bytes() * 3 / 8 / (height * sizeof(float));
+    const int64_t slices = ceil_div(x.cols, std::clamp<int64_t>(fitting, 128, kDeepest));
+    slice_ = round_up(ceil_div(x.cols, slices), 32);
+  }
+
+  void run() {
+    thread_local Scratch input;
+    packed_ = input.get(vectors_ * kLanes * x_.cols);
+    const int64_t slices = ceil_div(x_.cols, slice_);
+    run_tasks(panels_ * slices, threads_,
+              [&](int64_t task) { pack(task / slices, task % slices * slice_); });
+    run_tasks(row_blocks_ * columns_.count(), threads_,
+              [&](int64_t task) { multiply_block(task); });
+  }
+
+ private:
+  static constexpr int64_t kBlockRows = 256, kBlockCols = 96, kDeepest = 384;
+
+  static int64_t block_width(std::span<const Problem> problems, int64_t threads) {
+    const bool plenty = weight_rows(problems) >= 8 * threads * kBlockCols;
+    return plenty && problems[0].count() == 1 ? kBlockCols : kBlockCols / 2;
+  }
+
+  // Panels share the rows evenly, so that none is too thin to keep the units busy.
+  int64_t row_of(int64_t panel) const { return vectors_ * panel / panels_ * kLanes; }
+  int64_t height_of(int64_t panel) const { return row_of(panel + 1) - row_of(panel); }
+  float* packed(int64_t panel, int64_t k) const {
+    return packed_ + row_of(panel) * x_.cols + k * height_of(panel);
+  }
+  int64_t depth_at(int64_t k) const { return std::min(slice_, x_.cols - k); }
+
+  void pack(int64_t panel, int64_t k) const {
+    const int64_t rows = std::min(height_of(panel), x_.rows - row_of(panel));
+    copy_to_floats(x_.block(row_of(panel), rows, k, depth_at(k)).transposed(), packed(panel, k),
+                   height_of(panel));
+  }
+
+  Matrix weight_slice(int64_t task, int which, int64_t k) const {
+    const auto [problem, col, width] = columns_[task % columns_.count()];
+    return problem->weights[which].block(col, width, k, depth_at(k));
+  }
+
+  void multiply_block(int64_t task) const {
+    const auto [problem, col, width] = columns_[task % columns_.count()];
+    const int64_t block = task / columns_.count();
+    const int64_t first = panels_ * block / row_blocks_, last = panels_ * (block + 1) / row_blocks_;
+    const int64_t top = row_of(first), height = row_of(last) - top;
+    const int64_t stride =
+        height + kLanes;  // never a power of two, which would crowd one cache set
+    thread_local Scratch output;
+    float* sums = output.get(2 * kBlockCols * stride);
+
+    for (int64_t k = 0; k < x_.cols; k += slice_) {
+      for (int which = 0; which < problem->count(); ++which) {
+        const Matrix next = which + 1 < problem->count() ? weight_slice(task, which + 1, k)
+                            : k + slice_ < x_.cols       ? weight_slice(task, 0, k + slice_)
+                                                         : weight_slice(task + 1, 0, 0);
+        const int64_t tiles = ceil_div(width, kTileCols) * (last - first);
+        Prefetcher prefetcher = next.prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
+        const Matrix weight = as_floats(weight_slice(task, which, k), problem->scales, col, k);
+        for (int64_t panel = first; panel < last; ++panel) {
+          const Tile tile{packed(panel, k),
+                          height_of(panel),
+                          static_cast<const float*>(weight.data),
+                          weight.row_stride,
+                          weight.col_stride,
+                          weight.cols,
+                          sums + which * kBlockCols * stride + row_of(panel) - top,
+                          stride,
+                          k > 0};
+          multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher);
+        }
+      }
+    }
+    finish(*problem, top, std::min(height, x_.rows - top), col, width, sums, stride);
+  }
+
+  // Float rows are read in place. Anything else goes through a buffer, one slice at a time.
+  static Matrix as_floats(const Matrix& w, const Scales& scales, int64_t row, int64_t k) {
+    if (w.dtype == at::kFloat && w.col_stride == 1) return w;
+    thread_local Scratch staging;
+    float* floats = staging.get((kBlockCols + kLanes) * (kDeepest + kLanes));
+    if (w.row_stride == 1 && !scales.data) {
+      const int64_t stride = round_up(w.rows, kLanes);
+      copy_to_floats(w.transposed(), floats, stride);
+      return {floats, at::kFloat, w.rows, w.cols, 1, stride};
+    }
+    const int64_t stride = kDeepest + kLanes;
+    for (int64_t r = 0; r < w.rows; r += kLanes) {
+      const int64_t rows = std::min(kLanes, w.rows - r);
+      copy_to_floats(w.block(r, rows, 0, w.cols), floats + r * stride, stride);
+      for (int64_t i = r; scales.data && i < r + rows; ++i) {
+        scale_row(floats + i * stride, w.cols, scales.from_row(row + i), k);
+      }
+    }
+    return {floats, at::kFloat, w.rows, w.cols, stride, 1};
+  }
+
+  static void scale_row(float* row, int64_t count, const Scales& scales, int64_t k) {
+    const int64_t group = scales.group;
+    for (int64_t c = 0, index = k / group; c < count; ++index) {
+      const Decoder decode = scales.decoder(index);
+      for (const int64_t end = std::min(count, (index + 1) * group - k); c < end; c += kLanes) {
+        store_vec(row + c, decode(load_vec(row + c)));
+      }
+    }
+  }
+
+  void finish(const Problem& problem, int64_t top, int64_t height, int64_t col, int64_t width,
+              const float* sums, int64_t stride) const {
+    alignas(kCacheLine) float upright[2][kLanes * kBlockCols];
+    for (int64_t r = 0; r < height; r += kLanes) {
+      const int64_t row = first_row_ + top + r, rows = std::min(kLanes, height - r);
+      problem.epilogue.prefetch(row, rows, col, width);
+      for (int which = 0; which < problem.count(); ++which) {
+        const Matrix part{
+            sums + which * kBlockCols * stride + r, at::kFloat, kLanes, width, 1, stride};
+        copy_to_floats(part, upright[which], kBlockCols);
+      }
+      problem.epilogue.finish(row, rows, col, width, upright[0],
+                              problem.count() > 1 ? upright[1] : nullptr, kBlockCols);
+    }
+  }
+
+  const Matrix x_;
+  const int64_t first_row_, threads_, vectors_, panels_;
+  const ColumnBlocks columns_;
+  int64_t row_blocks_, slice_;
+  float* packed_ = nullptr;
+};
+
+// Tall inputs go in bands, which bounds the memory for the packed copy.
+template <class Product>
+void multiply_tiled(const Matrix& x, std::span<const Problem> problems) {
+  constexpr int64_t kBandFloats = 1 << 20;
+  const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
+  const int64_t band = round_up(ceil_div(x.rows, bands), kTileRows);
+  for (int64_t row = 0; row < x.rows; row += band) {
+    TiledProduct<Product>(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row)
+        .run();
+  }
+}
+
+}  // namespace mylib

@@ -1,0 +1,114 @@
+"""Norms over the last axis, alone and after a residual add."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, randn
+
+from mylib.kernels.common.rules import FLOATS, FUSED_BY_INDUCTOR, why_no_features, why_not_like
+from mylib.registry.op import fused_op
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _unit_rms(x: Tensor, eps: float) -> Tensor:
+    wide = _wide(x)
+    return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+
+
+@fused_op("mylib::rms_norm", examples=lambda: [(randn(2, 5, 35), randn(35))])
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight`, computed in float32 and rounded once."""
+    normed = _unit_rms(x, eps)
+    return (normed if weight is None else normed * weight.to(normed.dtype)).to(x.dtype)
+
+
+@rms_norm.pattern
+def _rounded_first(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """Llama's order of casting. The reference has Gemma's."""
+    normed = _unit_rms(x, eps).to(x.dtype)
+    return normed if weight is None else weight.to(x.dtype) * normed
+
+
+@fused_op("mylib::add_rms_norm", examples=lambda: [(randn(2, 5, 35), randn(2, 5, 35), randn(35))])
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual)`, and that sum."""
+    total = x + residual
+    return rms_norm.reference(total, weight, eps), total
+
+
+@add_rms_norm.pattern
+def _(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rounded_first(total, weight, eps), total
+
+
+@fused_op("mylib::layer_norm", examples=lambda: [(randn(2, 5, 35), randn(35), randn(35))])
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """`F.layer_norm` over the last axis."""
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+@layer_norm.pattern
+def _(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    out = centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + eps)
+    out = out if weight is None else out * weight.to(x.dtype)
+    return out if bias is None else out + bias.to(x.dtype)
+
+
+@fused_op(
+    "mylib::add_layer_norm",
+    examples=lambda: [(randn(2, 5, 35), randn(2, 5, 35), randn(35), randn(35))],
+)
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm(x + residual)`, and that sum."""
+    total = x + residual
+    return layer_norm.reference(total, weight, bias, eps), total
+
+
+def _supports(*arguments: Any) -> bool | str:
+    x, *rows, _ = arguments
+    reasons = (
+        why_not_like("a weight or bias", row, x.shape[-1:], x.dtype, torch.float32) for row in rows
+    )
+    return why_no_features(x) or next(filter(None, reasons), True)
+
+
+def _supports_add(*arguments: Any) -> bool | str:
+    x, residual, *rest = arguments
+    return why_not_like("residual", residual, x.shape, x.dtype) or _supports(x, *rest)
+
+
+def _never(*arguments: Any) -> str:
+    return FUSED_BY_INDUCTOR
+
+
+def _layer_norm_gains(*arguments: Any) -> bool | str:
+    """Inductor's loop updates the variance element by element, which is the slower way."""
+    return arguments[0].numel() >= 1 << 14 or "the input is too small to gain from"
+
+
+rms_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=_never)
+add_rms_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=_never)
+layer_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=_layer_norm_gains)
+add_layer_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=_never)

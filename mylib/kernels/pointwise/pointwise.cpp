@@ -1,0 +1,118 @@
+// glu and rope.
+#include "../common/activations.h"
+#include "../common/matrix.h"
+#include "../common/tasks.h"
+
+namespace mylib {
+namespace {
+
+void check_input(const at::Tensor& x) {
+  TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
+              "the input must be float32, bfloat16 or float16, with at least one feature");
+}
+
+// The rows of a tensor that is broadcast to `shape`, with no copy unless its last axis is strided.
+template <class T>
+class BroadcastRows {
+ public:
+  BroadcastRows(const at::Tensor& tensor, at::IntArrayRef shape)
+      : tensor_((tensor.stride(-1) == 1 ? tensor : tensor.contiguous()).expand(shape)),
+        data_(tensor_.const_data_ptr<T>()),
+        sizes_(tensor_.sizes()),
+        strides_(tensor_.strides()) {}
+
+  const T* operator[](int64_t row) const {
+    const T* at = data_;
+    for (int64_t axis = sizes_.size() - 2; axis >= 0 && row > 0; --axis) {
+      at += row % sizes_[axis] * strides_[axis];
+      row /= sizes_[axis];
+    }
+    return at;
+  }
+
+ private:
+  const at::Tensor tensor_;
+  const T* data_;
+  const at::IntArrayRef sizes_, strides_;
+};
+
+template <class T>
+void rotate_halves(const T* x, const T* cos, const T* sin, T* out, int64_t width) {
+  const int64_t half = width / 2;
+  for (int64_t low = 0; low < half; low += kLanes) {
+    const int64_t high = half + low, count = half - low;
+    const Vec first = load_vec(x + low, count), second = load_vec(x + high, count);
+    store_vec(out + low, first * load_vec(cos + low, count) - second * load_vec(sin + low, count),
+              count);
+    store_vec(out + high,
+              second * load_vec(cos + high, count) + first * load_vec(sin + high, count), count);
+  }
+}
+
+template <class T>
+void rotate_neighbours(const T* x, const T* cos, const T* sin, T* out, int64_t width) {
+  for (int64_t c = 0; c < width; c += kLanes) {
+    const int64_t count = width - c;
+    const Vec value = load_vec(x + c, count);
+    const auto [even, odd] = at::vec::deinterleave2(value, value);
+    const Vec turned = at::vec::interleave2(odd.neg(), even).first;
+    store_vec(out + c, value * load_vec(cos + c, count) + turned * load_vec(sin + c, count), count);
+  }
+}
+
+}  // namespace
+}  // namespace mylib
+
+at::Tensor glu(const at::Tensor& gate, const at::Tensor& up, std::string_view activation) {
+  using namespace mylib;
+  check_input(gate);
+  TORCH_CHECK(up.sizes() == gate.sizes() && up.dtype() == gate.dtype(),
+              "`up` must have the gate's shape and dtype");
+  const Activation function = activation_named(activation);
+  const Rows gates(gate, true), ups(up, true);
+  at::Tensor out = new_output(gate.sizes(), gate.scalar_type());
+  constexpr int64_t kChunk = 1024;
+  const int64_t chunks = ceil_div(gates.cols, kChunk);
+  with_float_type(gate.scalar_type(), [&](auto type) {
+    using T = decltype(type);
+    T* const outputs = out.data_ptr<T>();
+    run_ranges(gates.rows * chunks, 8 * std::min(gates.cols, kChunk),
+               [&](int64_t begin, int64_t end) {
+                 alignas(kCacheLine) float values[kChunk];
+                 for (int64_t task = begin; task < end; ++task) {
+                   const int64_t row = task / chunks, col = task % chunks * kChunk;
+                   const int64_t width = std::min(kChunk, gates.cols - col);
+                   copy_to_floats(gates.block(row, 1, col, width), values, kChunk);
+                   activate(function, values, 1, width, kChunk);
+                   const T* factors = static_cast<const T*>(ups.block(row, 1, col, width).data);
+                   for (int64_t c = 0; c < width; c += kLanes) {
+                     store_vec(outputs + row * gates.cols + col + c,
+                               load_vec(values + c) * load_vec(factors + c, width - c), width - c);
+                   }
+                 }
+               });
+  });
+  return out;
+}
+
+at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
+                bool interleaved) {
+  using namespace mylib;
+  check_input(x);
+  const int64_t width = x.size(-1);
+  TORCH_CHECK(width % 2 == 0 && cos.size(-1) == width && sin.size(-1) == width,
+              "the input and both tables must have the same, even number of features");
+  at::Tensor out = new_output(x.sizes(), x.scalar_type());
+  with_float_type(x.scalar_type(), [&](auto type) {
+    using T = decltype(type);
+    const BroadcastRows<T> xs(x, x.sizes()), cosines(cos, x.sizes()), sines(sin, x.sizes());
+    const auto rotate = interleaved ? rotate_neighbours<T> : rotate_halves<T>;
+    T* const outputs = out.data_ptr<T>();
+    run_ranges(x.numel() / width, 2 * width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        rotate(xs[row], cosines[row], sines[row], outputs + row * width, width);
+      }
+    });
+  });
+  return out;
+}

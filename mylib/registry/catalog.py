@@ -1,0 +1,61 @@
+"""The ops that are declared in this process."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mylib.registry.op import FusedOp
+
+BUILT_IN = "mylib"
+
+_ops: dict[str, FusedOp] = {}
+_listeners: list[Callable[[], None]] = []
+
+
+def ops() -> list[FusedOp]:
+    """In the order of their declaration."""
+    return list(_ops.values())
+
+
+def get(name: str) -> FusedOp | None:
+    return _ops.get(name)
+
+
+def find(name: str) -> FusedOp:
+    """A bare name means a built-in op."""
+    op = get(name if "::" in name else f"{BUILT_IN}::{name}")
+    if op is None:
+        names = sorted(known.removeprefix(f"{BUILT_IN}::") for known in _ops)
+        raise ValueError(unknown("op", name, names))
+    return op
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    """The message for a name that does not exist."""
+    valid = list(valid)
+    nearest = difflib.get_close_matches(name, valid, n=1, cutoff=0)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {what} {name!r}.{hint} Valid names: {', '.join(valid)}."
+
+
+def add(op: FusedOp) -> None:
+    _ops[op.name] = op
+    changed()
+
+
+def remove(name: str) -> None:
+    if op := _ops.pop(name, None):
+        changed()
+        op.registration.withdraw()
+
+
+def on_change(listener: Callable[[], None]) -> None:
+    _listeners.append(listener)
+
+
+def changed() -> None:
+    for listener in _listeners:
+        listener()

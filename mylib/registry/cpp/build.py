@@ -1,0 +1,95 @@
+"""Compiling one translation unit into the cache.
+
+Each build has a folder named by everything that goes into it. The binary is named by its own
+checksum and arrives by a rename, so a reader needs no lock and never loads a damaged file.
+"""
+
+import atexit
+import functools
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import filelock
+import torch
+
+from mylib.registry import machine
+from mylib.registry.cpp import toolchain
+from mylib.registry.cpp.source import source_digest
+from mylib.registry.errors import BuildError
+from mylib.registry.fingerprint import digest
+
+_SHOWN_LINES = 12
+
+
+def build(source: Path, binding: str) -> Path:
+    """The shared library for `source` followed by the text `binding`. Raises `BuildError`."""
+    inputs = source_digest(source)
+    torch_build = torch.__version__, torch.version.git_version
+    key = digest(inputs, binding, toolchain.code_flags(), torch_build, platform.machine())
+    name = f"{source.stem}-{key}"
+    folder = machine.cache_directory() / "builds" / name
+    try:
+        return _published(folder) or _build_in(folder, source, inputs, binding)
+    except OSError as problem:
+        _say(f"cannot write to {folder.parent} ({problem}); set MYLIB_CACHE_DIR to keep builds")
+    try:
+        return _build_in(_temporary_cache() / name, source, inputs, binding)
+    except OSError as problem:
+        raise BuildError(f"mylib has nowhere to build {source.name}: {problem}") from problem
+
+
+def _published(folder: Path) -> Path | None:
+    return next((file for file in folder.glob("*.so") if file.stem == _checksum(file)), None)
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:24]
+
+
+def _build_in(folder: Path, source: Path, inputs: str, binding: str) -> Path:
+    compiler = toolchain.compiler()
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / "lock"):  # the kernel frees it when its owner dies
+        if binary := _published(folder):
+            return binary
+        for abandoned in folder.glob("work-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        _say(f"compiling {source.name} for this processor; later runs use the cached build")
+        with tempfile.TemporaryDirectory(prefix="work-", dir=folder) as work:
+            binary = _compile(compiler, source, binding, Path(work))
+            if source_digest(source) != inputs:
+                raise BuildError(f"{source} changed while mylib compiled it. Run again.")
+            return binary.replace(folder / f"{_checksum(binary)}.so")
+
+
+def _compile(compiler: list[str], source: Path, binding: str, work: Path) -> Path:
+    unit, binary = work / "binding.cpp", work / "kernel.so"
+    unit.write_text(f'#include <torch/library.h>\n#include "{source}"\n{binding}', "utf-8")
+    command = [*compiler, *toolchain.code_flags(), str(unit), *toolchain.torch_flags()]
+    result = subprocess.run(
+        [*command, "-o", str(binary)], capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode == 0 and binary.is_file():
+        return binary
+    if "No space left" in result.stderr:
+        raise OSError("no space left on the device")
+    lines = result.stderr.splitlines()
+    first = next((i for i, line in enumerate(lines) if "error" in line or "undefined" in line), 0)
+    output = "\n".join(lines[first : first + _SHOWN_LINES])
+    raise BuildError(f"mylib could not compile {source} with {compiler[0]}:\n{output}")
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    folder = tempfile.mkdtemp(prefix="mylib-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _say(message: str) -> None:
+    print(f"mylib: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,77 @@
+"""Binding a C++ function to the dispatcher, which then calls it with no Python between."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from pathlib import Path
+
+from mylib.registry.cpp.build import build
+from mylib.registry.cpp.source import parameter_list, require_function, result_type, source_digest
+from mylib.registry.errors import BuildError
+from mylib.registry.specs import KernelSpec, OpSpec
+
+# A registration lives in a handle, not in a static initialiser, so that it can be withdrawn.
+_BINDING = """
+static {result} mylib_call_{function}({parameters}) {{ return {function}({arguments}); }}
+extern "C" __attribute__((visibility("default")))
+void* mylib_register_{function}(const char* ns, const char* overload) {{
+  auto* library = new torch::Library(torch::Library::IMPL, ns, c10::DispatchKey::CPU, "mylib", 0);
+  library->impl(overload, TORCH_FN(mylib_call_{function}));
+  return library;
+}}
+"""
+_WITHDRAW = """
+extern "C" __attribute__((visibility("default")))
+void mylib_withdraw(void* library) { delete static_cast<torch::Library*>(library); }
+"""
+
+# The ops of a family share a file, and one build serves them all.
+_bindings: dict[tuple[Path, str], dict[str, str]] = {}
+_lock = threading.RLock()
+
+
+class CppFunction:
+    def __init__(self, op: OpSpec, path: Path) -> None:
+        require_function(op, path)
+        self._op = op
+        self._path = path.resolve()
+        self.source = source_digest(self._path)
+        self._family = _bindings.setdefault((self._path, self.source), {})
+        self._family[op.short_name] = _BINDING.format(
+            result=result_type(op),
+            function=op.short_name,
+            parameters=parameter_list(op),
+            arguments=", ".join(f"{p.name}_" for p in op.parameters),
+        )
+        self._loaded: tuple[ctypes.CDLL, int] | None = None
+        self._failure: BuildError | None = None
+
+    def register(self, kernel: KernelSpec) -> None:
+        """Builds if need be. A failure is remembered, so that it costs one compile at most."""
+        with _lock:
+            if self._failure is None and self._loaded is None:
+                try:
+                    self._loaded = self._load(kernel)
+                except BuildError as problem:
+                    self._failure = problem
+            if self._failure is not None:
+                raise self._failure
+
+    def withdraw(self) -> None:
+        with _lock:
+            if self._loaded is not None:
+                library, handle = self._loaded
+                library.mylib_withdraw(ctypes.c_void_p(handle))
+                self._loaded = None
+
+    def _load(self, kernel: KernelSpec) -> tuple[ctypes.CDLL, int]:
+        binary = build(self._path, "".join(sorted(self._family.values())) + _WITHDRAW)
+        try:
+            library = ctypes.CDLL(str(binary))
+        except OSError as problem:
+            raise BuildError(f"mylib could not load its build of {self._path}: {problem}") from None
+        register = library[f"mylib_register_{self._op.short_name}"]
+        register.restype = ctypes.c_void_p
+        overload = f"{self._op.short_name}.{kernel.name}"
+        return library, register(self._op.namespace.encode(), overload.encode())

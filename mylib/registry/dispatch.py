@@ -1,0 +1,186 @@
+"""An op's entries in PyTorch's dispatcher.
+
+`ns::op.default` is the op that users call: it has autograd, vmap and autocast rules, and picks a
+kernel in Python. `ns::op.<kernel>` is one kernel with nothing in front of it, for compiled graphs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mylib.registry import gradients, machine, torch_private
+from mylib.registry.cpp.library import CppFunction
+from mylib.registry.errors import BuildError, DeclarationError, warn_once
+from mylib.registry.kernel import Kernel
+from mylib.registry.signature import (
+    Arguments,
+    as_tuple,
+    bind,
+    invoke,
+    map_tensors,
+    schema,
+    tensors_in,
+)
+
+if TYPE_CHECKING:
+    from mylib.registry.op import FusedOp
+
+_ANY_DEVICE = "CompositeExplicitAutograd"
+_REMEMBERED_CALLS = 1024
+
+
+def needs_reference(arguments: Arguments) -> bool:
+    """Subclasses and `torch.func` know the ops inside the reference, but not ours."""
+    if torch_private.inside_transform():
+        return True
+    return not all(torch_private.is_plain(tensor) for tensor in tensors_in(arguments))
+
+
+class Registration:
+    def __init__(self, op: FusedOp) -> None:
+        self._op = op
+        self._kernels: dict[str, tuple[torch.library.Library, Kernel]] = {}
+        self._choices: dict[Hashable, Kernel | None] = {}
+        name = op.spec.short_name
+        if hasattr(getattr(torch.ops, op.spec.namespace), name):
+            raise DeclarationError(f"{op.name} already exists outside mylib. Choose another name.")
+        self._library = library = self._define(name, cudagraph_safe=True)
+        self.overload: Any = getattr(getattr(torch.ops, op.spec.namespace), name).default
+        library.impl(name, self._by_name(self._run), _ANY_DEVICE)
+        for key in ("AutocastCPU", "AutocastCUDA"):  # only the reference knows what to cast
+            library.impl(name, self._by_name(self._decompose), key)
+        torch.library.register_vmap(op.name, self._vmap, lib=library)
+        torch.library.register_autograd(
+            op.name,
+            functools.partial(gradients.backward, op),
+            setup_context=functools.partial(gradients.save, op),
+            lib=library,
+        )
+
+    def define(self, kernel: Kernel) -> None:
+        """Defines a kernel's overload now: a cached graph calls it with no pass having run."""
+        if kernel.spec.name == "default":
+            raise DeclarationError(
+                f"{self._op.name}: 'default' is taken. Name the kernel otherwise."
+            )
+        self._withdraw_kernel(kernel.spec.name)
+        name = f"{self._op.spec.short_name}.{kernel.spec.name}"
+        library = self._define(name, kernel.spec.cudagraph_safe)
+        run = self._load_and_run if isinstance(kernel.body, CppFunction) else self._run_python
+        library.impl(name, self._by_name(functools.partial(run, kernel)), _ANY_DEVICE)
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        self._kernels[kernel.spec.name] = library, kernel
+
+    def withdraw(self) -> None:
+        for name in list(self._kernels):
+            self._withdraw_kernel(name)
+        torch_private.destroy(self._library)
+        self.overload = None
+
+    def forget_choices(self) -> None:
+        self._choices.clear()
+
+    def fake(self, arguments: Arguments) -> Any:
+        op = self._op
+        if op.fake_function is not None:
+            return self._packed(as_tuple(invoke(op.fake_function, op.spec, arguments)))
+        return self._packed([y.new_empty(y.shape) for y in as_tuple(self._decompose(arguments))])
+
+    def _define(self, name: str, cudagraph_safe: bool) -> torch.library.Library:
+        spec = self._op.spec
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+        tags += [] if cudagraph_safe else [torch.Tag.cudagraph_unsafe]
+        library = torch.library.Library(spec.namespace, "FRAGMENT")
+        library.define(name + schema(spec), tags=tags)
+        fake = self._by_name(self.fake)
+        torch.library.register_fake(f"{spec.namespace}::{name}", fake, lib=library)
+        return library
+
+    def _withdraw_kernel(self, name: str) -> None:
+        if name in self._kernels:
+            library, kernel = self._kernels.pop(name)
+            if isinstance(kernel.body, CppFunction):
+                kernel.body.withdraw()
+            torch_private.destroy(library)
+
+    def _by_name(self, function: Callable[[Arguments], Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: function(bind(self._op.spec, args, kwargs))
+
+    def _packed(self, outputs: Any) -> Any:
+        return tuple(outputs) if self._op.spec.outputs > 1 else outputs[0]
+
+    def _decompose(self, arguments: Arguments) -> Any:
+        return self._packed(as_tuple(invoke(self._op.reference, self._op.spec, arguments)))
+
+    def _run(self, arguments: Arguments) -> Any:
+        layouts = map_tensors(lambda t: (t.shape, t.stride(), t.dtype, t.device), arguments)
+        key = (*layouts.values(), machine.interpreting())
+        if key not in self._choices:
+            if len(self._choices) >= _REMEMBERED_CALLS:
+                self._choices.clear()
+            self._choices[key] = self._choose(arguments)
+        kernel = self._choices.get(key)
+        return kernel.overload(*arguments.values()) if kernel else self._run_reference(arguments)
+
+    def _choose(self, arguments: Arguments) -> Kernel | None:
+        for p in self._op.spec.parameters:
+            if p.choices and arguments[p.name] not in (*p.choices, None):
+                raise ValueError(
+                    f"{self._op.name}: `{p.name}` must be one of {p.choices}, "
+                    f"not {arguments[p.name]!r}"
+                )
+        device = tensors_in(arguments)[0].device
+        kernels = [kernel for kernel in self._op.kernels if kernel.serves(device)]
+        if not kernels:
+            return None
+        with torch_private.faked(arguments) as fakes:
+            try:
+                self.fake(fakes)
+            except Exception:
+                return None  # the reference will raise what eager raises
+            kernel = next((k for k in kernels if k.why_unsupported(fakes) is None), None)
+        return kernel
+
+    def _run_reference(self, arguments: Arguments) -> Any:
+        """The reference's values, in the layout that the fake kernel promised."""
+        outputs = as_tuple(self._decompose(arguments))
+        if self._op.fake_function is None:
+            return self._packed([y.clone(memory_format=torch.contiguous_format) for y in outputs])
+        promised = as_tuple(self.fake(map_tensors(_meta_like, arguments)))
+        return self._packed(
+            [
+                y.new_empty_strided(like.shape, like.stride()).copy_(y)
+                for y, like in zip(outputs, promised, strict=True)
+            ]
+        )
+
+    def _run_python(self, kernel: Kernel, arguments: Arguments) -> Any:
+        assert callable(kernel.body)
+        outputs = as_tuple(invoke(kernel.body, self._op.spec, arguments))
+        if self._op.fake_function is None:
+            outputs = tuple(output.contiguous() for output in outputs)
+        return self._packed(outputs)
+
+    def _load_and_run(self, kernel: Kernel, arguments: Arguments) -> Any:
+        """Stands in for a C++ kernel until its first call. After that the CPU key goes first."""
+        if any(tensor.device.type != "cpu" for tensor in tensors_in(arguments)):
+            return self._run_reference(arguments)
+        try:
+            kernel.prepare()
+        except BuildError as problem:
+            warn_once(str(problem))
+            return self._run_reference(arguments)
+        return kernel.overload(*arguments.values())
+
+    def _vmap(self, info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
+        batched = torch.vmap(self._by_name(self._decompose), in_dims[: len(args)])
+        return batched(*args), self._packed([0] * self._op.spec.outputs)
+
+
+def _meta_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

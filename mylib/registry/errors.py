@@ -1,0 +1,25 @@
+"""The errors and the warning that mylib raises."""
+
+import warnings
+
+
+class DeclarationError(TypeError):
+    """An op or a kernel was declared in a way that cannot work."""
+
+
+class BuildError(RuntimeError):
+    """A C++ kernel could not be compiled or loaded."""
+
+
+class FallbackWarning(UserWarning):
+    """mylib stepped aside. The result is right, but it comes from PyTorch's own kernels."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Python's own filter is no help here: Dynamo resets it around every compile."""
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=2)

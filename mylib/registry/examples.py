@@ -1,0 +1,76 @@
+"""An op's example arguments, and what running the reference on them proves at declaration."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from mylib.registry import torch_private
+from mylib.registry.errors import DeclarationError
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke
+from mylib.registry.specs import OpSpec, ParameterSpec
+
+Examples: TypeAlias = Callable[[], Iterable[Sequence[Any] | Mapping[str, Any]]]
+
+_HOW = "Pass `examples=lambda: [(argument, ...), ...]` with arguments that the reference accepts."
+
+
+def draw(spec: OpSpec, examples: Examples | None) -> list[Arguments]:
+    """The same values on every call, and the user's random stream stays where it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(0)
+        if examples is None:
+            return [{p.name: _guess(p) for p in spec.parameters}]
+        return [
+            bind(spec, (), example) if isinstance(example, Mapping) else bind(spec, example, {})
+            for example in examples()
+        ]
+
+
+def _guess(parameter: ParameterSpec) -> Any:
+    if parameter.kind == "tensor":
+        return torch.randn(4, 4)
+    if not parameter.required:
+        return parameter.default
+    return parameter.choices[0] if parameter.choices else 1.0 if parameter.kind == "float" else 1
+
+
+def prove(spec: OpSpec, reference: Callable[..., Any], examples: Examples | None) -> None:
+    """Raises unless the reference runs, mutates nothing and returns what it says."""
+    try:
+        drawn = draw(spec, examples)
+    except Exception as problem:
+        raise DeclarationError(f"{spec.name}: bad examples ({problem}). {_HOW}") from problem
+    if not drawn:
+        raise DeclarationError(f"{spec.name}: the examples are empty. {_HOW}")
+    for arguments in drawn:
+        _prove_on(spec, reference, arguments)
+
+
+def _prove_on(spec: OpSpec, reference: Callable[..., Any], arguments: Arguments) -> None:
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+        copies = {k: v.clone() for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        random_state = torch.get_rng_state()
+        try:
+            outputs = as_tuple(invoke(reference, spec, arguments | copies))
+        except Exception as problem:
+            raise DeclarationError(
+                f"{spec.name}: the reference fails on its examples ({problem}). {_HOW}"
+            ) from problem
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise DeclarationError(
+                f"{spec.name}: the reference draws random numbers. Take them as a tensor argument."
+            )
+    for name, copy in copies.items():
+        # A write through `.data` leaves the version counter alone.
+        if torch_private.was_written(copy) or not torch.allclose(copy, arguments[name], 0, 0, True):
+            raise DeclarationError(
+                f"{spec.name}: the reference mutates its argument `{name}`. "
+                "Use out-of-place operations, such as `x + y` for `x += y`."
+            )
+    if len(outputs) != spec.outputs or not all(isinstance(y, torch.Tensor) for y in outputs):
+        kinds = ", ".join(type(output).__name__ for output in outputs)
+        raise DeclarationError(
+            f"{spec.name}: the reference returns ({kinds}), but is annotated to return "
+            f"{spec.outputs} tensor(s). Correct one of the two."
+        )

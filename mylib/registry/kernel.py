@@ -1,0 +1,72 @@
+"""One implementation of an op for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
+
+import torch
+
+from mylib.registry import machine
+from mylib.registry.cpp.library import CppFunction
+from mylib.registry.signature import Arguments, invoke, tensors_in
+from mylib.registry.specs import KernelSpec, OpSpec
+
+Rule: TypeAlias = Callable[..., bool | str]
+
+
+class KernelOptions(TypedDict, total=False):
+    name: str
+    dtypes: Iterable[torch.dtype]
+    supports: Rule
+    profitable: Rule
+    cudagraph_safe: bool
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: OpSpec
+    spec: KernelSpec
+    body: Callable[..., Any] | CppFunction
+    supports: Rule | None
+    profitable: Rule | None
+    source: str
+    """A digest of the body."""
+
+    @property
+    def overload(self) -> Any:
+        """The dispatcher's entry for this kernel alone."""
+        packet = getattr(getattr(torch.ops, self.op.namespace), self.op.short_name)
+        return getattr(packet, self.spec.name)
+
+    def prepare(self) -> None:
+        """Builds and loads C++. Raises `BuildError`."""
+        if isinstance(self.body, CppFunction):
+            self.body.register(self.spec)
+
+    def serves(self, device: torch.device) -> bool:
+        interpreted = device.type == "cpu" and machine.interpreting()
+        return self.spec.device == ("cuda" if interpreted else device.type)
+
+    def why_unsupported(self, arguments: Arguments) -> str | None:
+        tensors = tensors_in(arguments)
+        if any(tensor.device != tensors[0].device for tensor in tensors):
+            return "the operands are on different devices"
+        dtype = dtype_name(tensors[0].dtype)
+        if self.spec.dtypes is not None and dtype not in self.spec.dtypes:
+            return f"kernel {self.spec.name} takes {', '.join(self.spec.dtypes)}, not {dtype}"
+        return self._ask(self.supports, arguments, "does not support these arguments")
+
+    def why_unprofitable(self, arguments: Arguments) -> str | None:
+        return self._ask(self.profitable, arguments, "is not expected to be faster here")
+
+    def _ask(self, rule: Rule | None, arguments: Arguments, refusal: str) -> str | None:
+        answer = True if rule is None else invoke(rule, self.op, arguments)
+        if isinstance(answer, str):
+            return answer
+        return None if answer else f"kernel {self.spec.name} {refusal}"

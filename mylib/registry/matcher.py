@@ -1,0 +1,66 @@
+"""What a hand-written matcher sees and returns. The backend implements `Term`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+
+class Term(ABC):
+    """One value of a graph in normal form.
+
+    `op` names the operation, `args` holds its tensors (and, for `add`, `mul` and `where`, its
+    numbers), and `attrs` its other arguments by ATen's names. A symbolic size in `shape` is a SymPy
+    expression, so comparing shapes adds no guard.
+    """
+
+    op: str
+    args: tuple[Any, ...]
+    attrs: dict[str, Any]
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    users: Sequence[Term]
+
+    def other(self, arg: Term) -> Any:
+        """The operand of a binary term that is not `arg`."""
+        first, second = self.args
+        return second if first is arg else first
+
+    @property
+    def mT(self) -> Term:
+        rank = len(self.shape)
+        return self.permute([*range(rank - 2), rank - 1, rank - 2])
+
+    @abstractmethod
+    def permute(self, dims: Sequence[int]) -> Term:
+        """A view of this value. The graph gains a node for it only if a match is taken."""
+
+    @abstractmethod
+    def reshape(self, shape: Sequence[Any]) -> Term:
+        """As `permute`. A symbolic size must come from the shape of some term."""
+
+    @abstractmethod
+    def __invert__(self) -> Term:
+        """The negation of a boolean value."""
+
+    @abstractmethod
+    def then(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Term | None:
+        """The term that holds `function(self)`, however the graph spells it.
+
+        `function` is elementwise. Casts on the way count for nothing unless they lose precision.
+        """
+
+
+class Found:
+    """The op, called with `arguments`, gives `outputs`. Tensor arguments are terms."""
+
+    def __init__(self, *outputs: Term, **arguments: Any) -> None:
+        self.outputs = outputs
+        self.arguments = arguments
+
+
+Matcher: TypeAlias = Callable[[Term], Iterable[Found | str] | Found | str | None]
+"""Gets an anchor. Gives each way in which the op fits there, or a reason why it nearly does."""

@@ -1,0 +1,58 @@
+"""Every use of torch's private interfaces in this package."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """A dense tensor of no subclass, or a tracer's stand-in for one."""
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def inside_transform() -> bool:
+    """Under `torch.func` or forward-mode autograd."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def was_written(fresh: torch.Tensor) -> bool:
+    return fresh._version > 0
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def uses_cxx11_abi() -> bool:
+    return torch._C._GLIBCXX_USE_CXX11_ABI
+
+
+@contextlib.contextmanager
+def faked(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The arguments as fake tensors, out of sight of the profiler and the user's modes."""
+    with _unobserved(), FakeTensorMode(allow_non_fake_inputs=True):
+        yield {
+            name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            if isinstance(x, torch.Tensor)
+            else x
+            for name, x in arguments.items()
+        }
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    keys = torch._C.DispatchKey
+    # Inside a kernel the Python keys may be switched off, and fake tensors need them.
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""explain, bench and the command line."""

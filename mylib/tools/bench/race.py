@@ -1,0 +1,112 @@
+"""The method of every benchmark: compare outputs, warm up, then time in interleaved rounds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from mylib.compile_backend import torch_private
+from mylib.tools.bench.results import Benchmark, Timing
+from mylib.tools.errors import Mismatch
+
+_FEWEST_ROUNDS = 7
+_MOST_ROUNDS = 400
+_SHORTEST_SAMPLE = 0.005
+
+Call = Callable[[], Any]
+
+
+def race(name: str, calls: Mapping[str, Call], seconds: float, pause: float = 0.0) -> Benchmark:
+    """The first call is the one whose outputs the others must give.
+
+    `pause` seconds pass before each sample, so that one runtime's spinning threads fall asleep
+    before the next is timed.
+    """
+    console = Console(stderr=True)
+    # Drawing from a second thread would take time from the contenders.
+    progress = Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+    with progress, torch_private.unlimited_recompiles():  # past the limit we would be timing eager
+        task = progress.add_task("", total=len(calls) + seconds)
+        first_call: dict[str, float] = {}
+        errors: dict[str, float] = {}
+        expected = None
+        for who, call in calls.items():
+            progress.update(task, description=f"first call: {who}", refresh=True)
+            torch.manual_seed(0)
+            first_call[who], result = _clock(call)
+            outputs = [y.detach().clone() for y in torch_private.tensors_within(result)]
+            expected = outputs if expected is None else expected
+            errors[who] = _error(outputs, expected)
+            progress.advance(task)
+        _require_agreement(errors, expected or [])
+
+        fastest = min(_clock(call, 2)[0] for call in calls.values())
+        repeats = math.ceil(_SHORTEST_SAMPLE / fastest)
+        samples: dict[str, list[float]] = {who: [] for who in calls}
+        order, start = list(calls), time.perf_counter()
+        for done in itertools.count():
+            spent = time.perf_counter() - start
+            if done >= _MOST_ROUNDS or (done >= _FEWEST_ROUNDS and spent > seconds):
+                break
+            progress.update(task, description="timing", completed=len(calls) + spent, refresh=True)
+            turn = done % len(order)
+            for who in order[turn:] + order[:turn]:
+                time.sleep(pause)
+                samples[who].append(_clock(calls[who], repeats)[0])
+
+    timings = {who: _summary(samples[who], first_call[who], errors[who]) for who in calls}
+    return Benchmark(name=name, rounds=done, timings=timings)
+
+
+def _clock(call: Call, repeats: int = 1) -> tuple[float, Any]:
+    start = time.perf_counter()
+    for _ in range(repeats - 1):
+        call()
+    result = call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats, result
+
+
+def _summary(samples: list[float], first_call: float, error: float) -> Timing:
+    low, median, high = (1e3 * x for x in statistics.quantiles(samples, n=4))
+    return Timing(median_ms=median, low_ms=low, high_ms=high, first_call_s=first_call, error=error)
+
+
+def _error(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The largest difference in any output, as a share of that output's largest value."""
+    if [y.shape for y in outputs] != [y.shape for y in expected]:
+        return math.inf
+    worst = 0.0
+    for got, want in zip(outputs, expected, strict=True):
+        if want.numel():
+            got, want = got.float(), want.float()
+            same = (got == want) | (got.isnan() & want.isnan())
+            difference = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+            worst = max(
+                worst, difference.max().item() / (want.nan_to_num(0, 0, 0).abs().max().item() or 1)
+            )
+    return worst
+
+
+def _require_agreement(errors: dict[str, float], expected: list[torch.Tensor]) -> None:
+    """Deep models amplify rounding, so Inductor's own distance from eager widens the bound."""
+    precision = max(
+        (torch.finfo(y.dtype).eps for y in expected if y.is_floating_point()), default=0
+    )
+    allowed = max(math.sqrt(precision), 4 * errors.get("inductor", 0.0))
+    if errors.get("mylib", 0.0) > allowed:
+        raise Mismatch(
+            f"mylib's outputs differ from eager's by {errors['mylib']:.2g} of their largest value "
+            f"({allowed:.2g} is allowed), so nothing was timed. The option mylib.disable can find the op."
+        )
