@@ -5,6 +5,8 @@ It reads the FX graph and leaves it unchanged. Patterns and models both go throu
 
 from __future__ import annotations
 
+import contextlib
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +23,18 @@ _RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
 _SYNONYMS = {"rev": "flip", "_scaled_dot_product_flash_attention_for_cpu": "sdpa"}
 _IRRELEVANT = frozenset({"device", "layout", "pin_memory", "memory_format", "requires_grad"})
+_PLACEMENT = _IRRELEVANT | {"dtype"}
+# Python arithmetic on a dynamic size reaches the graph as these ops on 0-d tensors.
+_FOLDED: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("scalar_tensor", "full", "convert_element_type"), float),
+    **dict.fromkeys(("div", "true_divide"), operator.truediv),
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "pow": math.pow,
+    "sqrt": math.sqrt,
+}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -67,18 +81,19 @@ class NormalForm:
     def _note_number(self, node: fx.Node, value: Tensor) -> None:
         """A 0-d tensor whose value is known counts as that number."""
         name = op_name(node)
-        if (
-            node.op == "placeholder"
-            and (symbol := torch_private.python_float_behind(value)) is not None
-        ):
-            self._numbers[node] = torch_private.hint(symbol), [symbol]
-        elif (
-            name in ("scalar_tensor", "full", "convert_element_type") and value.is_floating_point()
-        ):
-            number = self._operand(node, node.args[1 if name == "full" else 0])
-            if isinstance(number, int | float):
-                rounded = torch_private.rounded(number, value.dtype)
-                self._numbers[node] = rounded, self.assumed.get(node, [])
+        if node.op == "placeholder":
+            if (symbol := torch_private.python_float_behind(value)) is not None:
+                self._numbers[node] = torch_private.hint(symbol), [symbol]
+        elif name in _FOLDED and value.is_floating_point() and node.kwargs.keys() <= _PLACEMENT:
+            args = [
+                self._operand(node, arg)
+                for arg in node.args
+                if not isinstance(arg, list | tuple | torch.dtype)
+            ]
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+                if all(isinstance(arg, int | float) for arg in args):
+                    number = torch_private.rounded(_FOLDED[name](*args), value.dtype)
+                    self._numbers[node] = number, self.assumed.get(node, [])
 
     def _operand(self, user: fx.Node, arg: Any) -> Any:
         """A number where the value is known, else a term, else None."""

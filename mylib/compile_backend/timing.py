@@ -57,7 +57,8 @@ class Trial:
         ]
         kwargs = [_fake_kwargs(node) for node in self._baseline_calls()]
         cold = self._cold(list(self.site.recipes.values()))
-        return torch_private.in_clean_thread(lambda: self._measure(cold, calls, kwargs))
+        with torch_private.outside_tracing(), torch.no_grad():
+            return self._measure(cold, calls, kwargs)
 
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) if self.kernel.profitable else []
@@ -73,7 +74,7 @@ class Trial:
         op, pool = self.site.op, _Pool()
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
-        correct = _agrees(as_tuple(ours()), op, arguments)
+        correct = _agrees(as_tuple(self.kernel.overload(*arguments.values())), op, arguments)
         seconds = [0.0, 0.0]
         if correct and calls:
             parts = [pool.call(f, a, k, c) for (f, a, c), k in zip(calls, kwargs, strict=True)]

@@ -7,11 +7,11 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as functorch_config
@@ -25,9 +25,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-Result = TypeVar("Result")
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # Nodes and ops
@@ -158,7 +158,14 @@ def fake_mode_of(nodes: Iterable[fx.Node]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    with unset_fake_temporarily(), torch._guards.tracing(None):
+    with (
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._guards.tracing(None),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+    ):
         yield
 
 
@@ -195,17 +202,6 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         log.disabled = was_disabled
-
-
-def in_clean_thread(function: Callable[[], Result]) -> Result:
-    """Runs real kernels in the middle of a compile, whose modes and settings are thread-local."""
-
-    def run() -> Result:
-        with torch.no_grad():
-            return function()
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
 
 
 # Inductor and Dynamo
@@ -281,8 +277,17 @@ def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> 
         return pytree.tree_leaves(function(*(given.get(i, arg) for i, arg in enumerate(args))))
 
     tensors = [args[index].detach() for index in places]
-    module = make_fx(of_tensors, tracing_mode="fake")(*tensors)
-    compiled: Any = inductor.compile_fx(module, tensors)
+
+    def build() -> Any:
+        with (
+            torch.no_grad(),
+            inductor_config.patch(joint_custom_pre_pass=None, post_grad_custom_pre_pass=None),
+        ):
+            return inductor.compile_fx(make_fx(of_tensors, tracing_mode="fake")(*tensors), tensors)
+
+    # The state of the compile that is under way is thread-local.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(build).result()
     return lambda *values: compiled(*(values[index] for index in places))
 
 

@@ -23,7 +23,7 @@ class Decoding {
         key_(rows[0].head.key),
         value_(rows[0].head.value),
         features_(round_up(std::max(key_.cols, value_.cols), kLanes)),
-        length_(round_up(key_.rows, kKeys)) {
+        length_(round_up(key_.rows, kKeys) + kDotSlack) {
     thread_local Scratch scratch;
     queries_ = scratch.get(rows.size() * (2 * features_ + length_));
     sums_ = queries_ + rows.size() * features_;
@@ -104,7 +104,7 @@ class Decoding {
     for (const int64_t first : live) {
       Vec own(0.f);
       for (int64_t k = first; k < first + width_at(first); k += kLanes) {
-        const Vec weight = exp_bounded(load_vec(scores + k) - peak);
+        const Vec weight = exp_negative(load_vec(scores + k) - peak);
         store_vec(scores + k, weight);
         own = own + weight;
       }

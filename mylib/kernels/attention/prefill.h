@@ -148,8 +148,19 @@ class Panel {
                                                                      masked ? keep_ : nullptr;
     const int64_t diagonal = scoring.causal ? top_ - first : count;
     Vec peak[Vectors], total[Vectors];
-    std::copy_n(peak_, Vectors, peak);
-    for (int64_t k = 0; k < count; ++k) {
+
+    // Where nothing but the scale applies, it can wait until the maximum is subtracted.
+    const bool only_scaled = !bias && !keep && !scoring.softcap && scoring.scale > 0;
+    const int64_t plain = only_scaled ? std::clamp<int64_t>(diagonal + 1, 0, count) : 0;
+    std::fill_n(peak, Vectors, Vec(-kInfinity));
+    for (int64_t k = 0; k < plain; ++k) {
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        peak[v] = clamp_min(load_vec(scores + k * kWidth + v * kLanes), peak[v]);
+    }
+    for (int v = 0; v < Vectors; ++v)
+      peak[v] = clamp_min(plain ? scoring.scaled(peak[v]) : peak[v], peak_[v]);
+    for (int64_t k = plain; k < count; ++k) {
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         const int64_t at = k * kWidth + v * kLanes;
@@ -166,15 +177,17 @@ class Panel {
     }
     std::fill_n(total, Vectors, Vec(0.f));
     for (int64_t k = 0; k < count; ++k) {
+      const Vec factor(k < plain ? scoring.scale : 1.f);
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        const Vec weight = exp_bounded(load_vec(scores + k * kWidth + v * kLanes) - peak[v]);
+        const Vec weight = exp_negative(
+            in_register(load_vec(scores + k * kWidth + v * kLanes) * factor) - peak[v]);
         store_vec(scores + k * kWidth + v * kLanes, weight);
         total[v] = total[v] + weight;
       }
     }
     for (int v = 0; v < Vectors; ++v) {
-      const Vec decay = exp_bounded(peak_[v] - peak[v]);
+      const Vec decay = exp_negative(peak_[v] - peak[v]);
       peak_[v] = peak[v];
       total_[v] = fmadd(total_[v], decay, total[v]);
       for (int64_t d = 0; first > 0 && d < head_.value.cols; ++d) {

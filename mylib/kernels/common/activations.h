@@ -34,17 +34,19 @@ MYLIB_INLINE Vec power_of_two(Vec rounded) {
   return Vec::loadu(&bits);
 }
 
-// For x <= 88.8.
-MYLIB_INLINE Vec exp_bounded(Vec x) {
-  x = clamp_min(x, Vec(-88.f));
-  const Vec rounded = fmadd(x, Vec(1.44269504f), Vec(kRoundToExponent));
-  const Vec n = rounded - Vec(kRoundToExponent);
-  const Vec r = fmadd(n, Vec(2.12194440e-4f), fmadd(n, Vec(-0.693359375f), x));  // |r| <= ln(2) / 2
-  return power_of_two(rounded) * polynomial(r, 0.00138146116f, 0.00836871844f, 0.041668389f,
-                                            0.166665211f, 0.49999994f, 1.f, 1.f);
+// For x <= 128.
+MYLIB_INLINE Vec exp2(Vec x) {
+  x = clamp_min(x, Vec(-127.f));
+  const Vec rounded = x + Vec(kRoundToExponent);
+  const Vec r = x - (rounded - Vec(kRoundToExponent));  // |r| <= 1 / 2
+  return power_of_two(rounded) * polynomial(r, 1.53533751e-4f, 0.00133988785f, 0.00961843692f,
+                                            0.0555033237f, 0.240226477f, 0.693147182f, 1.f);
 }
 
-MYLIB_INLINE Vec exp(Vec x) { return exp_bounded(clamp_max(x, Vec(88.8f))); }
+// Rounding the product costs |x| ulp, which is as much as the rounding of x itself.
+constexpr float kLog2E = 1.44269504f;
+MYLIB_INLINE Vec exp_negative(Vec x) { return exp2(x * Vec(kLog2E)); }
+MYLIB_INLINE Vec exp(Vec x) { return exp2(clamp_max(x * Vec(kLog2E), Vec(128.f))); }
 
 MYLIB_INLINE Vec tanh(Vec x) {
   const Vec square = x * x;
@@ -62,15 +64,9 @@ MYLIB_INLINE Vec gelu_tanh(Vec x) {
 
 MYLIB_INLINE Vec gelu(Vec x) {
   // log2 of the normal distribution's tail, fitted on [0, 6]. Beyond that it keeps falling.
-  const Vec log_tail = clamp_min(
-      polynomial(x.abs(), -2.83490726e-6f, 3.93776281e-5f, -1.86179954e-4f, -1.36937015e-4f,
-                 0.00706342096f, -0.0524961799f, -0.45920819f, -1.15110517f, -1.f),
-      Vec(-127.f));
-  const Vec rounded = log_tail + Vec(kRoundToExponent);
-  const Vec r = log_tail - (rounded - Vec(kRoundToExponent));  // |r| <= 1 / 2
   const Vec tail =
-      power_of_two(rounded) * polynomial(r, 1.53533751e-4f, 0.00133988785f, 0.00961843692f,
-                                         0.0555033237f, 0.240226477f, 0.693147182f, 1.f);
+      exp2(polynomial(x.abs(), -2.83490726e-6f, 3.93776281e-5f, -1.86179954e-4f, -1.36937015e-4f,
+                      0.00706342096f, -0.0524961799f, -0.45920819f, -1.15110517f, -1.f));
   return x * Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
 }
 

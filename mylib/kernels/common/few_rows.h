@@ -9,6 +9,7 @@ namespace mylib {
 
 constexpr int64_t kFewRows = 8;
 constexpr int kRowsAtOnce = kManyRegisters ? 8 : 4;
+constexpr int64_t kDotSlack = kLanes;
 constexpr int64_t kDotCols = 12;  // a multiple of the columns that any dot kernel takes at once
 
 // Floats, with each row padded with zeros to whole vectors.
@@ -38,91 +39,93 @@ struct Scales {
   }
 };
 
-template <int Rows, int Cols, class T>
-__attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const T* w,
-                                        const Matrix& shape, int64_t cols, Scales scales,
-                                        bool prefetch, float* out, int64_t out_stride) {
-  const T* rows[Cols];
-  Scales row_scales[Cols];
-  MYLIB_UNROLL
-  for (int c = 0; c < Cols; ++c) {
-    const int64_t row = std::min<int64_t>(c, cols - 1);  // past the edge, the last row repeats
-    rows[c] = w + row * shape.row_stride;
-    row_scales[c] = scales.from_row(row);
-  }
+// The sums of `Rows` rows of x against `Cols` rows of a weight, with vectors along the depth.
+template <int Rows, int Cols>
+struct Dots {
   Vec sums[Rows][Cols];
-  MYLIB_UNROLL
-  for (int i = 0; i < Rows * Cols; ++i) sums[i / Cols][i % Cols] = Vec(0.f);
 
-  const auto add = [&](int64_t k, const auto& weight) __attribute__((always_inline)) {
-    Vec weights[Cols];
-    MYLIB_UNROLL
-    for (int c = 0; c < Cols; ++c) weights[c] = weight(c);
+  MYLIB_INLINE void add(const float* x, int64_t x_stride, const Vec (&weights)[Cols]) {
     MYLIB_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec value = load_vec(x + r * x_stride + k);
+      const Vec value = in_register(load_vec(x + r * x_stride));
       MYLIB_UNROLL
       for (int c = 0; c < Cols; ++c) sums[r][c] = fmadd(value, weights[c], sums[r][c]);
     }
-  };
-  // The next rows are fetched as one stream, which is what the memory controller does best.
-  constexpr int64_t kStepBytes = Cols * kLanes * sizeof(T);
-  const int64_t depth = shape.cols, row_bytes = shape.row_stride * sizeof(T);
-  const char* ahead =
-      reinterpret_cast<const char*>(w) + (prefetch ? std::max<int64_t>(Cols * row_bytes, 4096) : 0);
-  const auto fetch = [&]() __attribute__((always_inline)) {
-    MYLIB_UNROLL
-    for (int64_t b = 0; b < kStepBytes; b += kCacheLine) __builtin_prefetch(ahead + b, 0, 3);
-    ahead += kStepBytes;
-  };
+  }
+};
 
-  const bool grouped = std::is_same_v<T, int8_t> && (scales.group < depth || scales.zeros);
-  int64_t k = 0;
-  if (grouped) {
-    for (int64_t group = 0; k < depth; ++group) {
-      Decoder decoders[Cols];
-      MYLIB_UNROLL
-      for (int c = 0; c < Cols; ++c) decoders[c] = row_scales[c].decoder(group);
-      for (const int64_t end = k + scales.group; k < end; k += kLanes) {
-        fetch();
-        add(k, [&](int c) { return decoders[c](load_vec(rows[c] + k)); });
-      }
-    }
-  }
-  for (; k + kLanes <= depth; k += kLanes) {
-    fetch();
-    add(k, [&](int c) { return load_vec(rows[c] + k); });
-  }
-  if (k < depth) {
-    Vec tails[Cols];
-    for (int c = 0; c < Cols; ++c) tails[c] = load_vec(rows[c] + k, depth - k);
-    add(k, [&](int c) { return tails[c]; });
-  }
+// Writes four columns of each row of `out`, whatever `Cols` is.
+template <int Rows, int Cols, bool Grouped, class T>
+__attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const T* w,
+                                        const Matrix& shape, int64_t cols, const Scales& scales,
+                                        float* out, int64_t out_stride) {
+  const int64_t depth = shape.cols, whole = depth / kLanes * kLanes;
+  int64_t rows[Cols];
+  Vec weights[Cols];
   MYLIB_UNROLL
   for (int c = 0; c < Cols; ++c) {
-    const float scale = std::is_same_v<T, int8_t> && !grouped ? *row_scales[c].data : 1.f;
-    if (c >= cols) break;
+    rows[c] = std::min<int64_t>(c, cols - 1);  // past the edge, the last row repeats
+    weights[c] =
+        whole < depth ? load_vec(w + rows[c] * shape.row_stride + whole, depth - whole) : Vec(0.f);
+  }
+  Dots<Rows, Cols> dots;
+  MYLIB_UNROLL
+  for (int i = 0; i < Rows * Cols; ++i) dots.sums[i / Cols][i % Cols] = Vec(0.f);
+  if (whole < depth) dots.add(x + whole, x_stride, weights);
+
+  // The next rows are fetched as one stream, and only as far as the second-level cache: on Zen 4
+  // that is half as fast again as fetching into the first.
+  constexpr int64_t kStepBytes = Cols * kLanes * sizeof(T), kLead = 4096;
+  const int64_t row_stride = shape.row_stride, group = Grouped ? scales.group : whole;
+  const char* ahead = reinterpret_cast<const char*>(w + Cols * row_stride) + kLead;
+  for (int64_t k = 0, index = 0; k < whole; ++index) {
+    Decoder decoders[Cols];
     MYLIB_UNROLL
-    for (int r = 0; r < Rows; ++r) out[r * out_stride + c] = scale * sum_of_lanes(sums[r][c]);
+    for (int c = 0; c < Cols * Grouped; ++c)
+      decoders[c] = scales.decoder(rows[c] * scales.row_stride + index);
+    for (const int64_t end = k + group; k < end; k += kLanes, ahead += kStepBytes) {
+      MYLIB_UNROLL
+      for (int64_t b = 0; b < kStepBytes; b += kCacheLine) __builtin_prefetch(ahead + b, 0, 2);
+      MYLIB_UNROLL
+      for (int c = 0; c < Cols; ++c) {
+        const Vec stored = load_vec(w + rows[c] * row_stride + k);
+        weights[c] = in_register(Grouped ? decoders[c](stored) : stored);
+      }
+      dots.add(x + k, x_stride, weights);
+    }
+  }
+  MYLIB_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    sums_of_lanes(dots.sums[r][0], dots.sums[r][1], dots.sums[r][2], dots.sums[r][Cols - 1],
+                  out + r * out_stride);
   }
 }
 
-// out[r][n] = x[r] . w[n], for `w` with contiguous rows.
+// out[r][n] = x[r] . w[n], for `w` with contiguous rows. It may write kDotSlack columns too many.
 inline void dot_rows(FewRows x, const Matrix& w, Scales scales, float* out, int64_t out_stride) {
-  w.visit([&](auto* data) {
+  const bool grouped = scales.data && (scales.group < w.cols || scales.zeros);
+  w.visit([&]<class T>(const T* data) {
+    constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
     for (int64_t n = 0; n < w.rows; n += kDotCols) {
       for (int64_t r = 0; r < x.rows; r += kRowsAtOnce) {
         with_constant<kRowsAtOnce>(x.rows - r, [&](auto rows) {
           constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
+          const auto tile = grouped ? dot_tile<rows.value, kCols, kIsInt8, T>
+                                    : dot_tile<rows.value, kCols, false, T>;
           for (int64_t c = n; c < std::min(n + kDotCols, w.rows); c += kCols) {
-            dot_tile<rows.value, kCols>(x.data + r * x.stride, x.stride, data + c * w.row_stride, w,
-                                        w.rows - c, scales.from_row(c), r == 0,
-                                        out + r * out_stride + c, out_stride);
+            tile(x.data + r * x.stride, x.stride, data + c * w.row_stride, w, w.rows - c,
+                 scales.from_row(c), out + r * out_stride + c, out_stride);
           }
         });
       }
     }
   });
+  for (int64_t r = 0; scales.data && !grouped && r < x.rows; ++r) {
+    for (int64_t n = 0; n < w.rows; n += kLanes) {
+      float* sums = out + r * out_stride + n;
+      store_vec(sums, load_vec(sums) * load_vec(scales.data + n, w.rows - n));
+    }
+  }
 }
 
 template <int Rows, class T>

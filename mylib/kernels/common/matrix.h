@@ -81,7 +81,10 @@ void copy_transposing(const T* from, const Matrix& m, float* to, int64_t stride)
       Vec square[kLanes];
       if (height >= kLanes && width >= kLanes) [[likely]] {
         MYLIB_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load_vec(corner + i * m.row_stride);
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = load_vec(corner + i * m.row_stride);
+          if (m.rows - row > kLanes) __builtin_prefetch(corner + (i + kLanes) * m.row_stride, 0, 2);
+        }
         transpose(square);
         MYLIB_UNROLL
         for (int i = 0; i < kLanes; ++i) store_vec(to + (col + i) * stride + row, square[i]);

@@ -93,6 +93,27 @@ MYLIB_INLINE void store_vec(T* to, Vec value, int64_t count) {
   std::memcpy(to, lanes, count * sizeof(T));
 }
 
+// For a value that feeds several multiply-adds. GCC would load it again for each of them.
+MYLIB_INLINE Vec in_register(Vec value) {
+#ifdef MYLIB_X86
+  MYLIB_X86(__m512, __m256) held = value;
+  asm("" : "+v"(held));
+  return held;
+#else
+  return value;
+#endif
+}
+
+#ifdef MYLIB_X86
+// Within each 128 bits: (a0, b0, a1, b1) and (a2, b2, a3, b3).
+MYLIB_INLINE Vec low_pairs(Vec a, Vec b) {
+  return MYLIB_X86(_mm512_unpacklo_ps, _mm256_unpacklo_ps)(a, b);
+}
+MYLIB_INLINE Vec high_pairs(Vec a, Vec b) {
+  return MYLIB_X86(_mm512_unpackhi_ps, _mm256_unpackhi_ps)(a, b);
+}
+#endif
+
 MYLIB_INLINE float sum_of_lanes(Vec value) {
 #ifdef MYLIB_X86
   const __m256 eight = MYLIB_X86(
@@ -110,6 +131,19 @@ MYLIB_INLINE float sum_of_lanes(Vec value) {
 #endif
 }
 
+// Writes the four vectors' sums, for less than four separate sums would cost.
+MYLIB_INLINE void sums_of_lanes(Vec a, Vec b, Vec c, Vec d, float* to) {
+#ifdef MYLIB_X86
+  const Vec ac = low_pairs(a, c) + high_pairs(a, c), bd = low_pairs(b, d) + high_pairs(b, d);
+  const Vec all = low_pairs(ac, bd) + high_pairs(ac, bd);
+  const __m256 eight =
+      MYLIB_X86(_mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1)), all);
+  _mm_storeu_ps(to, _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)));
+#else
+  for (const Vec& each : {a, b, c, d}) *to++ = sum_of_lanes(each);
+#endif
+}
+
 // Transposes a square of kLanes vectors.
 MYLIB_INLINE void transpose(Vec (&rows)[kLanes]) {
 #ifdef MYLIB_X86
@@ -117,15 +151,10 @@ MYLIB_INLINE void transpose(Vec (&rows)[kLanes]) {
   Vec q[kLanes];
   MYLIB_UNROLL
   for (int i = 0; i < kLanes; i += 4) {
-    const auto low = [](Vec a, Vec b) {
-      return MYLIB_X86(_mm512_unpacklo_ps, _mm256_unpacklo_ps)(a, b);
-    };
-    const auto high = [](Vec a, Vec b) {
-      return MYLIB_X86(_mm512_unpackhi_ps, _mm256_unpackhi_ps)(a, b);
-    };
-    const Vec a = low(rows[i], rows[i + 2]), b = low(rows[i + 1], rows[i + 3]);
-    const Vec c = high(rows[i], rows[i + 2]), d = high(rows[i + 1], rows[i + 3]);
-    q[i] = low(a, b), q[i + 1] = high(a, b), q[i + 2] = low(c, d), q[i + 3] = high(c, d);
+    const Vec a = low_pairs(rows[i], rows[i + 2]), b = low_pairs(rows[i + 1], rows[i + 3]);
+    const Vec c = high_pairs(rows[i], rows[i + 2]), d = high_pairs(rows[i + 1], rows[i + 3]);
+    q[i] = low_pairs(a, b), q[i + 1] = high_pairs(a, b), q[i + 2] = low_pairs(c, d),
+    q[i + 3] = high_pairs(c, d);
   }
   MYLIB_UNROLL
   for (int i = 0; i < 4; ++i) {

@@ -53,11 +53,12 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
   const int64_t col_stride = tile.col_stride, depth_stride = tile.depth_stride;
   for (int64_t left = tile.depth; left > 0; left -= kStepsPerPrefetch) {
     prefetcher.step();
-    int64_t steps = std::min(left, kStepsPerPrefetch);
-    do {
+    const int64_t steps = std::min(left, kStepsPerPrefetch);
+#pragma GCC unroll 2
+    for (int64_t step = 0; step < steps; ++step) {
       Vec rows[Vectors];
       MYLIB_UNROLL
-      for (int v = 0; v < Vectors; ++v) rows[v] = load_vec(packed + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));
       MYLIB_UNROLL
       for (int c = 0; c < Cols; ++c) {
         const Vec element(other[c * col_stride]);
@@ -65,7 +66,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
         for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(rows[v], element, sums[c][v]);
       }
       packed += packed_stride, other += depth_stride;
-    } while (--steps > 0);
+    }
   }
 
   // Adding at the end sums in two levels, which keeps the error of a long product small.

@@ -31,6 +31,7 @@ class ColumnBlocks {
   }
 
   int64_t count() const { return count_; }
+  int64_t width() const { return width_; }
 
   Block operator[](int64_t index) const {
     const Problem* problem = problems_.data();

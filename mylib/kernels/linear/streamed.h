@@ -33,19 +33,19 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
   run_tasks(blocks.count(), threads, [&](int64_t task) {
     const auto [problem, col, cols] = blocks[task];
     thread_local Scratch output;
-    const int64_t size = x.rows * width;
+    const int64_t pitch = width + kDotSlack, size = x.rows * pitch;
     float* sums = output.get(2 * size);
     std::fill_n(sums, problem->count() * size, 0.f);
     for (int i = 0; i < problem->count(); ++i) {
       const Matrix weight = problem->weights[i].block(col, cols, 0, x.cols);
       if (weight.col_stride == 1) {
-        dot_rows(rows, weight, problem->scales.from_row(col), sums + i * size, width);
+        dot_rows(rows, weight, problem->scales.from_row(col), sums + i * size, pitch);
       } else {
-        combine_rows(rows, weight.transposed(), sums + i * size, width);
+        combine_rows(rows, weight.transposed(), sums + i * size, pitch);
       }
     }
     problem->epilogue.finish(0, x.rows, col, cols, sums,
-                             problem->count() > 1 ? sums + size : nullptr, width);
+                             problem->count() > 1 ? sums + size : nullptr, pitch);
   });
 }
 

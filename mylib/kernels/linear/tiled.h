@@ -40,17 +40,39 @@ class TiledProduct {
   }
 
   void run() {
+    const int64_t tasks = row_blocks_ * columns_.count(), slices = ceil_div(x_.cols, slice_);
     thread_local Scratch input;
-    packed_ = input.get(vectors_ * kLanes * x_.cols);
-    const int64_t slices = ceil_div(x_.cols, slice_);
-    run_tasks(panels_ * slices, threads_,
-              [&](int64_t task) { pack(task / slices, task % slices * slice_); });
-    run_tasks(row_blocks_ * columns_.count(), threads_,
-              [&](int64_t task) { multiply_block(task); });
+    if (tasks * columns_.width() >= kColsToPackAlone * threads_) {
+      // Each thread packs for itself. That costs less than passing the copy between cores.
+      static std::atomic<int64_t> calls;
+      const int64_t call = ++calls;
+      return run_tasks(tasks, threads_, [&](int64_t task) {
+        thread_local std::pair<int64_t, int64_t> held;
+        const int64_t block = task / columns_.count();
+        const int64_t first = first_panel(block), last = first_panel(block + 1);
+        float* own = input.get(ceil_div(panels_, row_blocks_) * kTileRows * x_.cols);
+        if (held != std::pair(call, block)) {
+          held = {call, block};
+          for (int64_t panel = first; panel < last; ++panel) {
+            pack(panel, 0, x_.cols, own + (row_of(panel) - row_of(first)) * x_.cols);
+          }
+        }
+        multiply_block(task, own);
+      });
+    }
+    float* shared = input.get(vectors_ * kLanes * x_.cols);
+    run_tasks(panels_ * slices, threads_, [&](int64_t task) {
+      const int64_t panel = task / slices, k = task % slices * slice_;
+      pack(panel, k, depth_at(k), shared + row_of(panel) * x_.cols);
+    });
+    run_tasks(tasks, threads_, [&](int64_t task) {
+      multiply_block(task, shared + row_of(first_panel(task / columns_.count())) * x_.cols);
+    });
   }
 
  private:
   static constexpr int64_t kBlockRows = 256, kBlockCols = 96, kDeepest = 384;
+  static constexpr int64_t kColsToPackAlone = 256;  // packing costs about as much as five columns
 
   static int64_t block_width(std::span<const Problem> problems, int64_t threads) {
     const bool plenty = weight_rows(problems) >= 8 * threads * kBlockCols;
@@ -60,15 +82,12 @@ class TiledProduct {
   // Panels share the rows evenly, so that none is too thin to keep the units busy.
   int64_t row_of(int64_t panel) const { return vectors_ * panel / panels_ * kLanes; }
   int64_t height_of(int64_t panel) const { return row_of(panel + 1) - row_of(panel); }
-  float* packed(int64_t panel, int64_t k) const {
-    return packed_ + row_of(panel) * x_.cols + k * height_of(panel);
-  }
+  int64_t first_panel(int64_t block) const { return panels_ * block / row_blocks_; }
   int64_t depth_at(int64_t k) const { return std::min(slice_, x_.cols - k); }
 
-  void pack(int64_t panel, int64_t k) const {
-    const int64_t rows = std::min(height_of(panel), x_.rows - row_of(panel));
-    copy_to_floats(x_.block(row_of(panel), rows, k, depth_at(k)).transposed(), packed(panel, k),
-                   height_of(panel));
+  void pack(int64_t panel, int64_t k, int64_t depth, float* to) const {
+    const int64_t height = height_of(panel), rows = std::min(height, x_.rows - row_of(panel));
+    copy_to_floats(x_.block(row_of(panel), rows, k, depth).transposed(), to + k * height, height);
   }
 
   Matrix weight_slice(int64_t task, int which, int64_t k) const {
@@ -76,10 +95,10 @@ class TiledProduct {
     return problem->weights[which].block(col, width, k, depth_at(k));
   }
 
-  void multiply_block(int64_t task) const {
+  void multiply_block(int64_t task, const float* packed) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
     const int64_t block = task / columns_.count();
-    const int64_t first = panels_ * block / row_blocks_, last = panels_ * (block + 1) / row_blocks_;
+    const int64_t first = first_panel(block), last = first_panel(block + 1);
     const int64_t top = row_of(first), height = row_of(last) - top;
     const int64_t stride =
         height + kLanes;  // never a power of two, which would crowd one cache set
@@ -95,7 +114,7 @@ class TiledProduct {
         Prefetcher prefetcher = next.prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
         const Matrix weight = as_floats(weight_slice(task, which, k), problem->scales, col, k);
         for (int64_t panel = first; panel < last; ++panel) {
-          const Tile tile{packed(panel, k),
+          const Tile tile{packed + (row_of(panel) - top) * x_.cols + k * height_of(panel),
                           height_of(panel),
                           static_cast<const float*>(weight.data),
                           weight.row_stride,
@@ -162,7 +181,6 @@ class TiledProduct {
   const int64_t first_row_, threads_, vectors_, panels_;
   const ColumnBlocks columns_;
   int64_t row_blocks_, slice_;
-  float* packed_ = nullptr;
 };
 
 // Tall inputs go in bands, which bounds the memory for the packed copy.
