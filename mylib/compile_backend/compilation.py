@@ -12,6 +12,7 @@ from torch import fx
 
 from mylib.compile_backend import torch_private, verdicts
 from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.normalize import PYTHON_FLOAT
 from mylib.compile_backend.options import Options
 from mylib.compile_backend.report import Decision, Stage
 from mylib.compile_backend.select import Choice, Selector
@@ -29,7 +30,9 @@ class _Uncacheable(BaseException):
 
 
 class Compilation:
-    def __init__(self, options: Options, example_inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]
+    ) -> None:
         self.decisions: list[Decision] = []
         self._options = options
         self._ops = options.ops()
@@ -38,6 +41,7 @@ class Compilation:
         repeatable = _is_distributed() or torch.are_deterministic_algorithms_enabled()
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
         self._selector = Selector(self._policy, self._fail)
+        self._floats = torch_private.python_floats(module.graph)
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
@@ -77,6 +81,10 @@ class Compilation:
             raise _Uncacheable
 
     def _fuse(self, graph: fx.Graph, stage: Stage) -> None:
+        if stage != "backward":  # which is compiled too late to make Dynamo trace again
+            for node in graph.find_nodes(op="placeholder"):
+                if (position := torch_private.input_position(node)) in self._floats:
+                    node.meta[PYTHON_FLOAT] = self._floats[position]
         try:
             self.decisions += fuse(graph, stage, self._ops, self._choose, self._fail)
         except Exception as problem:

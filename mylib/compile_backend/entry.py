@@ -56,7 +56,7 @@ class Backend:
                 warn_once(str(problem))
                 return module.forward
         return self.compile(
-            Compilation(ours, example_inputs), module, example_inputs, inductor.config
+            Compilation(ours, module, example_inputs), module, example_inputs, inductor.config
         )
 
     def compile(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 from torch import fx
 
-from mylib.compile_backend import match, sites, torch_private
+from mylib.compile_backend import match, sites
 from mylib.compile_backend.normalize import NormalForm
 from mylib.compile_backend.patterns import normal_form
 from mylib.compile_backend.report import Decision, Stage, Status, source_line
@@ -35,24 +36,23 @@ def fuse(
             on_failure(f"matching {op.name}", problem)
 
     log = _Log(stage)
-    rewriter = Rewriter(graph)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
     refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
-    for site in sorted(found, key=lambda site: _precedence(site, ops)):
-        if not taken.isdisjoint(site.work):
-            continue
-        reason = sites.why_illegal(site, writes)
-        if reason is None and rewriter.makes_cycle(site):
-            reason = "one of its inputs is computed from one of its outputs"
-        choice = Choice(None, reason) if reason else choose(site)
-        if choice.kernel is None:
-            refused[site.op, site.work] = choice.reason
-            continue
-        torch_private.specialize(site.assumed)
-        rewriter.replace(site, choice.kernel)
-        taken |= site.work
-        log.add(site.op, site.work, "fused", choice.reason)
+    with contextlib.closing(Rewriter(graph)) as rewriter:
+        for site in sorted(found, key=lambda site: _precedence(site, ops)):
+            if not taken.isdisjoint(site.work):
+                continue
+            reason = sites.why_illegal(site, writes)
+            if reason is None and rewriter.makes_cycle(site):
+                reason = "one of its inputs is computed from one of its outputs"
+            choice = Choice(None, reason) if reason else choose(site)
+            if choice.kernel is None:
+                refused[site.op, site.work] = choice.reason
+            else:
+                rewriter.replace(site, choice.kernel)
+                taken |= site.work
+                log.add(site.op, site.work, "fused", choice.reason)
 
     for (op, work), reason in refused.items():
         log.add(op, work, "declined", reason)
@@ -60,9 +60,7 @@ def fuse(
         node = miss.term.node or next((u.node for u in miss.term.users if u.node), None)
         if node is not None and node not in taken:
             log.add(miss.op, frozenset([node]), "nearly matched", miss.reason)
-    decisions = log.in_graph_order()
-    rewriter.finish()
-    return decisions
+    return log.in_graph_order()
 
 
 def _sites_of(

@@ -57,7 +57,7 @@ def _from_matcher(op: FusedOp, anchor: Term, answer: Any) -> Iterator[Match | Ne
     for found in [answer] if isinstance(answer, Found | str) else answer or ():
         if isinstance(found, str):
             yield NearMiss(op, anchor, found)
-        elif all(output.node is not None for output in found.outputs):
+        else:
             yield Match(op, found.outputs, bind(op.spec, (), found.arguments))
 
 
@@ -109,7 +109,7 @@ class _Search:
         return [term for term in found if term.node is not None]
 
     def _unlikeness(self, alignment: Alignment) -> int:
-        """Of `x + bias` and `bias + x`, prefer the one whose operands compare as the example's do."""
+        """Of `x + bias` and `bias + x`, prefer the operands that compare as the example's do."""
         pairs = [(p, t) for p, t in alignment.terms.items() if p.op == "input"]
         return sum(
             (len(p.shape) < len(q.shape)) != (len(t.shape) < len(u.shape))
@@ -131,7 +131,10 @@ class _Search:
         for arguments in self._guesses(operands, root):
             pattern = self._trace(arguments)
             for alignment, outputs in self._exact(pattern, operands, root):
-                if not (broken := alignment.broken()):
+                broken = alignment.broken()
+                if torch_private.guard_equal(
+                    ((f.expected, f.actual) for f in broken), self._form.term_of
+                ):
                     assert pattern is not None
                     return Match(self._sketch.op, outputs, arguments, pattern.assumed)
                 misses.append(broken)
@@ -236,7 +239,7 @@ def _layers(term: Term) -> list[Term]:
     layers = [term]
     while _is_wrapper(layers[-1]):
         layers.append(layers[-1].args[0])
-    return sorted(reversed(layers), key=lambda layer: layer.shape != term.shape)
+    return sorted(layers[::-1], key=lambda layer: layer.shape != term.shape)
 
 
 def _numbers(fact: Any) -> Iterator[tuple[Any, float, float]]:

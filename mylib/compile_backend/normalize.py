@@ -18,6 +18,8 @@ from mylib.compile_backend import algebra, torch_private
 from mylib.compile_backend.terms import Shape, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
 
+PYTHON_FLOAT = "mylib_python_float"
+"""Marks an input that is a Python float in the user's code."""
 COPIES = frozenset({"clone", "alias", "detach", "lift_fresh_copy"})
 _RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
@@ -82,7 +84,7 @@ class NormalForm:
         """A 0-d tensor whose value is known counts as that number."""
         name = op_name(node)
         if node.op == "placeholder":
-            if (symbol := torch_private.python_float_behind(value)) is not None:
+            if (symbol := node.meta.get(PYTHON_FLOAT)) is not None:
                 self._numbers[node] = torch_private.hint(symbol), [symbol]
         elif name in _FOLDED and value.is_floating_point() and node.kwargs.keys() <= _PLACEMENT:
             args = [
@@ -119,7 +121,10 @@ class NormalForm:
         if name in _ARITHMETIC and value.dtype != torch.bool and not value.is_complex():
             operands = [self._operand(node, arg) for arg in given.values()]
             if None not in operands and any(isinstance(x, Term) for x in operands[:2]):
-                return _ARITHMETIC[name](*operands, dtype=value.dtype)
+                term = _ARITHMETIC[name](*operands, dtype=value.dtype)
+                # `x * factor` is not `x` just because a dynamic factor is 1 in this call.
+                vanished = term is not None and (term.node is not None or term.op == "cast")
+                return None if vanished and self.assumed.get(node) else term
             return None
         first = self.term_of.get(node.args[0]) if isinstance(node.args[0], fx.Node) else None
         return first and self._structural(node, name, first, given, shape, value.dtype)

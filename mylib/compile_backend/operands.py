@@ -67,7 +67,7 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return None
     if term.source is not None or term.op in ("reshape", "expand"):
         target = aten.expand.default if term.op == "expand" else aten.reshape.default
-        return Step(target, (*sources, [_size(size, form) for size in term.shape]))
+        return Step(target, (*sources, shape_recipe(term, form)))
     if term.op == "permute":
         return Step(aten.permute.default, (*sources, list(term.attrs["dims"])))
     if term.op == "cast":
@@ -82,8 +82,12 @@ def blank(term: Term, form: NormalForm) -> torch.Tensor:
     stored = term
     while stored.node is None:
         stored = stored.source or stored.operands[0]
-    shape = fake_value([_size(size, form) for size in term.shape])
+    shape = fake_value(shape_recipe(term, form))
     return torch.empty(shape, dtype=term.dtype, device=torch_private.device_of(stored.node))
+
+
+def shape_recipe(term: Term, form: NormalForm) -> list[Any]:
+    return [_size(size, form) for size in term.shape]
 
 
 def _size(size: Any, form: NormalForm) -> Any:

@@ -32,6 +32,7 @@ class Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._replacements: dict[fx.Node, fx.Node] = {}
+        self._assumed: list[Any] = []
 
     def makes_cycle(self, site: Site) -> bool:
         inputs = self._inputs(site)
@@ -39,6 +40,7 @@ class Rewriter:
 
     def replace(self, site: Site, kernel: Kernel) -> None:
         last_input = max(self._inputs(site))
+        self._assumed += site.assumed
         late = early_users(site.outputs, last_input, site.work)
         position = max(min(site.outputs), last_input.next)
         origin = max(site.outputs).meta
@@ -55,6 +57,9 @@ class Rewriter:
         results = [result]
         if len(site.outputs) > 1:
             results = [call(operator.getitem, result, index) for index in range(len(site.outputs))]
+        for index, shape in site.shapes.items():
+            sizes = operands.evaluate(shape, self._current, call)
+            results[index] = call(aten.reshape.default, results[index], sizes)
         results = [
             _laid_out_as(old, new, call) for old, new in zip(site.outputs, results, strict=True)
         ]
@@ -64,7 +69,8 @@ class Rewriter:
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
 
-    def finish(self) -> None:
+    def close(self) -> None:
+        torch_private.specialize(self._assumed)  # all at once, as it may restart the compile
         if self._replacements:
             torch_private.drop_dead_nodes(self._graph)
 
@@ -72,7 +78,10 @@ class Rewriter:
         return self._replacements.get(node, node)
 
     def _inputs(self, site: Site) -> list[fx.Node]:
-        return [self._current(node) for node in operands.nodes_in(list(site.recipes.values()))]
+        return [
+            self._current(node)
+            for node in operands.nodes_in([*site.recipes.values(), *site.shapes.values()])
+        ]
 
 
 def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:

@@ -1,7 +1,7 @@
 """Solving an op's `float` and `int` parameters from the constants in a graph.
 
 The reference is traced at probe values, and again with one parameter nudged. That shows which
-constants each parameter reaches, and how. A solution is only a guess until a last trace confirms it.
+constants each parameter reaches, and how. A solution is a guess until a last trace confirms it.
 """
 
 import contextlib

@@ -25,9 +25,11 @@ class Site:
     recipes: Arguments
     """For each parameter a node, a step or a plain value."""
     work: frozenset[fx.Node]
-    """The nodes that the call makes needless. Views of operands and constants are not among them."""
+    """The nodes that the call makes needless. Not among them: views of operands, and constants."""
     size: float = 0
     assumed: list[Any] = field(default_factory=list)
+    shapes: dict[int, list[Any]] = field(default_factory=dict)
+    """For outputs that the graph holds only in another shape: that shape."""
     direct: bool = False
     """Whether the user called the op by name."""
 
@@ -38,7 +40,10 @@ def direct_call(op: FusedOp, node: fx.Node) -> Site:
 
 def locate(match: Match, form: NormalForm) -> Site | None:
     """None if the graph does not hold the match's operands as values."""
-    outputs = tuple(output.node for output in match.outputs if output.node is not None)
+    stored = [term if term.node else term.source or term for term in match.outputs]
+    outputs = tuple(term.node for term in stored if term.node is not None)
+    if len(set(outputs)) != match.op.spec.outputs:
+        return None
     boundary = [x for x in match.arguments.values() if isinstance(x, Term)]
     for term in boundary:
         boundary += [source for source in operands.derived_from(term) if source not in boundary]
@@ -50,12 +55,17 @@ def locate(match: Match, form: NormalForm) -> Site | None:
             if recipes[name] is None:
                 return None
     work = _work(inside, form)
-    if len(set(outputs)) != match.op.spec.outputs or not work.issuperset(outputs):
+    if not work.issuperset(outputs):
         return None
     size = sum(not _is_view(node, form) for node in work)
     size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
     assumed = [symbol for node in inside for symbol in form.assumed.get(node, ())]
-    return Site(match.op, outputs, recipes, frozenset(work), size, assumed + match.assumed)
+    shapes = {
+        index: operands.shape_recipe(term, form)
+        for index, term in enumerate(stored)
+        if term is not match.outputs[index]
+    }
+    return Site(match.op, outputs, recipes, frozenset(work), size, assumed + match.assumed, shapes)
 
 
 def _walk(

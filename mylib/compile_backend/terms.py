@@ -123,7 +123,7 @@ class Term(matcher.Term):
         term = self
         while term.op in ("expand", "reshape") and term.args[0].shape[-2:] == self.shape[-2:]:
             term = term.args[0]
-        return term if len(term.shape) == 2 else self
+        return term.reshape(self.shape[-2:]) if set(term.shape[:-2]) <= {1} else self
 
     def _reshape_below_permute(self, shape: Shape) -> Term | None:
         """einsum pads its operands with axes of size 1 and permutes them. This drops them again."""

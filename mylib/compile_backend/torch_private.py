@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx as inductor
@@ -26,7 +28,6 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
-
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -113,10 +114,21 @@ def at_hint(fake: Tensor) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
 
 
-def python_float_behind(value: Tensor) -> torch.SymFloat | None:
-    """Under dynamic shapes, Dynamo passes a Python float as a 0-d tensor."""
-    memo = getattr(value, "item_memo", None)
-    return memo if isinstance(memo, torch.SymFloat) and hint(memo) is not None else None
+def python_floats(dynamo_graph: fx.Graph) -> dict[int, torch.SymFloat]:
+    """Under dynamic shapes, Dynamo passes Python floats as 0-d tensors. These are, by position."""
+    floats = {}
+    for index, node in enumerate(dynamo_graph.find_nodes(op="placeholder")):
+        memo = getattr(node.meta.get("example_value"), "item_memo", None)
+        was_float = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        if was_float and isinstance(memo, torch.SymFloat):
+            floats[index] = memo
+    return floats
+
+
+def input_position(placeholder: fx.Node) -> int | None:
+    """Which of Dynamo's inputs this is."""
+    origin = placeholder.meta.get("desc")
+    return origin.idx if isinstance(origin, PlainAOTInput) else None
 
 
 def specialize(symbols: Sequence[Any]) -> None:
@@ -136,6 +148,26 @@ def specialize(symbols: Sequence[Any]) -> None:
         symbolic_shapes.guard_scalar(symbol)
 
 
+def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> bool:
+    """Whether sizes that are spelled differently, like `n // 2` and `(n + 1) // 2`, are equal."""
+    sizes = []
+    for pair in pairs:
+        left, right = (side if isinstance(side, tuple) else (side,) for side in pair)
+        if len(left) != len(right):
+            return False
+        sizes += [(a, b) for a, b in zip(left, right, strict=True) if a != b]
+    if not all(all(isinstance(x, int | sympy.Expr) for x in pair) for pair in sizes):
+        return False
+    if any(isinstance(a, int) and isinstance(b, int) for a, b in sizes):
+        return False
+    if not sizes:
+        return True
+    env = _mode_of(nodes).shape_env
+    equal = [sympy.Eq(a, b) for a, b in sizes]
+    hints = getattr(env, "backed_var_to_val", None) or env.var_to_val
+    return all(e.subs(hints) == sympy.true for e in equal) and all(map(env.evaluate_expr, equal))
+
+
 def is_restart(problem: Exception) -> bool:
     return isinstance(problem, RestartAnalysis)
 
@@ -148,11 +180,16 @@ def rounded(number: float, dtype: torch.dtype) -> float:
 # Fake tensors and tracing
 
 
+def _mode_of(nodes: Iterable[fx.Node]) -> Any:
+    values = (x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")))
+    return next(
+        (x.fake_mode for x in values if isinstance(x, FakeTensor)), contextlib.nullcontext()
+    )
+
+
 @contextlib.contextmanager
 def fake_mode_of(nodes: Iterable[fx.Node]) -> Iterator[None]:
-    values = (x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")))
-    mode = next((x.fake_mode for x in values if isinstance(x, FakeTensor)), None)
-    with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch._C._DisableAutocast():
+    with _mode_of(nodes), enable_python_dispatcher(), torch._C._DisableAutocast():
         yield
 
 

@@ -46,7 +46,9 @@ class Alignment:
     facts: tuple[Fact, ...] = ()
 
     def broken(self) -> list[Fact]:
-        return [fact for fact in self.facts if not fact.holds()]
+        """Causes first: a wrong shape follows from a wrong axis."""
+        facts = [fact for fact in self.facts if not fact.holds()]
+        return sorted(facts, key=lambda fact: fact.name == "shape")
 
     def bound(self, pattern: Term, term: Term, *facts: Fact) -> Alignment:
         return Alignment({**self.terms, pattern: term}, self.facts + facts)

@@ -1,7 +1,7 @@
 """An op's entries in PyTorch's dispatcher.
 
-`ns::op.default` is the op that users call: it has autograd, vmap and autocast rules, and picks a
-kernel in Python. `ns::op.<kernel>` is one kernel with nothing in front of it, for compiled graphs.
+`ns::op` is the op that users call: it has autograd, vmap and autocast rules, and picks a
+kernel in Python. `ns::op__<kernel>` is one kernel with nothing in front of it, for compiled graphs.
 """
 
 from __future__ import annotations
@@ -52,9 +52,9 @@ class Registration:
         self._library = library = self._define(name, cudagraph_safe=True)
         self.overload: Any = getattr(getattr(torch.ops, op.spec.namespace), name).default
         library.impl(name, self._by_name(self._run), _ANY_DEVICE)
-        for key in ("AutocastCPU", "AutocastCUDA"):  # only the reference knows what to cast
+        # Only the reference knows what to cast, and which axes mean what.
+        for key in ("AutocastCPU", "AutocastCUDA", "FuncTorchBatched"):
             library.impl(name, self._by_name(self._decompose), key)
-        torch.library.register_vmap(op.name, self._vmap, lib=library)
         torch.library.register_autograd(
             op.name,
             functools.partial(gradients.backward, op),
@@ -64,12 +64,8 @@ class Registration:
 
     def define(self, kernel: Kernel) -> None:
         """Defines a kernel's overload now: a cached graph calls it with no pass having run."""
-        if kernel.spec.name == "default":
-            raise DeclarationError(
-                f"{self._op.name}: 'default' is taken. Name the kernel otherwise."
-            )
         self._withdraw_kernel(kernel.spec.name)
-        name = f"{self._op.spec.short_name}.{kernel.spec.name}"
+        name = kernel.entry
         library = self._define(name, kernel.spec.cudagraph_safe)
         run = self._load_and_run if isinstance(kernel.body, CppFunction) else self._run_python
         library.impl(name, self._by_name(functools.partial(run, kernel)), _ANY_DEVICE)
@@ -143,8 +139,7 @@ class Registration:
                 self.fake(fakes)
             except Exception:
                 return None  # the reference will raise what eager raises
-            kernel = next((k for k in kernels if k.why_unsupported(fakes) is None), None)
-        return kernel
+            return next((k for k in kernels if k.why_unsupported(fakes) is None), None)
 
     def _run_reference(self, arguments: Arguments) -> Any:
         """The reference's values, in the layout that the fake kernel promised."""
@@ -176,10 +171,6 @@ class Registration:
             warn_once(str(problem))
             return self._run_reference(arguments)
         return kernel.overload(*arguments.values())
-
-    def _vmap(self, info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
-        batched = torch.vmap(self._by_name(self._decompose), in_dims[: len(args)])
-        return batched(*args), self._packed([0] * self._op.spec.outputs)
 
 
 def _meta_like(tensor: Tensor) -> Tensor:

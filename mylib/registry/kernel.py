@@ -39,15 +39,19 @@ class Kernel:
     """A digest of the body."""
 
     @property
+    def entry(self) -> str:
+        """An op of its own: torch cannot withdraw overloads that share one signature."""
+        return f"{self.op.short_name}__{self.spec.name}"
+
+    @property
     def overload(self) -> Any:
         """The dispatcher's entry for this kernel alone."""
-        packet = getattr(getattr(torch.ops, self.op.namespace), self.op.short_name)
-        return getattr(packet, self.spec.name)
+        return getattr(getattr(torch.ops, self.op.namespace), self.entry).default
 
     def prepare(self) -> None:
         """Builds and loads C++. Raises `BuildError`."""
         if isinstance(self.body, CppFunction):
-            self.body.register(self.spec)
+            self.body.register(self.entry)
 
     def serves(self, device: torch.device) -> bool:
         interpreted = device.type == "cpu" and machine.interpreting()

@@ -43,7 +43,7 @@ def read_signature(name: str, reference: Callable[..., Any], match: bool) -> OpS
     if not outputs or any(output is not Tensor for output in outputs):
         raise DeclarationError(
             f"{name}: the reference's return annotation is {result or 'missing'}. "
-            "Annotate it as `-> Tensor`, or as `-> tuple[Tensor, Tensor]` with one entry per output."
+            "Annotate it as `-> Tensor`, or as `-> tuple[Tensor, Tensor]` for several outputs."
         )
     return OpSpec(
         name=name,

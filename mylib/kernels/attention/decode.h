@@ -71,7 +71,7 @@ class Decoding {
   bool is_hidden(int64_t first) const {
     return first > 0 && std::ranges::all_of(rows_, [&](const QueryRow& row) {
              if (scoring_.causal && first > row.index) return true;
-             if (!row.head.keep.data || !scoring_.mask_erases(-1e38f)) return false;
+             if (!row.head.keep.data || !scoring_.mask_erases(kLowest)) return false;
              return summarize<kKeys>(row.head.keep.block(row.index, 1, first, width_at(first)))
                         .last == 0;
            });

@@ -43,7 +43,7 @@ class Panel {
   }
 
  private:
-  static constexpr int64_t kKeys = 128;
+  static constexpr int64_t kKeys = 128, kDeepest = 128;
 
   Matrix queries() const { return head_.query.block(top_, rows_, 0, head_.query.cols); }
   static Matrix keys(const Matrix& m, int64_t first, int64_t last) {
@@ -74,9 +74,11 @@ class Panel {
                             .prefetcher(ceil_div(last - first, kTileCols) *
                                         ceil_div(head_.key.cols, kStepsPerPrefetch));
     const Matrix key = as_floats(keys(head_.key, first, last));
-    multiply_panel(
-        {queries_, width_, floats(key), key.row_stride, 1, key.cols, scores_, width_, false},
-        vectors_, key.rows, values);
+    for (int64_t d = 0; d < key.cols; d += kDeepest) {
+      multiply_panel({queries_ + d * width_, width_, floats(key) + d, key.row_stride, 1,
+                      std::min(kDeepest, key.cols - d), scores_, width_, d > 0},
+                     vectors_, key.rows, values);
+    }
     with_constant<kTileVectors>(vectors_,
                                 [&](auto v) { to_weights<v.value>(first, last - first, masked); });
     Prefetcher next = keys(head_.key, last, std::min(last + kKeys, head_.key.rows))
@@ -176,15 +178,23 @@ class Panel {
       }
     }
     std::fill_n(total, Vectors, Vec(0.f));
-    for (int64_t k = 0; k < count; ++k) {
-      const Vec factor(k < plain ? scoring.scale : 1.f);
+    for (int64_t start = 0; start < count; start += 16) {  // in two levels, to bound the rounding
+      Vec part[Vectors];
       MYLIB_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const Vec weight = exp_negative(
-            in_register(load_vec(scores + k * kWidth + v * kLanes) * factor) - peak[v]);
-        store_vec(scores + k * kWidth + v * kLanes, weight);
-        total[v] = total[v] + weight;
+      for (int v = 0; v < Vectors; ++v) part[v] = Vec(0.f);
+      for (int64_t k = start; k < std::min(start + 16, count); ++k) {
+        const Vec factor(k < plain ? scoring.scale : 1.f);
+        MYLIB_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          float* at = scores + k * kWidth + v * kLanes;
+          // Not fused with the subtraction: the largest score must give exactly zero.
+          const Vec weight = exp_negative(in_register(load_vec(at) * factor) - peak[v]);
+          store_vec(at, weight);
+          part[v] = part[v] + weight;
+        }
       }
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v) total[v] = total[v] + part[v];
     }
     for (int v = 0; v < Vectors; ++v) {
       const Vec decay = exp_negative(peak_[v] - peak[v]);

@@ -103,15 +103,14 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
 
 // out[r][n] = x[r] . w[n], for `w` with contiguous rows. It may write kDotSlack columns too many.
 inline void dot_rows(FewRows x, const Matrix& w, Scales scales, float* out, int64_t out_stride) {
-  const bool grouped = scales.data && (scales.group < w.cols || scales.zeros);
   w.visit([&]<class T>(const T* data) {
     constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
     for (int64_t n = 0; n < w.rows; n += kDotCols) {
       for (int64_t r = 0; r < x.rows; r += kRowsAtOnce) {
         with_constant<kRowsAtOnce>(x.rows - r, [&](auto rows) {
           constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
-          const auto tile = grouped ? dot_tile<rows.value, kCols, kIsInt8, T>
-                                    : dot_tile<rows.value, kCols, false, T>;
+          const auto tile = scales.data ? dot_tile<rows.value, kCols, kIsInt8, T>
+                                        : dot_tile<rows.value, kCols, false, T>;
           for (int64_t c = n; c < std::min(n + kDotCols, w.rows); c += kCols) {
             tile(x.data + r * x.stride, x.stride, data + c * w.row_stride, w, w.rows - c,
                  scales.from_row(c), out + r * out_stride + c, out_stride);
@@ -120,12 +119,6 @@ inline void dot_rows(FewRows x, const Matrix& w, Scales scales, float* out, int6
       }
     }
   });
-  for (int64_t r = 0; scales.data && !grouped && r < x.rows; ++r) {
-    for (int64_t n = 0; n < w.rows; n += kLanes) {
-      float* sums = out + r * out_stride + n;
-      store_vec(sums, load_vec(sums) * load_vec(scales.data + n, w.rows - n));
-    }
-  }
 }
 
 template <int Rows, class T>

@@ -43,7 +43,7 @@ def gated_linear(
     up_bias: Tensor | None = None,
     activation: Gating = "silu",
 ) -> Tensor:
-    """SwiGLU and GeGLU: `activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`."""
+    """SwiGLU and GeGLU: `activation(gate) * up`, where both are linear layers on `x`."""
     return activate(F.linear(x, gate_weight, gate_bias), activation) * F.linear(
         x, up_weight, up_bias
     )
@@ -68,6 +68,10 @@ def int8_linear(
     """
     groups = scale.shape[1] if scale.ndim == 2 else 1
     wide = torch.promote_types(x.dtype, torch.float32)
+    if groups == 1 and zero_point is None and x.is_floating_point():
+        out = (F.linear(x.to(wide), weight.to(wide)) * scale.flatten()).to(x.dtype)
+        out = activate(out if bias is None else out + bias, activation)
+        return out if residual is None else out + residual
     values = weight.unflatten(1, (groups, weight.shape[1] // groups)).to(wide)
     if zero_point is not None:
         values = values - zero_point.reshape(len(weight), groups, 1)

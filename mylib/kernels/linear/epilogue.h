@@ -6,7 +6,8 @@
 
 namespace mylib {
 
-// out = activation(sums + bias) * (second sums + second bias) + residual, each part optional.
+// out = activation(sums * scale + bias) * (second sums + second bias) + residual, each part
+// optional.
 struct Epilogue {
   void* out;
   at::ScalarType dtype;
@@ -14,6 +15,7 @@ struct Epilogue {
   Activation activation = Activation::kNone;
   const void* bias = nullptr;
   const void* second_bias = nullptr;
+  const float* scale = nullptr;
   Matrix residual;
 
   // The block's corner is at (row, col) of the output. `sums` is overwritten.
@@ -21,7 +23,9 @@ struct Epilogue {
               const float* second, int64_t stride) const {
     with_float_type(dtype, [&](auto type) {
       using T = decltype(type);
-      if (bias) add_to_rows(static_cast<const T*>(bias) + col, height, width, sums, stride);
+      if (scale) apply_to_rows(std::multiplies(), scale + col, height, width, sums, stride);
+      if (bias)
+        apply_to_rows(std::plus(), static_cast<const T*>(bias) + col, height, width, sums, stride);
       activate(activation, sums, height, width, stride);
       const T* shift = static_cast<const T*>(second_bias);
       for (int64_t r = 0; r < height; ++r) {
@@ -58,13 +62,13 @@ struct Epilogue {
   }
 
  private:
-  template <class T>
-  static void add_to_rows(const T* from, int64_t height, int64_t width, float* sums,
-                          int64_t stride) {
+  template <class Operation, class T>
+  static void apply_to_rows(Operation operation, const T* from, int64_t height, int64_t width,
+                            float* sums, int64_t stride) {
     for (int64_t c = 0; c < width; c += kLanes) {
       const Vec value = load_vec(from + c, width - c);
       for (float* to = sums + c; to < sums + height * stride; to += stride)
-        store_vec(to, load_vec(to) + value);
+        store_vec(to, operation(load_vec(to), value));
     }
   }
 };

@@ -71,6 +71,10 @@ class Call {
             ((groups == 1 && !zero_point) || rows_.cols % (groups * kLanes) == 0),
         "the scale must have one row for each row of the weight, in groups of whole vectors");
     kept_.push_back(scale.to(at::kFloat).contiguous());
+    if (groups == 1 && !zero_point) {
+      last.epilogue.scale = kept_.back().const_data_ptr<float>();
+      return;
+    }
     last.scales = {kept_.back().const_data_ptr<float>(), nullptr, rows_.cols / groups, groups};
     if (zero_point) {
       TORCH_CHECK(zero_point->sizes() == scale.sizes(),

@@ -77,13 +77,16 @@ std::tuple<at::Tensor, at::Tensor> norm(const at::Tensor& x, const Optional& res
           __builtin_prefetch(outputs + r * width + c, 1, 3);
           store_vec(row + c, load_vec(from + c, width - c));
         }
-        const Vec mean(centre ? mean_of(row, width, [](Vec v) { return v; }) : 0.f);
-        const float variance = mean_of(row, width, [&](Vec v) { return (v - mean) * (v - mean); });
+        // A second, small mean takes out the rounding of the first, which a flat row would magnify.
+        const Vec rough(centre ? mean_of(row, width, [](Vec v) { return v; }) : 0.f);
+        const Vec rest(centre ? mean_of(row, width, [&](Vec v) { return v - rough; }) : 0.f);
+        const auto centred = [&](Vec v) { return v - rough - rest; };
+        const float variance = mean_of(row, width, [&](Vec v) { return centred(v) * centred(v); });
         const Vec inverse(1 / std::sqrt(variance + eps));
         for (int64_t c = 0; c < width; c += kLanes) {
           store_vec(
               outputs + r * width + c,
-              fmadd((load_vec(row + c) - mean) * inverse, load_vec(gain + c), load_vec(shift + c)),
+              fmadd(centred(load_vec(row + c)) * inverse, load_vec(gain + c), load_vec(shift + c)),
               width - c);
         }
       }

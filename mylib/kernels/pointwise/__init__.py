@@ -26,7 +26,7 @@ def glu(gate: Tensor, up: Tensor, activation: Gating = "silu") -> Tensor:
 
 @fused_op("mylib::rope", examples=lambda: [(randn(2, 3, 5, 36), randn(5, 36), randn(5, 36))])
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Rotates pairs of features: the two halves of the last axis, or with `interleaved` neighbours."""
+    """Rotates pairs of features: the halves of the last axis or, if `interleaved`, neighbours."""
     if interleaved:
         turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
     else:

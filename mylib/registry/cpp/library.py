@@ -9,7 +9,7 @@ from pathlib import Path
 from mylib.registry.cpp.build import build
 from mylib.registry.cpp.source import parameter_list, require_function, result_type, source_digest
 from mylib.registry.errors import BuildError
-from mylib.registry.specs import KernelSpec, OpSpec
+from mylib.registry.specs import OpSpec
 
 # A registration lives in a handle, not in a static initialiser, so that it can be withdrawn.
 _BINDING = """
@@ -47,12 +47,12 @@ class CppFunction:
         self._loaded: tuple[ctypes.CDLL, int] | None = None
         self._failure: BuildError | None = None
 
-    def register(self, kernel: KernelSpec) -> None:
+    def register(self, entry: str) -> None:
         """Builds if need be. A failure is remembered, so that it costs one compile at most."""
         with _lock:
             if self._failure is None and self._loaded is None:
                 try:
-                    self._loaded = self._load(kernel)
+                    self._loaded = self._load(entry)
                 except BuildError as problem:
                     self._failure = problem
             if self._failure is not None:
@@ -65,7 +65,7 @@ class CppFunction:
                 library.mylib_withdraw(ctypes.c_void_p(handle))
                 self._loaded = None
 
-    def _load(self, kernel: KernelSpec) -> tuple[ctypes.CDLL, int]:
+    def _load(self, entry: str) -> tuple[ctypes.CDLL, int]:
         binary = build(self._path, "".join(sorted(self._family.values())) + _WITHDRAW)
         try:
             library = ctypes.CDLL(str(binary))
@@ -73,5 +73,4 @@ class CppFunction:
             raise BuildError(f"mylib could not load its build of {self._path}: {problem}") from None
         register = library[f"mylib_register_{self._op.short_name}"]
         register.restype = ctypes.c_void_p
-        overload = f"{self._op.short_name}.{kernel.name}"
-        return library, register(self._op.namespace.encode(), overload.encode())
+        return library, register(self._op.namespace.encode(), entry.encode())

@@ -108,5 +108,6 @@ def _require_agreement(errors: dict[str, float], expected: list[torch.Tensor]) -
     if errors.get("mylib", 0.0) > allowed:
         raise Mismatch(
             f"mylib's outputs differ from eager's by {errors['mylib']:.2g} of their largest value "
-            f"({allowed:.2g} is allowed), so nothing was timed. The option mylib.disable can find the op."
+            f"({allowed:.2g} is allowed), so nothing was timed. "
+            "The option mylib.disable can find the op."
         )

@@ -29,7 +29,8 @@ class Machine(BaseModel):
     torch_version: str = str(torch.__version__)
 
     def __str__(self) -> str:
-        return f"{self.processor}, {self.instruction_set}, {self.threads} threads, torch {self.torch_version}"
+        hardware = f"{self.processor}, {self.instruction_set}, {self.threads} threads"
+        return f"{hardware}, torch {self.torch_version}"
 
 
 class Benchmark(BaseModel):

@@ -1,0 +1,23 @@
+"""The kernel tests again, on each narrower path that this processor can run."""
+
+from pathlib import Path
+
+import pytest
+from helpers import python
+
+from mylib.registry import machine
+
+NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}
+
+
+@pytest.mark.parametrize("capability", NARROWER.get(machine.instruction_set(), []))
+def test_kernels(capability):
+    chosen = "test_kernels or sizes or layouts or finite or choice"
+    code = f"""
+        import pytest, torch
+        assert torch.backends.cpu.get_cpu_capability() == {capability.upper()!r}
+        files = ["test_matrix.py", "test_kernels.py"]
+        raise SystemExit(pytest.main(["-qx", *files, "-k", {chosen!r}]))
+    """
+    result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability)
+    assert " passed" in result.stdout
