@@ -104,7 +104,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "decode-1-int8": partial(decoding, 1, int8=True),
     "t5": partial(forward, "google-t5/t5-small", 1, 128),
     "whisper": partial(forward, "openai/whisper-tiny", 1, 32),
-    "distilbert": partial(forward, "distilbert/distilbert-base-uncased", 4, 64),
+    "dinov2": partial(forward, "facebook/dinov2-small", 1),
     "resnet18": resnet,
     "tiny": tiny,
 }

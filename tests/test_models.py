@@ -31,7 +31,7 @@ def padded_batch(padding):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", [None, "eager"])
 @torch.no_grad()
 def test_model(name, attention):
     config, sites = MODELS[name]

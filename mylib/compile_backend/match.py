@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from mylib.compile_backend import scalars, torch_private
 from mylib.compile_backend.normalize import NormalForm
@@ -58,7 +58,9 @@ def _from_matcher(op: FusedOp, anchor: Term, answer: Any) -> Iterator[Match | Ne
         if isinstance(found, str):
             yield NearMiss(op, anchor, found)
         else:
-            yield Match(op, found.outputs, bind(op.spec, (), found.arguments))
+            yield Match(
+                op, cast(tuple[Term, ...], found.outputs), bind(op.spec, (), found.arguments)
+            )
 
 
 def _is_wrapper(term: Term) -> bool:
@@ -237,9 +239,9 @@ def _candidates(output: Term, alignment: Alignment, depth: int) -> list[Term]:
 def _layers(term: Term) -> list[Term]:
     """Innermost cast first, since that match covers most; outermost reshape first."""
     layers = [term]
-    while _is_wrapper(layers[-1]):
-        layers.append(layers[-1].args[0])
-    return sorted(layers[::-1], key=lambda layer: layer.shape != term.shape)
+    while _is_wrapper(layers[0]):
+        layers.insert(0, layers[0].args[0])
+    return sorted(layers, key=lambda layer: layer.shape != term.shape)
 
 
 def _numbers(fact: Any) -> Iterator[tuple[Any, float, float]]:

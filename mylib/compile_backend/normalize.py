@@ -63,7 +63,7 @@ class NormalForm:
             self._read(node)
 
     def _read(self, node: fx.Node) -> None:
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         if isinstance(value, torch.SymInt) and not isinstance(
             self.sizes.get(expression(value)), fx.Node
         ):

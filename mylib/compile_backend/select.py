@@ -38,7 +38,8 @@ class Selector:
 
     def _choose(self, site: Site, fakes: Arguments) -> Choice:
         device = tensors_in(fakes)[0].device
-        refusals, accepted = [], []
+        refusals = []
+        accepted: list[tuple[float, Choice]] = []
         for kernel in site.op.kernels:
             if kernel.serves(device):
                 try:

@@ -57,7 +57,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     work = _work(inside, form)
     if not work.issuperset(outputs):
         return None
-    size = sum(not _is_view(node, form) for node in work)
+    size: float = sum(not _is_view(node, form) for node in work)
     size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
     assumed = [symbol for node in inside for symbol in form.assumed.get(node, ())]
     shapes = {

@@ -97,7 +97,7 @@ def _variants(op: FusedOp, examples: list[Arguments]) -> Iterator[Arguments]:
 def _values(parameter: ParameterSpec, index: int, example: Arguments, shown: set[str]) -> list[Any]:
     value = example[parameter.name]
     if parameter.choices:
-        values = list(parameter.choices)
+        values: list[Any] = list(parameter.choices)
     elif parameter.kind == "float":
         values = [scalars.probe(index)]
     elif value is not None or parameter.name in shown:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,7 +103,7 @@ class Trial:
         )
 
 
-def _run_baseline(calls: list[Call], has_loop: bool) -> None:
+def _run_baseline(calls: Sequence[Call], has_loop: bool) -> None:
     """Inductor's loops cost at least one pass over the largest intermediate result."""
     results = [as_tuple(call())[0] for call in calls]
     if has_loop:

@@ -134,11 +134,8 @@ def input_position(placeholder: fx.Node) -> int | None:
 def specialize(symbols: Sequence[Any]) -> None:
     """Guards that these numbers keep their present values."""
     symbols = [symbol for symbol in symbols if isinstance(symbol, _SYMBOLIC)]
-    floats = {
-        s.node._expr.name
-        for s in symbols
-        if isinstance(s, torch.SymFloat) and s.node._expr.is_Symbol
-    }
+    exprs: list[Any] = [s.node._expr for s in symbols if isinstance(s, torch.SymFloat)]
+    floats = {expr.name for expr in exprs if expr.is_Symbol}
     # Inductor's caches keep no guard on a float input, so Dynamo must trace it as a constant.
     if waiting := [name for name in floats if not TensorifyState.should_specialize(name)]:
         for name in waiting:

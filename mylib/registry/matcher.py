@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Term(ABC):
@@ -30,12 +33,12 @@ class Term(ABC):
         return second if first is arg else first
 
     @property
-    def mT(self) -> Term:
+    def mT(self) -> Self:
         rank = len(self.shape)
         return self.permute([*range(rank - 2), rank - 1, rank - 2])
 
     @abstractmethod
-    def permute(self, dims: Sequence[int]) -> Term:
+    def permute(self, dims: Sequence[int]) -> Self:
         """A view of this value. The graph gains a node for it only if a match is taken."""
 
     @abstractmethod

@@ -55,7 +55,7 @@ class Decoding {
       const Vec inverse = scoring_.inverse(Vec(totals[r]));
       for (int64_t d = 0; d < features_; d += kLanes)
         store_vec(sums + d, load_vec(sums + d) * inverse);
-      rows_[r].head.write(rows_[r].index, sums);
+      rows_[r].head.write(rows_[r].index, 1, sums, 0);
     }
   }
 

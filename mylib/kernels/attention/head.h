@@ -19,8 +19,14 @@ struct Head {
   Matrix bias, keep;  // [queries, keys], or without data
   Matrix out;
 
-  void write(int64_t row, const float* values) const {
-    write_row(values, out.cols, const_cast<void*>(out.block(row, 1, 0, out.cols).data), out.dtype);
+  void write(int64_t top, int64_t rows, const float* values, int64_t stride) const {
+    with_float_type(out.dtype, [&](auto type) {
+      auto* to = static_cast<decltype(type)*>(const_cast<void*>(out.data)) + top * out.row_stride;
+      for (int64_t r = 0; r < rows; ++r, to += out.row_stride, values += stride) {
+        for (int64_t c = 0; c < out.cols; c += kLanes)
+          store_vec(to + c, load_vec(values + c), out.cols - c);
+      }
+    });
   }
 };
 

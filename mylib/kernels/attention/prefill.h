@@ -32,6 +32,7 @@ class Panel {
 
   void run() {
     copy_to_floats(queries().transposed(), queries_, width_);
+    head_.out.block(top_, rows_, 0, head_.out.cols).prefetcher(1).step();
     std::fill_n(sums_, head_.value.cols * width_, 0.f);
     int64_t end = head_.key.rows;
     if (scoring_.causal && top_ + rows_ < end && is_finite(keys(head_.value, top_ + rows_, end))) {
@@ -214,9 +215,7 @@ class Panel {
       for (int64_t d = 0; d < features; ++d)
         store_vec(column + d * width_, load_vec(column + d * width_) * inverse);
       copy_to_floats({column, at::kFloat, kLanes, features, 1, width_}, staging_, stride);
-      for (int64_t r = 0; r < std::min(kLanes, rows_ - v * kLanes); ++r) {
-        head_.write(top_ + v * kLanes + r, staging_ + r * stride);
-      }
+      head_.write(top_ + v * kLanes, std::min(kLanes, rows_ - v * kLanes), staging_, stride);
     }
   }
 

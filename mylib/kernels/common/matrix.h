@@ -112,14 +112,6 @@ inline void copy_to_floats(const Matrix& m, float* to, int64_t stride) {
   });
 }
 
-// Rounds `count` floats into a row of `dtype`.
-inline void write_row(const float* from, int64_t count, void* to, at::ScalarType dtype) {
-  with_float_type(dtype, [&](auto type) {
-    auto* row = static_cast<decltype(type)*>(to);
-    for (int64_t i = 0; i < count; i += kLanes) store_vec(row + i, load_vec(from + i), count - i);
-  });
-}
-
 // `tensor` with all axes but the last folded into one. It is copied only if its strides demand
 // that.
 inline at::Tensor as_rows(const at::Tensor& tensor) {

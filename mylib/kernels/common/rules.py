@@ -7,8 +7,6 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
-FUSED_BY_INDUCTOR = "Inductor runs this at memory speed, and can fuse it with its neighbours"
-
 
 def why_not_like(
     name: str, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype
@@ -33,3 +31,8 @@ def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
 
 def needs_triton(*arguments: object) -> bool | str:
     return importlib.util.find_spec("triton") is not None or "triton is not installed"
+
+
+def left_to_inductor(*arguments: object) -> str:
+    """On Zen 4, MiniLM and SmolLM2's decoding are no faster with the norms or RoPE as calls."""
+    return "Inductor runs this at memory speed, and can fuse it with its neighbours"

@@ -84,9 +84,12 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
 }
 
 // One panel of at most kTileVectors vectors, against any number of columns.
-template <class Product = FloatProduct>
-void multiply_panel(Tile tile, int64_t vectors, int64_t cols, Prefetcher& prefetcher) {
+template <class Product = FloatProduct, class Hook = void (*)()>
+void multiply_panel(
+    Tile tile, int64_t vectors, int64_t cols, Prefetcher& prefetcher,
+    const Hook& before_tile = [] {}) {
   for (; cols > 0; cols -= kTileCols) {
+    before_tile();
     with_constant<kTileVectors>(vectors, [&](auto v) {
       with_constant<kTileCols>(
           cols, [&](auto c) { multiply_tile<Product, v.value, c.value>(tile, prefetcher); });

@@ -47,7 +47,7 @@ struct Epilogue {
   }
 
   // Asks for the lines that `finish` will touch.
-  void prefetch(int64_t row, int64_t height, int64_t col, int64_t width) const {
+  MYLIB_INLINE void prefetch(int64_t row, int64_t height, int64_t col, int64_t width) const {
     const int64_t item = c10::elementSize(dtype);
     for (int64_t r = row; r < row + height; ++r) {
       for (int64_t byte = col * item; byte < (col + width) * item; byte += kCacheLine) {

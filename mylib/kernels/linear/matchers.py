@@ -42,7 +42,8 @@ def qkv_linear(product: Term) -> Iterator[Found]:
     ]
     if len(siblings) != 3 or product is not siblings[0]:
         return
-    outputs, arguments = [], {}
+    outputs = []
+    arguments: dict[str, Term | None] = {}
     for name, sibling in zip("qkv", siblings, strict=True):
         *_, (out, bias) = _biased(sibling)
         outputs.append(out)

@@ -29,7 +29,7 @@ class TiledProduct {
         threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
         vectors_(ceil_div(x.rows, kLanes)),
         panels_(ceil_div(vectors_, kTileVectors)),
-        columns_(problems, block_width(problems, threads_)) {
+        columns_(problems, block_width(problems, x.rows, threads_)) {
     // More row blocks read the weight more often, so there are only as many as the threads need.
     const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
     row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, kBlockRows), to_share));
@@ -74,8 +74,9 @@ class TiledProduct {
   static constexpr int64_t kBlockRows = 256, kBlockCols = 96, kDeepest = 384;
   static constexpr int64_t kColsToPackAlone = 256;  // packing costs about as much as five columns
 
-  static int64_t block_width(std::span<const Problem> problems, int64_t threads) {
-    const bool plenty = weight_rows(problems) >= 8 * threads * kBlockCols;
+  static int64_t block_width(std::span<const Problem> problems, int64_t rows, int64_t threads) {
+    const bool plenty =
+        weight_rows(problems) * ceil_div(rows, kBlockRows) >= 12 * threads * kBlockCols;
     return plenty && problems[0].count() == 1 ? kBlockCols : kBlockCols / 2;
   }
 
@@ -123,7 +124,15 @@ class TiledProduct {
                           sums + which * kBlockCols * stride + row_of(panel) - top,
                           stride,
                           k > 0};
-          multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher);
+          // The last slice also fetches the lines of the output, a few rows before each tile.
+          int64_t row = row_of(panel);
+          const int64_t end =
+              k + slice_ < x_.cols || which > 0 ? row : std::min(row_of(panel + 1), x_.rows);
+          const int64_t rows = ceil_div(end - row, ceil_div(width, kTileCols));
+          multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
+            problem->epilogue.prefetch(first_row_ + row, std::min(rows, end - row), col, width);
+            row += rows;
+          });
         }
       }
     }
@@ -166,7 +175,7 @@ class TiledProduct {
     alignas(kCacheLine) float upright[2][kLanes * kBlockCols];
     for (int64_t r = 0; r < height; r += kLanes) {
       const int64_t row = first_row_ + top + r, rows = std::min(kLanes, height - r);
-      problem.epilogue.prefetch(row, rows, col, width);
+
       for (int which = 0; which < problem.count(); ++which) {
         const Matrix part{
             sums + which * kBlockCols * stride + r, at::kFloat, kLanes, width, 1, stride};

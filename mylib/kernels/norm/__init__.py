@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.common.rules import FLOATS, FUSED_BY_INDUCTOR, why_no_features, why_not_like
+from mylib.kernels.common.rules import FLOATS, left_to_inductor, why_no_features, why_not_like
 from mylib.registry.op import fused_op
 
 
@@ -99,16 +99,7 @@ def _supports_add(*arguments: Any) -> bool | str:
     return why_not_like("residual", residual, x.shape, x.dtype) or _supports(x, *rest)
 
 
-def _never(*arguments: Any) -> str:
-    return FUSED_BY_INDUCTOR
-
-
-def _layer_norm_gains(*arguments: Any) -> bool | str:
-    """Inductor's loop updates the variance element by element, which is the slower way."""
-    return arguments[0].numel() >= 1 << 14 or "the input is too small to gain from"
-
-
-rms_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=_never)
-add_rms_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=_never)
-layer_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=_layer_norm_gains)
-add_layer_norm.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=_never)
+for _op in (rms_norm, layer_norm):
+    _op.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=left_to_inductor)
+for _op in (add_rms_norm, add_layer_norm):
+    _op.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=left_to_inductor)

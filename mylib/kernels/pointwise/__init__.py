@@ -10,8 +10,8 @@ from torch import Tensor, randn
 from mylib.kernels.common.activations import Gating, activate
 from mylib.kernels.common.rules import (
     FLOATS,
-    FUSED_BY_INDUCTOR,
     broadcasts_to,
+    left_to_inductor,
     why_no_features,
     why_not_like,
 )
@@ -54,9 +54,7 @@ def _supports_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> bo
     return True
 
 
-def _never(*arguments: Any) -> str:
-    return FUSED_BY_INDUCTOR
-
-
-glu.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports_glu, profitable=_never)
-rope.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports_rope, profitable=_never)
+glu.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports_glu, profitable=left_to_inductor)
+rope.cpp_kernel(
+    "pointwise.cpp", dtypes=FLOATS, supports=_supports_rope, profitable=left_to_inductor
+)
