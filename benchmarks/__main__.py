@@ -37,14 +37,14 @@ def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
         except Exception as problem:
             print(f"{peer} is left out: {' '.join(str(problem).split())[:200]}", file=sys.stderr)
     has_own_threads = calls.keys() & {"onnxruntime", "openvino"}
+    calls |= ceilings.contenders(with_memory=case.weight_bytes > 0)
     result = race(name, calls, seconds, pause=0.05 if has_own_threads else 0.0)
-    limits = ceilings.measure()
-    limit_ms = limits.limit_ms(case.flops, case.weight_bytes)
-    share = limit_ms / result.timings["mylib"].median_ms
-    print(result)
-    print(f"ceilings {limits.gflops:.0f} GFLOP/s and {limits.gbytes:.1f} GB/s", end="")
-    print(f": mylib reaches {share:.0%} of the limit\n" if limit_ms else "\n", flush=True)
-    return result.model_dump() | {"ceilings": vars(limits), "limit_ms": limit_ms}
+    limits = ceilings.take_from(result.timings)
+    limit_ms = 1e-6 * (case.weight_bytes / limits.get("gbytes", 1) or case.flops / limits["gflops"])
+    share = f", {limit_ms / result.timings['mylib'].median_ms:.0%} of the limit" if limit_ms else ""
+    rates = ", ".join(f"{rate:.1f} {unit}" for unit, rate in limits.items())
+    print(result, f"ceilings: {rates}{share}\n", sep="\n", flush=True)
+    return result.model_dump() | {"ceilings": limits, "limit_ms": limit_ms}
 
 
 def main() -> None:

@@ -1,14 +1,13 @@
 """The machine's two limits, measured with kernels that are declared as a user's would be."""
 
-import statistics
-import timeit
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import mylib
+from mylib.tools.bench.results import Timing
 
 
 @mylib.fused_op("ceilings::multiply_adds", match=False)
@@ -25,24 +24,24 @@ multiply_adds.cpp_kernel("ceilings.cpp")
 read_all.cpp_kernel("ceilings.cpp")
 
 
-@dataclass(frozen=True)
-class Ceilings:
-    gflops: float
-    gbytes: float
-
-    def limit_ms(self, flops: float, weight_bytes: float) -> float:
-        return 1e-6 * max(flops / self.gflops, weight_bytes / self.gbytes)
+FLOPS, BYTES = 4_000_000_000, 480_000_000
+STREAMS = (1, 3, 6)
 
 
-def measure() -> Ceilings:
+def contenders(with_memory: bool) -> dict[str, Callable[[], object]]:
+    """Calls to time in the same rounds as a case. Reading empties the caches, so it is optional."""
     for op in (multiply_adds, read_all):
         op.kernels[0].prepare()  # timing a fallback would give a false ceiling
-    flops, seed, memory = 4_000_000_000, torch.full((16,), 0.5), torch.ones(120_000_000)
-    reads = [_seconds(lambda n=streams: read_all(memory, n)) for streams in (1, 3, 6)]
-    return Ceilings(
-        flops / _seconds(lambda: multiply_adds(seed, flops)) / 1e9, memory.nbytes / min(reads) / 1e9
-    )
+    calls = {"multiply-adds": partial(multiply_adds, torch.full((16,), 0.5), FLOPS)}
+    if with_memory:
+        memory = torch.ones(BYTES // 4)
+        calls |= {f"read {n}": partial(read_all, memory, n) for n in STREAMS}
+    return calls
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    return statistics.median(timeit.repeat(call, number=1, repeat=11))
+def take_from(timings: dict[str, Timing]) -> dict[str, float]:
+    """Removes those calls' timings, and gives GFLOP/s and GB/s."""
+    ceilings = {"gflops": FLOPS / timings.pop("multiply-adds").median_ms / 1e6}
+    if reads := [timings.pop(who).median_ms for who in list(timings) if who.startswith("read ")]:
+        ceilings["gbytes"] = BYTES / min(reads) / 1e6
+    return ceilings

@@ -1,5 +1,6 @@
 """Other ways to run a model fast. Each is optional: one that is missing or fails is left out."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -54,7 +55,8 @@ def openvino(case: Case) -> Function:
 def zentorch(case: Case) -> Function:
     import zentorch  # noqa: F401
 
-    return torch.compile(case.function, backend="zentorch", dynamic=False)
+    # It reorders weights in place, which would spoil them for the other contenders.
+    return torch.compile(copy.deepcopy(case.function), backend="zentorch", dynamic=False)
 
 
 _folder = tempfile.TemporaryDirectory()

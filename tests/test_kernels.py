@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_accurate, kernels_that_run, widened
+from helpers import assert_accurate, kernels_that_run, python, widened
 from test_matrix import DTYPES, check, weight
 from torch import randn
 
@@ -176,3 +176,18 @@ def test_kernels_check_their_own_arguments():
     for call in calls:
         with pytest.raises((RuntimeError, IndexError)):
             call()
+
+
+def test_triton_scan_compiles_for_a_gpu():
+    pytest.importorskip("triton")
+    code = """
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from mylib.kernels.scan.triton_scan import _scan
+        constants = {"REVERSE": True, "STEPS": 64, "COLS": 32}
+        types = {"x": "*bf16", "out": "*bf16", "length": "i32", "inner": "i32"}
+        signature = types | dict.fromkeys(constants, "constexpr")
+        source = triton.compiler.ASTSource(_scan, signature, constants)
+        print(len(triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["cubin"]))
+    """
+    assert int(python(code, TRITON_INTERPRET=0).stdout) > 0

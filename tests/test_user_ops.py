@@ -194,3 +194,25 @@ def test_overlaps():
 def test_output_strides_are_eagers(bias_gelu):
     x = randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     assert fused(lambda x, b: F.gelu(x + b).permute(0, 2, 3, 1).view(-1), x, randn(5)).counts()
+
+
+def test_tensor_constants_must_be_equal():
+    @mylib.fused_op("demo::luma", examples=lambda: [(randn(5, 3),)])
+    def luma(x: Tensor) -> Tensor:
+        return (x * torch.tensor([0.25, 0.5, 0.25])).sum(-1)
+
+    with_kernel(luma)
+    x = randn(7, 3)
+    assert fused(lambda x: (torch.tensor([0.25, 0.5, 0.25]) * x).sum(1), x).counts()
+    assert not fused(lambda x: (torch.tensor([0.5, 0.25, 0.25]) * x).sum(1), x).counts()
+    assert not fused(lambda x, w: (w * x).sum(1), x, randn(3)).counts()
+
+
+def test_dynamic_factor_of_one_is_no_identity():
+    def function(x, y, factor):
+        return x * torch.sigmoid(factor * x) * y
+
+    compiled = torch.compile(function, backend=Recorder(), options=ALWAYS, dynamic=True)
+    for factor in (1.0, 1.5):
+        args = randn(4, 5), randn(4, 5), factor
+        torch.testing.assert_close(compiled(*args), function(*args))

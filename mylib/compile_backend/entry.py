@@ -47,14 +47,11 @@ class Backend:
             )
         if code := torch_private.code_being_compiled():
             self._compiled_code[id(code)] = code
-        if all(x.device.type == "cpu" for x in example_inputs if isinstance(x, torch.Tensor)):
-            try:
-                toolchain.compiler()
-            except BuildError as problem:  # Inductor needs one too
-                if ours.strict:
-                    raise
-                warn_once(str(problem))
-                return module.forward
+        if problem := _cannot_compile(example_inputs):
+            if ours.strict:
+                raise problem
+            warn_once(str(problem))
+            return module.forward
         return self.compile(
             Compilation(ours, module, example_inputs), module, example_inputs, inductor.config
         )
@@ -80,6 +77,16 @@ class Backend:
         """Called by `torch.compiler.reset()`."""
         while self._inductors:
             self._inductors.pop().reset()
+
+
+def _cannot_compile(inputs: Sequence[Any]) -> BuildError | None:
+    """On the CPU, Inductor needs a C++ compiler too. It knows some that we do not, such as MSVC."""
+    if all(x.device.type == "cpu" for x in inputs if isinstance(x, torch.Tensor)):
+        try:
+            toolchain.compiler()
+        except BuildError as problem:
+            return None if torch_private.inductor_has_compiler() else problem
+    return None
 
 
 backend = Backend()

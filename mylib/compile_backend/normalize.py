@@ -22,8 +22,13 @@ PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""
 COPIES = frozenset({"clone", "alias", "detach", "lift_fresh_copy"})
 _RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
+VIEWS = COPIES | _RESHAPES | {"permute", "expand", "slice", "select", "split", "split_with_sizes"}
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
-_SYNONYMS = {"rev": "flip", "_scaled_dot_product_flash_attention_for_cpu": "sdpa"}
+_SYNONYMS = {
+    "prims::rev": "flip",
+    "prims::convert_element_type": "convert_element_type",
+    "aten::_scaled_dot_product_flash_attention_for_cpu": "sdpa",
+}
 _IRRELEVANT = frozenset({"device", "layout", "pin_memory", "memory_format", "requires_grad"})
 _PLACEMENT = _IRRELEVANT | {"dtype"}
 # Python arithmetic on a dynamic size reaches the graph as these ops on 0-d tensors.
@@ -42,12 +47,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def op_name(node: fx.Node) -> str:
     if node.op != "call_function":
-        return "input"
+        return "constant" if node.op == "get_attr" else "input"
     if node.target is operator.getitem:
         return "getitem"
     name = torch_private.qualified_name(node.target) or "opaque"
-    name = name.removeprefix("aten::").removeprefix("prims::")
-    return _SYNONYMS.get(name, name)
+    return _SYNONYMS.get(name, name.removeprefix("aten::"))
 
 
 class NormalForm:
@@ -202,6 +206,10 @@ class NormalForm:
         if given is None:
             given = {str(index): arg for index, arg in enumerate(node.args)} | dict(node.kwargs)
         name = op_name(node)
+        if name in ("constant", "opaque"):  # these are told apart by what they are
+            given["value"] = (
+                torch_private.constant_value(node) if name == "constant" else node.target
+            )
         attrs = {key: attribute(arg) for key, arg in given.items() if key not in _IRRELEVANT}
         if (
             operands
@@ -261,7 +269,7 @@ def _slice(x: Term, dim: int, start: Any, shape: Shape) -> Term | None:
     dim %= len(shape)
     if isinstance(start, int) and start < 0:
         start += x.shape[dim]
-    return x.slice(dim, start, start + shape[dim], 1, shape)
+    return x.slice(dim, start, shape)
 
 
 def _axes(dims: Any, rank: int, ordered: bool = True) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +19,9 @@ Status = Literal["fused", "declined", "nearly matched"]
 Stage = Literal["inference", "forward", "backward"]
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_NOT_THE_USERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
+_NOT_THE_USERS = tuple(
+    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent)
+)
 
 
 class Decision(BaseModel):

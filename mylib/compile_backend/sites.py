@@ -12,8 +12,8 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import operands, torch_private
 from mylib.compile_backend.match import Match
-from mylib.compile_backend.normalize import COPIES, NormalForm, op_name
-from mylib.compile_backend.terms import VIEWS, Term
+from mylib.compile_backend.normalize import COPIES, VIEWS, NormalForm, op_name
+from mylib.compile_backend.terms import Term
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind
 
@@ -106,9 +106,7 @@ def _is_view(node: fx.Node, form: NormalForm) -> bool:
     name = op_name(node)
     if name == "getitem":
         return form.term_of[node].op != name
-    return (
-        name in VIEWS or name in COPIES or name in ("view", "_unsafe_view", "squeeze", "unsqueeze")
-    )
+    return name in VIEWS
 
 
 def _is_mask(node: fx.Node) -> bool:

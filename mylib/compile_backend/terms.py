@@ -13,8 +13,6 @@ from mylib.registry import matcher
 
 Shape: TypeAlias = tuple[Any, ...]
 
-VIEWS = frozenset({"reshape", "permute", "expand", "slice", "select", "split", "split_with_sizes"})
-
 
 @dataclass(eq=False, repr=False)
 class Term(matcher.Term):
@@ -71,10 +69,11 @@ class Term(matcher.Term):
             return self
         return self._shared("permute", {"dims": order}, tuple(self.shape[dim] for dim in order))
 
-    def slice(self, dim: int, start: Any, end: Any, step: Any, shape: Shape) -> Term:
+    def slice(self, dim: int, start: Any, shape: Shape) -> Term:
         if shape == self.shape:
             return self
-        return self._shared("slice", {"dim": dim, "start": start, "end": end, "step": step}, shape)
+        attrs = {"dim": dim, "start": start, "end": start + shape[dim], "step": 1}
+        return self._shared("slice", attrs, shape)
 
     def reshape(self, shape: Sequence[Any]) -> Term:
         shape = tuple(shape)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,21 +14,24 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import operands, torch_private
 from mylib.compile_backend.normalize import op_name
+from mylib.compile_backend.samples import Pool
 from mylib.compile_backend.sites import Site
 from mylib.compile_backend.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.kernel import Kernel
+from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors, tensors_in
 
 # Inductor hands these to a library and generates loops for everything else.
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
-_MOST_COPIES = 256
-_ROUNDS = 15
+_ROUNDS = 21
 _ROUND_SECONDS = 0.001
 _CLEAR_RATIO = 1.5
+_CLOSE_RATIO = 1.15
 _BUDGET_SECONDS = 0.15
 _WARM_UP_SECONDS = 0.02
+_HALVES = (torch.float16, torch.bfloat16)
 
 Call = Callable[[], Any]
 
@@ -52,13 +54,11 @@ class Trial:
 
     def measure(self) -> Verdict:
         calls = [
-            (node.target, _fake_args(node), self._cold(node.args))
-            for node in self._baseline_calls()
+            (n.target, _fake_args(n), _fake_kwargs(n), self._cold(n.args))
+            for n in self._baseline_calls()
         ]
-        kwargs = [_fake_kwargs(node) for node in self._baseline_calls()]
-        cold = self._cold(list(self.site.recipes.values()))
         with torch_private.outside_tracing(), torch.no_grad():
-            return self._measure(cold, calls, kwargs)
+            return self._measure(self._cold(self.site.recipes.values()), calls)
 
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) if self.kernel.profitable else []
@@ -70,14 +70,14 @@ class Trial:
         model = sum(_bytes(value) for value in values if isinstance(value, Tensor))
         return [min(model, _COLD_BYTES) if _is_graph_input(recipe) else 0 for recipe in recipes]
 
-    def _measure(self, cold: list[int], calls: list[Any], kwargs: list[Any]) -> Verdict:
-        op, pool = self.site.op, _Pool()
+    def _measure(self, cold: list[int], calls: list[Any]) -> Verdict:
+        op, pool = self.site.op, Pool()
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
         correct = _agrees(as_tuple(self.kernel.overload(*arguments.values())), op, arguments)
         seconds = [0.0, 0.0]
         if correct and calls:
-            parts = [pool.call(f, a, k, c) for (f, a, c), k in zip(calls, kwargs, strict=True)]
+            parts = [pool.call(*call) for call in calls]
             has_loop = self.site.size > len(calls) + sum(
                 op_name(n) == "sdpa" for n in self.site.work
             )
@@ -132,13 +132,15 @@ def _race(contenders: list[Call], arguments: Arguments) -> list[float]:
         for call, own in zip(contenders, times, strict=True):
             own.append(clock(call, repeats))
         medians = [statistics.median(own) for own in times]
-        spent = time.perf_counter() - start > _BUDGET_SECONDS
-        if spent and (done >= 3 or max(medians) > _CLEAR_RATIO * min(medians)):
+        spent, ratio = time.perf_counter() - start, max(medians) / min(medians)
+        if ratio > _CLEAR_RATIO and spent > _BUDGET_SECONDS:
+            break
+        if done >= 3 and spent > _BUDGET_SECONDS * (1 if ratio > _CLOSE_RATIO else 5):
             break
     return medians
 
 
-def _agrees(outputs: tuple[Tensor, ...], op: Any, arguments: Arguments) -> bool:
+def _agrees(outputs: tuple[Tensor, ...], op: FusedOp, arguments: Arguments) -> bool:
     """A net for gross faults, against the reference in at least float32."""
     floats = [t.dtype for t in [*tensors_in(arguments), *outputs] if t.is_floating_point()]
     tolerance = max((torch.finfo(dtype).eps ** 0.5 / 2 for dtype in floats), default=0.0)
@@ -150,64 +152,6 @@ def _agrees(outputs: tuple[Tensor, ...], op: Any, arguments: Arguments) -> bool:
         if not torch.allclose(got.to(want.dtype), want, 0, tolerance * scale, equal_nan=True):
             return False
     return True
-
-
-_HALVES = (torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class _Cycling:
-    function: Callable[..., Any]
-    sources: list[Iterator[Any]]
-    kwargs: dict[str, Any]
-
-    def args(self) -> list[Any]:
-        return [next(source) for source in self.sources]
-
-    def __call__(self) -> Any:
-        return self.function(*map(next, self.sources), **self.kwargs)
-
-
-class _Pool:
-    """Real tensors for fake ones. Contenders share the memory that cold arguments cycle through."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-        self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
-
-    def call(
-        self, function: Any, args: list[Any], kwargs: dict[str, Any], cold: list[int]
-    ) -> _Cycling:
-        sources = [
-            self._copies(x, size) if isinstance(x, Tensor) else itertools.repeat(x)
-            for x, size in zip(args, cold, strict=True)
-        ]
-        return _Cycling(function, sources, map_tensors(lambda x: next(self._copies(x, 0)), kwargs))
-
-    def _copies(self, fake: Tensor, cold_bytes: int) -> Iterator[Tensor]:
-        span = 1 + sum(
-            (size - 1) * step for size, step in zip(fake.shape, fake.stride(), strict=True)
-        )
-        span = -(-max(span, 1) // 64) * 64
-        count = max(1, min(cold_bytes // (span * fake.element_size()), _MOST_COPIES))
-        key = span, count, fake.dtype, fake.device
-        if count == 1 or key not in self._cold:
-            self._cold[key] = self._filled(span * count, fake), itertools.cycle(range(count))
-        memory, turns = self._cold[key]
-        views = [memory.as_strided(fake.shape, fake.stride(), span * i) for i in range(count)]
-        return (views[turn] for turn in turns)
-
-    def _filled(self, count: int, like: Tensor) -> Tensor:
-        if like.dtype == torch.bool:
-            return torch.ones(
-                count, dtype=torch.bool, device=like.device
-            )  # a mask that hides nothing
-        if not like.is_floating_point() and like.dtype != torch.int8:
-            return torch.zeros(count, dtype=like.dtype, device=like.device)  # valid as an index
-        # Drawing is slow, so a prime number of values repeats.
-        noise = torch.randn(min(count, 65537), generator=self._generator)
-        noise = (noise if like.is_floating_point() else 30 * noise).to(like.device, like.dtype)
-        return noise.repeat(-(-count // len(noise)))[:count]
 
 
 def _is_graph_input(recipe: Any) -> bool:

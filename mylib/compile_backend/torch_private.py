@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -21,6 +22,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
+from torch._inductor import cpp_builder
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
@@ -48,6 +50,17 @@ def named_arguments(node: fx.Node) -> dict[str, Any] | None:
         else node.kwargs.get(formal.name, formal.default_value)
         for index, formal in enumerate(node.target._schema.arguments)
     }
+
+
+def constant_value(node: fx.Node) -> Any:
+    """A small tensor constant as lists. Anything else equals nothing."""
+    module = node.graph.owning_module
+    value = operator.attrgetter(str(node.target))(module) if module is not None else None
+    value = getattr(value, "constant", value)
+    if type(value) is not Tensor or value.numel() > 256:
+        return object()
+    with outside_tracing():
+        return value.tolist()
 
 
 def mutates(node: fx.Node) -> bool:
@@ -272,6 +285,13 @@ def pass_after_users(
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> Any:
     """Expands the mode and validates the options. The result has `config` and `reset()`."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def inductor_has_compiler() -> bool:
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except (RuntimeError, OSError):
+        return False
 
 
 def is_freezing() -> bool:

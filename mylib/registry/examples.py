@@ -17,7 +17,7 @@ _HOW = "Pass `examples=lambda: [(argument, ...), ...]` with arguments that the r
 
 def draw(spec: OpSpec, examples: Examples | None) -> list[Arguments]:
     """The same values on every call, and the user's random stream stays where it was."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         if examples is None:
             return [{p.name: _guess(p) for p in spec.parameters}]

@@ -1,5 +1,6 @@
 """Finding attention: as PyTorch's own call, or written out around a softmax."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -36,11 +37,14 @@ def by_hand(softmax: Term) -> Iterator[Found | str]:
     if softmax.attrs["dim"] != len(softmax.shape) - 1:
         yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
         return
-    key = arguments.pop("key")
-    for out, value in outs:
+    key, query = arguments.pop("key"), arguments["query"]
+    readings = [arguments]
+    if query.op == "mul" and not isinstance(factor := query.args[1], Term):
+        readings.append(arguments | {"query": query.args[0], "scale": arguments["scale"] * factor})
+    for (out, value), reading in itertools.product(outs, readings):
         if out.dtype == key.dtype and softmax.dtype.itemsize >= key.dtype.itemsize:
-            yield Found(out, **arguments, **_ungrouped(key, value))
-            yield Found(out, **arguments, key=key, value=value)
+            yield Found(out, **reading, **_ungrouped(key, value))
+            yield Found(out, **reading, key=key, value=value)
 
 
 def _casts_of(term: Term) -> Iterator[Term]:
@@ -102,10 +106,7 @@ def _scores(term: Term) -> dict[str, Any] | None:
         scale *= inner
     if term.op != "matmul" or any(dtype.itemsize < term.dtype.itemsize for dtype in dtypes):
         return None
-    query, key = term.args[0], term.args[1].mT
-    if query.op == "mul" and not isinstance(query.args[1], Term) and len(query.users) <= 2:
-        query, scale = query.args[0], scale * query.args[1]
-    return arguments | {"query": query, "key": key, "scale": float(scale)}
+    return arguments | {"query": term.args[0], "key": term.args[1].mT, "scale": float(scale)}
 
 
 def _leads_to_product(term: Term) -> bool:

@@ -42,7 +42,7 @@ class TiledProduct {
   void run() {
     const int64_t tasks = row_blocks_ * columns_.count(), slices = ceil_div(x_.cols, slice_);
     thread_local Scratch input;
-    if (tasks * columns_.width() >= kColsToPackAlone * threads_) {
+    if (tasks * columns_.width() >= kColsToPackAlone * threads_ && x_.cols <= kDepthToPackAlone) {
       // Each thread packs for itself. That costs less than passing the copy between cores.
       static std::atomic<int64_t> calls;
       const int64_t call = ++calls;
@@ -72,7 +72,8 @@ class TiledProduct {
 
  private:
   static constexpr int64_t kBlockRows = 256, kBlockCols = 96, kDeepest = 384;
-  static constexpr int64_t kColsToPackAlone = 256;  // packing costs about as much as five columns
+  static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
+  static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
 
   static int64_t block_width(std::span<const Problem> problems, int64_t rows, int64_t threads) {
     const bool plenty =

@@ -15,9 +15,9 @@ from mylib.registry.specs import OpSpec
 _BINDING = """
 static {result} mylib_call_{function}({parameters}) {{ return {function}({arguments}); }}
 extern "C" __attribute__((visibility("default")))
-void* mylib_register_{function}(const char* ns, const char* overload) {{
+void* mylib_register_{function}(const char* ns, const char* name) {{
   auto* library = new torch::Library(torch::Library::IMPL, ns, c10::DispatchKey::CPU, "mylib", 0);
-  library->impl(overload, TORCH_FN(mylib_call_{function}));
+  library->impl(name, TORCH_FN(mylib_call_{function}));
   return library;
 }}
 """

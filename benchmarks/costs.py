@@ -1,0 +1,101 @@
+"""What mylib costs beside Inductor: building, compiling, matching and memory.
+
+Run `python -m benchmarks.costs`. Each figure comes from a new process with caches of its own.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import mylib
+from benchmarks import models
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.select import Selector
+from mylib.registry import catalog
+from mylib.tools.demo import Block
+
+
+def build() -> dict[str, float]:
+    start = time.perf_counter()
+    for op in (mylib.ops.linear, mylib.ops.attention):
+        op.kernels[0].prepare()
+    return {"seconds": time.perf_counter() - start}
+
+
+def prime() -> dict[str, float]:
+    """Inductor probes the compiler once per cache. That is no part of either side's cost."""
+    torch.compile(lambda x: x.sin().cos())(torch.randn(64))
+    return {}
+
+
+def first_call(backend: str) -> dict[str, float]:
+    case = models.CASES["bert"]()
+    start = time.perf_counter()
+    model = torch.compile(case.function, backend=backend)
+    model(*case.args)
+    seconds = time.perf_counter() - start
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from the present size
+    for _ in range(5):
+        model(*case.args)
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return {"seconds": seconds, "peak_mb": int(peak) / 1024}
+
+
+def matching() -> dict[str, float]:
+    def fail(doing: str, problem: Exception) -> None:
+        raise problem
+
+    seconds = {}
+    for layers in (1, 30, 300):  # the first pays for tracing the patterns
+        with torch_private.fresh_fake_mode():
+            model, x = torch.nn.Sequential(*[Block(64, 4)] * layers), torch.randn(2, 16, 64)
+            module = torch_private.trace_to_aten(model, [x])
+        start = time.perf_counter()
+        fuse(module.graph, "inference", catalog.ops(), Selector("rules", fail), fail)
+        seconds[f"{layers} layers"] = time.perf_counter() - start
+    return seconds
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(label: str, cache: str, *words: str) -> None:
+            caches = {
+                "MYLIB_CACHE_DIR": f"{folder}/ours",
+                "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{cache}",
+            }
+            command = [sys.executable, "-m", "benchmarks.costs", *words]
+            result = subprocess.run(
+                command, env=os.environ | caches, capture_output=True, text=True
+            )
+            print(
+                label,
+                result.stdout.strip() if result.returncode == 0 else result.stderr,
+                flush=True,
+            )
+
+        run("first build:", "primed", "build")
+        run("priming:", "primed", "prime")
+        for backend in ("inductor", "mylib"):
+            shutil.copytree(f"{folder}/primed", f"{folder}/{backend}")
+        for state in ("cold", "warm", "warm"):
+            for backend in ("inductor", "mylib"):
+                run(f"BERT, {backend}, {state} caches:", backend, "first_call", backend)
+        run("matching:", "primed", "matching")
+
+
+if len(sys.argv) > 1:
+    with torch.no_grad():
+        figures = globals()[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
+else:
+    main()

@@ -1,0 +1,72 @@
+"""Real arguments for a site that has only fake ones, so that it can be timed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mylib.registry.signature import map_tensors
+
+_MOST_COPIES = 256
+
+
+@dataclass(frozen=True)
+class Cycling:
+    """A call whose cold arguments are another copy each time."""
+
+    function: Callable[..., Any]
+    sources: list[Iterator[Any]]
+    kwargs: dict[str, Any]
+
+    def args(self) -> list[Any]:
+        return [next(source) for source in self.sources]
+
+    def __call__(self) -> Any:
+        return self.function(*map(next, self.sources), **self.kwargs)
+
+
+class Pool:
+    """Real tensors for fake ones. Contenders share the memory that cold arguments cycle through."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
+
+    def call(
+        self, function: Any, args: list[Any], kwargs: dict[str, Any], cold: list[int]
+    ) -> Cycling:
+        sources = [
+            self._copies(x, size) if isinstance(x, Tensor) else itertools.repeat(x)
+            for x, size in zip(args, cold, strict=True)
+        ]
+        return Cycling(function, sources, map_tensors(lambda x: next(self._copies(x, 0)), kwargs))
+
+    def _copies(self, fake: Tensor, cold_bytes: int) -> Iterator[Tensor]:
+        span = 1 + sum(
+            (size - 1) * step for size, step in zip(fake.shape, fake.stride(), strict=True)
+        )
+        span = -(-max(span, 1) // 64) * 64
+        count = max(1, min(cold_bytes // (span * fake.element_size()), _MOST_COPIES))
+        key = span, count, fake.dtype, fake.device
+        if count == 1 or key not in self._cold:
+            self._cold[key] = self._filled(span * count, fake), itertools.cycle(range(count))
+        memory, turns = self._cold[key]
+        views = [memory.as_strided(fake.shape, fake.stride(), span * i) for i in range(count)]
+        return (views[turn] for turn in turns)
+
+    def _filled(self, count: int, like: Tensor) -> Tensor:
+        if like.dtype == torch.bool:
+            return torch.ones(
+                count, dtype=torch.bool, device=like.device
+            )  # a mask that hides nothing
+        if not like.is_floating_point() and like.dtype != torch.int8:
+            return torch.zeros(count, dtype=like.dtype, device=like.device)  # valid as an index
+        # Drawing is slow, so a prime number of values repeats.
+        noise = torch.randn(min(count, 65537), generator=self._generator)
+        noise = (noise if like.is_floating_point() else 30 * noise).to(like.device, like.dtype)
+        return noise.repeat(-(-count // len(noise)))[:count]
