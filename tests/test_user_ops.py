@@ -216,3 +216,12 @@ def test_dynamic_factor_of_one_is_no_identity():
     for factor in (1.0, 1.5):
         args = randn(4, 5), randn(4, 5), factor
         torch.testing.assert_close(compiled(*args), function(*args))
+
+
+def test_reference_may_change_its_own_temporaries():
+    @mylib.fused_op("demo::wave")
+    def wave(x: Tensor) -> Tensor:
+        return x.sin().mul_(3).cos_()
+
+    with_kernel(wave)
+    assert fused(lambda x: (3 * x.sin()).cos(), randn(9)).counts()

@@ -71,24 +71,44 @@ class Panel {
     if (first == last) return;
     if (masked) load_mask(part(head_.keep, first, last), keep_);
 
-    Prefetcher values = keys(head_.value, first, last)
-                            .prefetcher(ceil_div(last - first, kTileCols) *
-                                        ceil_div(head_.key.cols, kStepsPerPrefetch));
-    const Matrix key = as_floats(keys(head_.key, first, last));
-    for (int64_t d = 0; d < key.cols; d += kDeepest) {
-      multiply_panel({queries_ + d * width_, width_, floats(key) + d, key.row_stride, 1,
-                      std::min(kDeepest, key.cols - d), scores_, width_, d > 0},
-                     vectors_, key.rows, values);
-    }
+    score(first, last);
     with_constant<kTileVectors>(vectors_,
                                 [&](auto v) { to_weights<v.value>(first, last - first, masked); });
-    Prefetcher next = keys(head_.key, last, std::min(last + kKeys, head_.key.rows))
-                          .prefetcher(ceil_div(head_.value.cols, kTileCols) *
-                                      ceil_div(last - first, kStepsPerPrefetch));
+    add_values(first, last);
+  }
+
+  void score(int64_t first, int64_t last) {
+    Prefetcher values = prefetcher(keys(head_.value, first, last), last - first, head_.key.cols);
+    const Matrix key = as_floats(keys(head_.key, first, last));
+    for (int64_t d = 0; d < key.cols; d += kDeepest) {
+      const Tile tile{queries_ + d * width_,
+                      width_,
+                      floats(key) + d,
+                      key.row_stride,
+                      1,
+                      std::min(kDeepest, key.cols - d),
+                      scores_,
+                      width_,
+                      d > 0};
+      multiply_panel(tile, vectors_, key.rows, values);
+    }
+  }
+
+  void add_values(int64_t first, int64_t last) {
+    const Matrix next_keys = keys(head_.key, last, std::min(last + kKeys, head_.key.rows));
+    Prefetcher next = prefetcher(next_keys, head_.value.cols, last - first);
     const Matrix value = as_floats(keys(head_.value, first, last));
-    multiply_panel(
-        {scores_, width_, floats(value), 1, value.row_stride, value.rows, sums_, width_, true},
-        vectors_, value.cols, next);
+    const Tile tile{scores_,    width_, floats(value), 1,   value.row_stride,
+                    value.rows, sums_,  width_,        true};
+    multiply_panel(tile, vectors_, value.cols, next);
+  }
+
+  // To fetch `m` during a product of these sizes. A head's last panel runs first, and leaves keys
+  // and values in the cache for the others if they fit.
+  Prefetcher prefetcher(const Matrix& m, int64_t cols, int64_t depth) const {
+    const int64_t bytes = head_.key.rows * (head_.key.cols + head_.value.cols) * m.item_size();
+    if (top_ + rows_ < head_.query.rows && bytes <= second_level_cache_bytes() / 2) return {};
+    return m.prefetcher(ceil_div(cols, kTileCols) * ceil_div(depth, kStepsPerPrefetch));
   }
 
   // Shrinks [first, last) to [from, to), unless leaving out the rest would hide a NaN.

@@ -52,8 +52,10 @@ MYLIB_INLINE Vec tanh(Vec x) {
   const Vec square = x * x;
   const Vec series = polynomial(square, -0.00570493331f, 0.0206390414f, -0.0537397005f,
                                 0.133314416f, -0.333332807f);
+  const Vec near = fmadd(x * square, series, x), is_near = square < Vec(0.390625f);
+  if (all_lanes(is_near)) return near;                            // usual under a soft cap
   const Vec far = Vec(1.f) - Vec(2.f) / (exp(x + x) + Vec(1.f));  // cancels where |x| < 0.625
-  return Vec::blendv(far, fmadd(x * square, series, x), square < Vec(0.390625f));
+  return Vec::blendv(far, near, is_near);
 }
 
 MYLIB_INLINE Vec silu(Vec x) { return x / (Vec(1.f) + exp(x.neg())); }

@@ -7,11 +7,20 @@
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 #include "simd.h"
 
 namespace mylib {
+
+inline int64_t second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
 
 inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
   at::Tensor output(at::detail::empty_cpu(shape, dtype));

@@ -114,6 +114,16 @@ MYLIB_INLINE Vec high_pairs(Vec a, Vec b) {
 }
 #endif
 
+// For the result of a comparison.
+MYLIB_INLINE bool all_lanes(Vec mask) {
+#ifdef MYLIB_X86
+  return MYLIB_X86(_mm512_movepi32_mask(_mm512_castps_si512(mask)) == 0xffff,
+                   _mm256_movemask_ps(mask) == 0xff);
+#else
+  return mask.zero_mask() == 0;
+#endif
+}
+
 MYLIB_INLINE float sum_of_lanes(Vec value) {
 #ifdef MYLIB_X86
   const __m256 eight = MYLIB_X86(

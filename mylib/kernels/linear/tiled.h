@@ -4,21 +4,11 @@
 // depth in slices, prefetching the next slice of the weight while it multiplies the present one.
 #pragma once
 
-#include <unistd.h>
-
 #include "../common/tasks.h"
 #include "../common/tile.h"
 #include "problem.h"
 
 namespace mylib {
-
-inline int64_t second_level_cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (bytes > 0) return bytes;
-#endif
-  return 512 << 10;
-}
 
 template <class Product>
 class TiledProduct {
