@@ -19,6 +19,7 @@ import mylib
 from benchmarks import models
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Selector
 from mylib.registry import catalog
 from mylib.tools.demo import Block
@@ -60,7 +61,7 @@ def matching() -> dict[str, float]:
             model, x = torch.nn.Sequential(*[Block(64, 4)] * layers), torch.randn(2, 16, 64)
             module = torch_private.trace_to_aten(model, [x])
         start = time.perf_counter()
-        fuse(module.graph, "inference", catalog.ops(), Selector("rules", fail), fail)
+        fuse(Rewriter(module.graph), "inference", catalog.ops(), Selector("rules", fail), fail)
         seconds[f"{layers} layers"] = time.perf_counter() - start
     return seconds
 

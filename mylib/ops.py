@@ -2,19 +2,24 @@
 
 from mylib.kernels.attention import attention
 from mylib.kernels.linear import gated_linear, int8_linear, linear, qkv_linear
+from mylib.kernels.loss import cross_entropy, linear_cross_entropy
 from mylib.kernels.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from mylib.kernels.pointwise import glu, rope
 from mylib.kernels.scan import reverse_cumsum
+from mylib.kernels.scan.discounted import discounted_cumsum
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "cross_entropy",
+    "discounted_cumsum",
     "gated_linear",
     "glu",
     "int8_linear",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "qkv_linear",
     "reverse_cumsum",
     "rms_norm",

@@ -3,9 +3,12 @@ import os
 import pytest
 import torch
 
-from mylib.registry import catalog, errors
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when a Triton kernel is defined
+import helpers
+
+from mylib.registry import catalog, errors
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +22,32 @@ def isolated():
         if op.name not in before:
             catalog.remove(op.name)
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.triton)])
+def target(request):
+    """Runs the test on the C++ kernels and on the Triton ones. Gives "cpp", "gpu" or "interpreter"."""
+    return "cpp" if request.param == "cpp" else request.getfixturevalue("triton_target")
+
+
+@pytest.fixture
+def triton_target(monkeypatch):
+    """New tensors go to the GPU. Without one, CPU tensors go to Triton's interpreter."""
+    pytest.importorskip("triton")
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    launches = []
+    kind = JITFunction if torch.cuda.is_available() else InterpretedFunction
+    run = kind.run
+    monkeypatch.setattr(kind, "run", lambda *a, **k: launches.append(a[0]) or run(*a, **k))
+    monkeypatch.setattr(helpers, "launches", launches)
+    if torch.cuda.is_available():
+        with torch.device("cuda"):
+            yield "gpu"
+    else:
+        monkeypatch.setenv("MYLIB_INTERPRET", "1")
+        yield "interpreter"
 
 
 @pytest.fixture

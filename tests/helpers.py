@@ -13,6 +13,8 @@ from mylib.compile_backend.recorder import Recorder
 
 ALWAYS = {"mylib.select": "always", "mylib.strict": True}
 
+launches = None  # under the fixture `triton_target`, each Triton function that was launched
+
 
 def widened(tree):
     return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
@@ -36,16 +38,57 @@ def assert_accurate(got, eager, exact):
 
 
 @contextlib.contextmanager
-def kernels_that_run():
+def kernels_that_run(empty=False):
     """Yields a list that afterwards holds the name of each op whose kernel was called."""
-    ran = []
+    ran, before = [], len(launches or ())
     with torch.autograd.profiler.profile() as profile:
         yield ran
-    for event in profile.function_events:
-        op, _, kernel = event.name.partition("__")
+    for event in profile.kineto_results.events():
+        op, _, kernel = event.name().replace("__saving", "").partition("__")
         # A kernel whose build failed is entered too, but that warns, which fails any test.
         if kernel and op.startswith(("mylib::", "demo::")):
+            assert op.startswith("demo::") or kernel == ("cpp" if launches is None else "triton")
             ran.append(op)
+    if launches is not None and ran and not empty:
+        assert len(launches) > before
+
+
+def with_gradients(function, args, frozen=()):
+    """The outputs, and the gradients of the float arguments under random upstream gradients."""
+    args = [x.detach() if torch.is_tensor(x) else x for x in args]
+    leaves = [
+        x.requires_grad_()
+        for index, x in enumerate(args)
+        if torch.is_tensor(x) and x.is_floating_point() and index not in frozen
+    ]
+    outputs = tree_leaves(function(*args))
+    live = [y for y in outputs if y.requires_grad]
+    return outputs, torch.autograd.grad(live, leaves, noise_like(live), materialize_grads=True)
+
+
+def noise_like(outputs):
+    """The same for every dtype, and transposed."""
+    generator = torch.Generator().manual_seed(1)
+    noise = [torch.randn(y.shape[::-1], generator=generator, device="cpu") for y in outputs]
+    return [
+        x.permute(*range(x.ndim)[::-1] or [()]).bfloat16().to(y)
+        for x, y in zip(noise, outputs, strict=True)
+    ]
+
+
+def trained(function, *args, options=ALWAYS, dynamic=False, frozen=()):
+    """As `fused`, with a backward pass."""
+    recorder = Recorder()
+    compiled = torch.compile(function, backend=recorder, options=options, dynamic=dynamic)
+    with_gradients(compiled, args, frozen)
+    with kernels_that_run() as ran:
+        got = with_gradients(compiled, args, frozen)
+    exact = widened(with_gradients(function, widened(args), frozen))
+    assert_accurate(got, with_gradients(function, args, frozen), exact)
+    report = recorder.report()
+    assert set(ran) == set(report.counts())
+    torch.compiler.reset()
+    return report
 
 
 def fused(function, *args, options=ALWAYS, dynamic=False):

@@ -1,22 +1,36 @@
-"""What every built-in op runs through: dtypes, layouts, sizes, edge values, gradients."""
+"""What every built-in op runs through: dtypes, layouts, sizes, edge values, gradients.
 
+Tests that take `target` run on the C++ kernels and on the Triton ones. The interpreter is slow, so
+it gets fewer sizes than a GPU.
+"""
+
+import functools
+import itertools
 import math
 
 import pytest
 import torch
-from helpers import ALWAYS, assert_accurate, kernels_that_run, widened
+from helpers import ALWAYS, assert_accurate, kernels_that_run, noise_like, widened
 from torch import randn
 from torch.utils._pytree import tree_leaves
 
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
-from mylib.registry.signature import map_tensors
+from mylib.registry import gradients as registry_gradients
+from mylib.registry.signature import bind, map_tensors
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def weight(rows, width):
     return randn(rows, width) / math.sqrt(width)
+
+
+def labels(shape, classes):
+    """Every fourth is ignored."""
+    found = torch.randint(classes, shape)
+    found.view(-1)[3::4] = -100
+    return found
 
 
 # Each op's arguments for leading axes `rows` and a last axis of `width`.
@@ -77,8 +91,28 @@ MAKERS = {
         "sin": randn(*rows[-1:], 2 * width),
     },
     "reverse_cumsum": lambda rows, width: {"x": randn(*rows, width), "dim": 0},
-    "reverse_cumsum_backward": lambda rows, width: {"grad": randn(*rows, width), "dim": -1},
+    "discounted_cumsum": lambda rows, width: {
+        "x": randn(*rows, width),
+        "discount": torch.rand(*rows, width) * (torch.rand(*rows, width) > 0.1),
+        "dim": -len(rows[-1:]) - 1,
+        "initial": randn(width if rows else ()),
+    },
+    "cross_entropy": lambda rows, width: {
+        "logits": 3 * randn(*rows, width + 1),
+        "target": labels(rows, width + 1),
+        "class_weight": torch.rand(width + 1) + 0.5,
+        "label_smoothing": 0.1,
+    },
+    "linear_cross_entropy": lambda rows, width: {
+        "x": randn(*rows, width),
+        "weight": weight(211, width),
+        "target": labels(rows, 211),
+        "bias": randn(211),
+        "softcap": 4.0,
+    },
 }
+
+WIDEST_ON_CUDA = {"attention": 256, "rope": 2048} | {n: 16384 for n in MAKERS if "norm" in n}
 
 LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
@@ -96,6 +130,9 @@ LAYOUTS = {
 }
 
 each_op = pytest.mark.parametrize("name", MAKERS)
+each_op_with_backward = pytest.mark.parametrize(
+    "name", [name for name in MAKERS if catalog.find(name).gradient]
+)
 
 
 def make(name, rows=(2, 11), width=40, dtype=torch.float32):
@@ -108,11 +145,21 @@ def floats_in(arguments):
     return [k for k, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
 
 
+def trainable_in(arguments):
+    """The kernels have no gradient for these: eager has none, or the reference serves."""
+    fixed = ("class_weight", "cos", "sin")
+    return [key for key in floats_in(arguments) if key not in fixed]
+
+
+def is_empty(arguments):
+    return next(iter(arguments.values())).numel() == 0
+
+
 def check(name, arguments):
     """The kernel runs, is accurate, leaves its inputs alone, and has the fake kernel's layout."""
     op = catalog.find(name)
     before = map_tensors(torch.clone, arguments)
-    with kernels_that_run() as ran:
+    with kernels_that_run(is_empty(arguments)) as ran:
         got = op(**arguments)
     assert op.name in ran
     assert_accurate(got, op.reference(**arguments), op.reference(**widened(arguments)))
@@ -132,44 +179,92 @@ def check(name, arguments):
     return got
 
 
+def gradients(function, arguments, trainable, used, twice):
+    """Backward runs twice, gives the same bits, and leaves the upstream gradients alone."""
+    leaves = {key: arguments[key].detach().requires_grad_() for key in trainable}
+    given = arguments | leaves | {key: leaves[same] for key, same in twice.items()}
+    outputs = [y for y in tree_leaves(function(**given))[used] if y.requires_grad]
+    if not outputs:
+        return []
+    upstream = noise_like(outputs)
+    first, second = (
+        torch.autograd.grad(
+            outputs, list(leaves.values()), upstream, retain_graph=True, materialize_grads=True
+        )
+        for _ in range(2)
+    )
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(first, second)
+    same(upstream, noise_like(outputs))
+    return outputs, first
+
+
+def check_gradients(name, arguments, trainable=None, used=slice(None), twice=None):
+    op = catalog.find(name)
+    how = trainable or trainable_in(arguments), used, twice or {}
+    before = map_tensors(torch.clone, arguments)
+    with kernels_that_run(is_empty(arguments)) as ran:
+        got = gradients(op, arguments, *how)
+    assert op.name in ran
+    if op.gradient is not None:  # the discounted scan's backward calls the op itself
+        assert op.gradient.name in ran if op.gradient.kernels else ran.count(op.name) == 3
+    exact = gradients(op.reference, widened(before), *how)
+    assert_accurate(got, gradients(op.reference, arguments, *how), exact)
+
+
+def choices(name):
+    for parameter in catalog.find(name).spec.parameters:
+        for choice in parameter.choices + (None,) * parameter.optional:
+            yield make(name) | {parameter.name: choice}
+
+
 def test_every_built_in_op_is_in_the_matrix():
     assert {op.spec.short_name for op in catalog.ops()} == set(MAKERS)
 
 
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_sizes(name, dtype):
-    for rows in [(), (1,), (3,), (8,), (9,), (2, 35), (2, 3, 50), (0,), (2, 0)]:
-        for width in (1, 7, 129) if rows else (64,):
-            check(name, make(name, rows, width, dtype))
+def test_sizes(name, dtype, target):
+    shapes = [(), (1,), (3,), (8,), (9,), (2, 35), (2, 3, 50), (0,), (2, 0)]
+    sizes = [(rows, width) for rows in shapes for width in ((1, 7, 129) if rows else (64,))]
+    for rows, width in sizes[::4] if target == "interpreter" else sizes:
+        check(name, make(name, rows, width, dtype))
 
 
 @each_op
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_long_rows(name, dtype):
-    for rows in [(2,), (17,)]:
-        check(name, make(name, rows, 70_000, dtype))
+def test_long_rows(name, dtype, target):
+    width = {"cpp": 70_000, "gpu": WIDEST_ON_CUDA.get(name, 70_000)}.get(target)
+    for rows in [(2,), (17,)] if width else [(2,)]:
+        check(name, make(name, rows, width or min(WIDEST_ON_CUDA.get(name, 9000), 2100), dtype))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", WIDEST_ON_CUDA)
+def test_rows_too_long_for_triton_get_the_reference(name, triton_target):
+    op, arguments = catalog.find(name), make(name, (2,), WIDEST_ON_CUDA[name] + 1)
+    with kernels_that_run() as ran:
+        got = op(**arguments)
+    assert not ran
+    torch.testing.assert_close(got, op.reference(**arguments), rtol=0, atol=0)
 
 
 @each_op
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(name, layout):
-    for rows, dtype in [
-        ((3,), torch.float32),
-        ((2, 3, 7), torch.float32),
-        ((2, 9), torch.bfloat16),
-    ]:
+def test_layouts(name, layout, target):
+    cases = [((2, 3, 7), torch.float32), ((2, 9), torch.bfloat16), ((3,), torch.float32)]
+    for rows, dtype in cases[: {"cpp": 3, "gpu": 2, "interpreter": 1}[target]]:
         arguments = make(name, rows, dtype=dtype)
         check(name, map_tensors(LAYOUTS[layout], arguments))
-        for key in floats_in(arguments):
+        for key in floats_in(arguments) if target == "cpp" else ():
             check(name, arguments | {key: LAYOUTS[layout](arguments[key])})
 
 
 @each_op
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_values_that_are_not_finite(name, value):
-    for rows in [(3,), (20,)]:
-        for key in floats_in(make(name)):
+def test_values_that_are_not_finite(name, value, target):
+    for rows in [(3,)] if target == "interpreter" else [(3,), (20,)]:
+        for key in (key for key in floats_in(make(name)) if key != "class_weight"):
             arguments = make(name, rows)
             arguments[key].view(-1)[1] = value
             if name == "linear":  # eager's own float32 GELU of infinity is NaN on some processors
@@ -178,10 +273,9 @@ def test_values_that_are_not_finite(name, value):
 
 
 @each_op
-def test_every_choice(name):
-    for parameter in catalog.find(name).spec.parameters:
-        for choice in parameter.choices + (None,) * parameter.optional:
-            check(name, make(name) | {parameter.name: choice})
+def test_every_choice(name, target):
+    for arguments in choices(name):
+        check(name, arguments)
 
 
 @each_op
@@ -194,12 +288,13 @@ def test_threads_and_repeats(name):
             torch.testing.assert_close(
                 check(name, arguments), check(name, arguments), rtol=0, atol=0
             )
+            check_gradients(name, arguments)
     finally:
         torch.set_num_threads(usual)
 
 
 @each_op
-def test_changed_inputs_are_seen(name):
+def test_changed_inputs_are_seen(name, target):
     arguments = make(name)
     check(name, arguments)
     for key in floats_in(arguments):
@@ -228,7 +323,7 @@ def test_bad_arguments_raise_as_in_eager(name):
     for arguments in bad:
         try:
             expected = op.reference(**arguments)
-        except (RuntimeError, IndexError) as problem:
+        except (RuntimeError, IndexError, TypeError, ValueError) as problem:
             raised += 1
             with pytest.raises(type(problem)) as caught:
                 op(**arguments)
@@ -238,43 +333,43 @@ def test_bad_arguments_raise_as_in_eager(name):
     assert raised
 
 
-def gradients(function, arguments, trainable, used):
-    leaves = {key: arguments[key].detach().requires_grad_() for key in trainable}
-    outputs = [y for y in tree_leaves(function(**arguments | leaves))[used] if y.requires_grad]
-    if not outputs:
-        return []
-    generator = torch.Generator().manual_seed(1)
-    upstream = [randn(y.mT.shape, generator=generator).mT.to(y.dtype) for y in outputs]
-    first, second = (
-        torch.autograd.grad(
-            outputs, list(leaves.values()), upstream, retain_graph=True, materialize_grads=True
-        )
-        for _ in range(2)
-    )
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    return first
-
-
 @each_op
-def test_gradients(name):
-    op, arguments = catalog.find(name), make(name)
-    keys = floats_in(arguments)
+def test_gradients(name, target):
+    arguments = make(name)
+    keys = trainable_in(arguments)
     frozen_in_turn = [[key for key in keys if key != frozen] for frozen in keys if len(keys) > 1]
     for trainable in [keys, *frozen_in_turn]:
-        for used in (slice(None), slice(-1, None)):
-            with kernels_that_run() as ran:
-                got = gradients(op, arguments, trainable, used)
-            assert op.name in ran
-            eager = gradients(op.reference, arguments, trainable, used)
-            assert_accurate(
-                got, eager, gradients(op.reference, widened(arguments), trainable, used)
-            )
+        check_gradients(name, arguments, trainable)
+    check_gradients(name, arguments, keys, used=slice(-1, None))
+    for first, second in itertools.combinations(keys, 2):
+        if arguments[first].shape == arguments[second].shape:
+            check_gradients(name, arguments, [first], twice={second: first})
+
+
+@each_op_with_backward
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradients_by_size(name, dtype, target):
+    sizes = [((3,), 7), ((2, 3, 23), 129), ((2, 0), 8)]
+    for rows, width in sizes if target == "interpreter" else [*sizes, ((), 64), ((2, 300), 24)]:
+        check_gradients(name, make(name, rows, width, dtype))
+
+
+@each_op_with_backward
+def test_gradients_by_layout(name, target):
+    for layout in LAYOUTS.values():
+        check_gradients(name, map_tensors(layout, make(name, (2, 2, 5))))
+
+
+@each_op_with_backward
+def test_gradients_of_every_choice(name, target):
+    for arguments in choices(name):
+        check_gradients(name, arguments)
 
 
 @each_op
 def test_double_backward(name):
     op, arguments = catalog.find(name), make(name, (2,), 3, torch.float64)
-    keys = floats_in(arguments)
+    keys = [key for key in floats_in(arguments) if key != "class_weight"]
     leaves = [arguments[key].requires_grad_() for key in keys]
     assert torch.autograd.gradgradcheck(
         lambda *xs: op(**arguments | dict(zip(keys, xs, strict=True))), leaves, fast_mode=True
@@ -284,8 +379,14 @@ def test_double_backward(name):
 @each_op
 def test_opcheck(name):
     op, arguments = catalog.find(name), make(name)
-    torch.library.opcheck(op.kernels[0].overload, (), arguments)
-    for key in floats_in(arguments):
+    calls = [(op, arguments)]
+    if op.gradient is not None:
+        needs_grad = [p.name in trainable_in(arguments) for p in op.spec.parameters]
+        calls += registry_gradients.calls(op, bind(op.spec, (), arguments), needs_grad)
+    for member, given in calls:
+        for kernel in member.kernels[:1]:
+            torch.library.opcheck(kernel.overload, (), given)
+    for key in trainable_in(arguments):
         arguments[key].requires_grad_()
     torch.library.opcheck(op.registration.overload, (), arguments)
 

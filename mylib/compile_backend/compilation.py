@@ -1,4 +1,4 @@
-"""One Dynamo graph's way through Inductor, with our pass at two of its hooks."""
+"""One Dynamo graph's way through Inductor, with our pass before autograd and at two of its hooks."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private, verdicts
+from mylib.compile_backend.before_autograd import BeforeAutograd
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.normalize import PYTHON_FLOAT
 from mylib.compile_backend.options import Options
 from mylib.compile_backend.report import Decision, Stage
+from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice, Selector
 from mylib.compile_backend.sites import Site
 from mylib.registry import machine
@@ -45,6 +47,12 @@ class Compilation:
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
+
+    def before_autograd(self, module: fx.GraphModule) -> None:
+        try:
+            self.decisions += BeforeAutograd(self._ops, self._choose, self._fail).run(module)
+        except Exception as problem:
+            self._fail("rewriting a graph before autograd", problem)
 
     def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, with our pass after any that the user set."""
@@ -86,14 +94,14 @@ class Compilation:
                 if (position := torch_private.input_position(node)) in self._floats:
                     node.meta[PYTHON_FLOAT] = self._floats[position]
         try:
-            self.decisions += fuse(graph, stage, self._ops, self._choose, self._fail)
+            self.decisions += fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail)
         except Exception as problem:
             self._fail("rewriting a graph", problem)
 
-    def _choose(self, site: Site) -> Choice:
+    def _choose(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         if self._overridden:
             return Choice(None, "an input is a tensor subclass with its own __torch_function__")
-        return self._selector(site)
+        return self._selector(site, needs_grad)
 
     def _fail(self, doing: str, problem: Exception) -> None:
         if self._options.strict or torch_private.is_restart(problem):

@@ -64,6 +64,7 @@ class Backend:
         config: dict[str, Any],
         lower: Callable[..., Any] = torch_private.lower_with_inductor,
     ) -> Callable[..., Any]:
+        compilation.before_autograd(module)
         lower = functools.partial(compilation.lower, lower)
         return torch_private.compile_graph(module, example_inputs, lower, compilation.hooks(config))
 

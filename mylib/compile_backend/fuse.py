@@ -19,13 +19,14 @@ from mylib.registry.op import FusedOp
 
 
 def fuse(
-    graph: fx.Graph,
+    rewriter: Rewriter,
     stage: Stage,
     ops: list[FusedOp],
     choose: Callable[[Site], Choice],
     on_failure: Callable[[str, Exception], None],
 ) -> list[Decision]:
-    """Rewrites `graph` in place. A failure of one op leaves the others their sites."""
+    """Rewrites the rewriter's graph. A failure of one op leaves the others their sites."""
+    graph = rewriter.graph
     form = normal_form(graph)
     found: list[Site] = []
     misses: list[match.NearMiss] = []
@@ -39,7 +40,7 @@ def fuse(
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
     refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
-    with contextlib.closing(Rewriter(graph)) as rewriter:
+    with contextlib.closing(rewriter):
         for site in sorted(found, key=lambda site: _precedence(site, ops)):
             if not taken.isdisjoint(site.work):
                 continue
@@ -95,7 +96,7 @@ class _Log:
         if self._covered.isdisjoint(places):
             file, line = source_line(min(work))
             decision = Decision(
-                file=file, line=line, op=op.name, status=status, reason=reason, stage=self._stage
+                file=file, line=line, op=op.spec.public_name, status=status, reason=reason, stage=self._stage
             )
             self._entries.append((min(work), decision))
         self._covered |= places

@@ -6,6 +6,7 @@ stands only if that trace equals the graph in every constant, axis, shape and dt
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -14,12 +15,11 @@ from typing import Any, cast
 
 from mylib.compile_backend import scalars, torch_private
 from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.operands import blank
-from mylib.compile_backend.patterns import Pattern, trace, upstream
+from mylib.compile_backend.patterns import Pattern, trace_on, upstream
 from mylib.compile_backend.sketches import Sketch, sketches
 from mylib.compile_backend.terms import Term
 from mylib.compile_backend.unify import Alignment, Unifier
-from mylib.registry.matcher import Found
+from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind, invoke
 
@@ -33,6 +33,7 @@ class Match:
     arguments: Arguments
     """Terms and plain values."""
     assumed: list[Any] = field(default_factory=list)
+    if_returned: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,22 @@ class NearMiss:
 def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
     if not op.spec.match:
         return
-    for anchor, matcher in op.matchers:
-        for term in list(form.terms.by_op.get(anchor, ())):
-            yield from _from_matcher(op, term, matcher(term))
+    for walk in op.matchers:
+        for term in list(form.terms.by_op.get(walk.anchor, ())):
+            yield from _from_matcher(op, walk, term)
     for sketch in sketches(op):
         if sketch.pattern.ops <= form.terms.by_op.keys():
             yield from _Search(sketch, form).run()
 
 
-def _from_matcher(op: FusedOp, anchor: Term, answer: Any) -> Iterator[Match | NearMiss]:
+def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | NearMiss]:
+    answer = walk.matcher(anchor)
     for found in [answer] if isinstance(answer, Found | str) else answer or ():
         if isinstance(found, str):
             yield NearMiss(op, anchor, found)
         else:
-            yield Match(
-                op, cast(tuple[Term, ...], found.outputs), bind(op.spec, (), found.arguments)
-            )
+            outputs = cast(tuple[Term, ...], found.outputs)
+            yield Match(op, outputs, bind(op.spec, (), found.arguments), [], walk.if_returned)
 
 
 def _is_wrapper(term: Term) -> bool:
@@ -188,19 +189,8 @@ class _Search:
         """Equal layers share one trace."""
         key = tuple((x.shape, x.dtype) if isinstance(x, Term) else x for x in arguments.values())
         if key not in self._traces:
-            sketch = self._sketch
-            try:
-                with torch_private.fake_mode_of(self._form.term_of):
-                    fakes = {
-                        name: blank(x, self._form) if isinstance(x, Term) else x
-                        for name, x in arguments.items()
-                    }
-                    traced = trace(
-                        lambda given: invoke(sketch.spelling, sketch.op.spec, given), fakes
-                    )
-            except Exception:  # the reference does not take these operands
-                traced = None
-            self._traces[key] = traced
+            spelling = functools.partial(invoke, self._sketch.spelling, self._sketch.op.spec)
+            self._traces[key] = trace_on(spelling, arguments, self._form)
         return self._traces[key]
 
 

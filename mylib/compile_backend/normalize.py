@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import algebra, torch_private
-from mylib.compile_backend.terms import Shape, Term, TermGraph
+from mylib.compile_backend.terms import Queries, Shape, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
 
 PYTHON_FLOAT = "mylib_python_float"
@@ -28,6 +28,9 @@ _SYNONYMS = {
     "prims::rev": "flip",
     "prims::convert_element_type": "convert_element_type",
     "aten::_scaled_dot_product_flash_attention_for_cpu": "sdpa",
+    "aten::_scaled_dot_product_flash_attention": "sdpa",
+    "aten::_scaled_dot_product_efficient_attention": "sdpa",
+    "aten::_scaled_dot_product_cudnn_attention": "sdpa",
 }
 _IRRELEVANT = frozenset({"device", "layout", "pin_memory", "memory_format", "requires_grad"})
 _PLACEMENT = _IRRELEVANT | {"dtype"}
@@ -55,8 +58,8 @@ def op_name(node: fx.Node) -> str:
 
 
 class NormalForm:
-    def __init__(self, graph: fx.Graph, follow: Callable[[Term, Any], Term | None]) -> None:
-        self.terms = TermGraph(follow)
+    def __init__(self, graph: fx.Graph, queries: Callable[[NormalForm], Queries]) -> None:
+        self.terms = TermGraph(queries(self))
         self.term_of: dict[fx.Node, Term] = {}
         self.sizes: dict[Any, fx.Node | tuple[fx.Node, int]] = {}
         """For each symbolic size, a node that is that size or a tensor axis that has it."""
@@ -144,6 +147,9 @@ class NormalForm:
     ) -> Term | None:
         if name == "convert_element_type":
             return x.cast(dtype)
+        if name == "copy":  # what an assignment leaves in a functional graph
+            source = self.term_of.get(given["src"])
+            return source.cast(dtype) if source and source.shape == shape else None
         if name == "where" and len(given) == 3:
             values = [self._operand(node, arg) for arg in node.args[1:]]
             return None if None in values else algebra.where(x, values[0], values[1], dtype)

@@ -49,7 +49,9 @@ def derived_from(term: Term) -> list[Term]:
     """The terms from which a cheap step gives this one."""
     if term.source is not None:
         return [term.source]
-    if term.op in ("reshape", "permute", "expand", "not") or (term.op == "cast" and not term.node):
+    if term.op in ("reshape", "permute", "expand", "not") or (
+        term.op in ("cast", "slice") and not term.node
+    ):
         return term.operands
     return term.operands if is_inside_addmm(term) else []
 
@@ -70,6 +72,12 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return Step(target, (*sources, shape_recipe(term, form)))
     if term.op == "permute":
         return Step(aten.permute.default, (*sources, list(term.attrs["dims"])))
+    if term.op == "slice":
+        dim, start, end = (term.attrs[key] for key in ("dim", "start", "end"))
+        end = end if isinstance(end, int) or end in form.sizes else end - term.args[0].shape[dim]
+        if not all(isinstance(x, int) or x.is_number or x in form.sizes for x in (start, end)):
+            return None
+        return Step(aten.slice.Tensor, (*sources, dim, _size(start, form), _size(end, form)))
     if term.op == "cast":
         return Step(prims.convert_element_type.default, (*sources, term.dtype))
     if term.op == "not":
@@ -91,7 +99,7 @@ def shape_recipe(term: Term, form: NormalForm) -> list[Any]:
 
 
 def _size(size: Any, form: NormalForm) -> Any:
-    if isinstance(size, int):
-        return size
+    if isinstance(size, int) or size.is_number:
+        return int(size)
     found = form.sizes[size]
     return found if isinstance(found, fx.Node) else Step(aten.sym_size.int, found)

@@ -27,9 +27,10 @@ class Options(BaseModel):
 
     def ops(self) -> list[FusedOp]:
         return [
-            op
+            member
             for op in catalog.ops()
             if op.name not in self.disable and (self.only is None or op.name in self.only)
+            for member in op.family()
         ]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.normalize import NormalForm
+from mylib.compile_backend.operands import blank
 from mylib.compile_backend.terms import Term, holds
 from mylib.compile_backend.unify import Alignment, Unifier
 from mylib.registry.signature import Arguments, as_tuple
@@ -31,7 +32,7 @@ _DISPENSABLE = {"input", "add", "mul", "cast", "reshape", "permute", "expand"}
 
 
 def normal_form(graph: fx.Graph) -> NormalForm:
-    return NormalForm(graph, _follow)
+    return NormalForm(graph, _Queries)
 
 
 def trace(function: Callable[[Arguments], Any], arguments: Arguments) -> Pattern:
@@ -56,6 +57,18 @@ def trace(function: Callable[[Arguments], Any], arguments: Arguments) -> Pattern
     )
 
 
+def trace_on(
+    function: Callable[[Arguments], Any], arguments: Arguments, form: NormalForm
+) -> Pattern | None:
+    """On tensors like the terms among `arguments`. None if the function does not take those."""
+    try:
+        with torch_private.fake_mode_of(form.term_of):
+            fakes = {k: blank(x, form) if isinstance(x, Term) else x for k, x in arguments.items()}
+            return trace(function, fakes)
+    except Exception:
+        return None
+
+
 def upstream(*roots: Term) -> list[Term]:
     found = list(dict.fromkeys(roots))
     for term in found:
@@ -69,24 +82,44 @@ def _elementwise(function: Callable[[Tensor], Tensor]) -> Pattern:
         return trace(lambda arguments: function(arguments["x"]), {"x": torch.empty(8)})
 
 
-def _follow(start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
-    """`Term.then`."""
+class _Queries:
+    """`Term.then` and `Term.equals`."""
 
-    def keeps_precision(term: Term) -> bool:
-        return term.op == "cast" and term is not start and holds(term.dtype, start.dtype)
+    def __init__(self, form: NormalForm) -> None:
+        self._form = form
+        self._traces: dict[Any, Pattern | None] = {}
 
-    pattern = _elementwise(function)
-    unifier = Unifier(keeps_precision)
-    begun = Alignment({pattern.inputs["x"]: start})
-    nearby = _elementwise_after(start, 2 * pattern.size)
-    if not pattern.ops <= {term.op for term in nearby}:
+    def follow(self, start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
+        pattern = _elementwise(function)
+        unifier = _through_casts_from(start)
+        begun = Alignment({pattern.inputs["x"]: start})
+        nearby = _elementwise_after(start, 2 * pattern.size)
+        if not pattern.ops <= {term.op for term in nearby}:
+            return None
+        for term in nearby:
+            if term.dtype == start.dtype and term.node is not None:
+                for alignment in unifier.unify(pattern.outputs[0], term, begun):
+                    if all(fact.name in ("shape", "dtype") for fact in alignment.broken()):
+                        return term
         return None
-    for term in nearby:
-        if term.dtype == start.dtype and term.node is not None:
-            for alignment in unifier.unify(pattern.outputs[0], term, begun):
-                if all(fact.name in ("shape", "dtype") for fact in alignment.broken()):
-                    return term
-    return None
+
+    def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool:
+        arguments = {str(index): arg for index, arg in enumerate(args)}
+        key = function, *((x.shape, x.dtype) if isinstance(x, Term) else x for x in args)
+        if key not in self._traces:
+            self._traces[key] = trace_on(lambda given: function(*given.values()), arguments, self._form)
+        if (pattern := self._traces[key]) is None:
+            return False
+        begun = Alignment({own: arguments[name] for name, own in pattern.inputs.items()})
+        unifier = _through_casts_from(next(x for x in args if isinstance(x, Term)))
+        return any(
+            all(fact.name == "dtype" for fact in alignment.broken())
+            for alignment in unifier.unify(pattern.outputs[0], term, begun)
+        )
+
+
+def _through_casts_from(start: Term) -> Unifier:
+    return Unifier(lambda t: t.op == "cast" and t is not start and holds(t.dtype, start.dtype))
 
 
 def _elementwise_after(start: Term, most: int) -> list[Term]:

@@ -16,7 +16,7 @@ from torch import fx
 from mylib.registry.text import table
 
 Status = Literal["fused", "declined", "nearly matched"]
-Stage = Literal["inference", "forward", "backward"]
+Stage = Literal["inference", "before autograd", "forward", "backward"]
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = tuple(

@@ -30,13 +30,16 @@ _INHERITED = (
 
 class Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
+        self.graph = graph
         self._replacements: dict[fx.Node, fx.Node] = {}
         self._assumed: list[Any] = []
 
     def makes_cycle(self, site: Site) -> bool:
         inputs = self._inputs(site)
         return not set(inputs).isdisjoint(early_users(site.outputs, max(inputs), site.work))
+
+    def target(self, site: Site, kernel: Kernel) -> Any:
+        return kernel.overload
 
     def replace(self, site: Site, kernel: Kernel) -> None:
         last_input = max(self._inputs(site))
@@ -46,19 +49,19 @@ class Rewriter:
         origin = max(site.outputs).meta
 
         def call(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-            with self._graph.inserting_before(position):
-                node = self._graph.call_function(target, args, kwargs)
+            with self.graph.inserting_before(position):
+                node = self.graph.call_function(target, args, kwargs)
             node.meta.update({key: origin[key] for key in _INHERITED if key in origin})
             torch_private.propagate(node)
             return node
 
-        args = operands.evaluate(list(site.recipes.values()), self._current, call)
-        result = call(kernel.overload, *args)
+        args = operands.evaluate(list(site.recipes.values()), self.current, call)
+        result = call(self.target(site, kernel), *args)
         results = [result]
         if len(site.outputs) > 1:
             results = [call(operator.getitem, result, index) for index in range(len(site.outputs))]
         for index, shape in site.shapes.items():
-            sizes = operands.evaluate(shape, self._current, call)
+            sizes = operands.evaluate(shape, self.current, call)
             results[index] = call(aten.reshape.default, results[index], sizes)
         results = [
             _laid_out_as(old, new, call) for old, new in zip(site.outputs, results, strict=True)
@@ -69,17 +72,20 @@ class Rewriter:
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
 
-    def close(self) -> None:
+    def commit_guards(self) -> None:
         torch_private.specialize(self._assumed)  # all at once, as it may restart the compile
-        if self._replacements:
-            torch_private.drop_dead_nodes(self._graph)
 
-    def _current(self, node: fx.Node) -> fx.Node:
+    def close(self) -> None:
+        self.commit_guards()
+        if self._replacements:
+            torch_private.drop_dead_nodes(self.graph)
+
+    def current(self, node: fx.Node) -> fx.Node:
         return self._replacements.get(node, node)
 
     def _inputs(self, site: Site) -> list[fx.Node]:
         return [
-            self._current(node)
+            self.current(node)
             for node in operands.nodes_in([*site.recipes.values(), *site.shapes.values()])
         ]
 

@@ -10,8 +10,10 @@ import torch
 
 from mylib.compile_backend import operands, timing, torch_private, verdicts
 from mylib.compile_backend.sites import Site
+from mylib.registry import gradients
 from mylib.registry.errors import BuildError
 from mylib.registry.kernel import Kernel
+from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 
 
@@ -27,14 +29,49 @@ class Selector:
         self._on_failure = on_failure
         self._choices: dict[Any, Choice] = {}
 
-    def __call__(self, site: Site) -> Choice:
-        """Equal layers share one choice."""
-        with torch_private.fake_mode_of(site.work):
+    def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
+        """With `needs_grad`, for the op and its backward together. Equal layers share one choice."""
+        with torch_private.fake_mode_of(site.work), torch.no_grad():
             fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
-            key = site.op, site.direct, repr(map_tensors(_layout, fakes)), len(site.work)
-            if key not in self._choices:
+            layouts = repr((map_tensors(_layout, fakes), needs_grad))
+            key = site.op, site.direct, layouts, len(site.work)
+            if key not in self._choices and needs_grad is None:
                 self._choices[key] = self._choose(site, fakes)
+            elif key not in self._choices and needs_grad is not None:
+                try:
+                    self._choices[key] = self._choose_with_backward(site.op, fakes, needs_grad)
+                except Exception as problem:
+                    self._on_failure(f"selecting kernels for {site.op.name}", problem)
+                    self._choices[key] = Choice(None, _first_line(problem))
         return self._choices[key]
+
+    def _choose_with_backward(self, op: FusedOp, fakes: Arguments, needs_grad: list[bool]) -> Choice:
+        """As direct calls will, this takes the first kernel of each pass that supports the site."""
+        if not torch_private.has_hints(fakes.values()):
+            return Choice(None, "a size depends on the data")
+        device = tensors_in(fakes)[0].device
+        kernels = []
+        for member, arguments in gradients.calls(op, fakes, needs_grad):
+            reasons = {k: k.why_unsupported(arguments) for k in member.kernels if k.serves(device)}
+            kernel = next((k for k, reason in reasons.items() if reason is None), None)
+            if kernel is not None:
+                kernels.append((kernel, map_tensors(torch_private.at_hint, arguments)))
+            elif reasons:
+                return Choice(None, "; ".join(filter(None, reasons.values())))
+        if not kernels:
+            return Choice(None, f"it has no {device.type} kernel")
+        for kernel, hinted in kernels if self._policy != "always" else ():
+            if reason := kernel.why_unprofitable(hinted):
+                return Choice(None, reason)
+        for kernel, _ in kernels:
+            kernel.prepare()
+        first = kernels[0][0]
+        if self._policy != "auto" or any(kernel.profitable for kernel, _ in kernels):
+            return Choice(first, f"kernel {first.spec.name}")
+        step = timing.Step(op, first, map_tensors(torch_private.at_hint, fakes), needs_grad)
+        verdict = verdicts.recall_or_measure(step.key(), step.measure)
+        reason = f"with its backward, kernel {first.spec.name} {verdict}"
+        return Choice(first if verdict.wins else None, reason)
 
     def _choose(self, site: Site, fakes: Arguments) -> Choice:
         device = tensors_in(fakes)[0].device

@@ -32,6 +32,9 @@ class Site:
     """For outputs that the graph holds only in another shape: that shape."""
     direct: bool = False
     """Whether the user called the op by name."""
+    inside: frozenset[fx.Node] = frozenset()
+    """All nodes between the operands and the outputs."""
+    if_returned: str = ""
 
 
 def direct_call(op: FusedOp, node: fx.Node) -> Site:
@@ -65,7 +68,17 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         for index, term in enumerate(stored)
         if term is not match.outputs[index]
     }
-    return Site(match.op, outputs, recipes, frozenset(work), size, assumed + match.assumed, shapes)
+    return Site(
+        match.op,
+        outputs,
+        recipes,
+        frozenset(work),
+        size,
+        assumed + match.assumed,
+        shapes,
+        inside=frozenset(inside),
+        if_returned=match.if_returned,
+    )
 
 
 def _walk(
@@ -120,15 +133,22 @@ def mutations(graph: fx.Graph) -> list[fx.Node]:
 
 def why_illegal(site: Site, writes: list[fx.Node]) -> str | None:
     for node in sorted(site.work.difference(site.outputs)):
-        if any(user not in site.work and not _is_dead(user) for user in node.users):
+        users = [user for user in node.users if user not in site.work and _reads_values(user)]
+        if any(map(_only_returns, users)):
+            return f"the result of its {op_name(node)} is also returned. {site.if_returned}".strip(". ")
+        if users:
             return f"the result of its {op_name(node)} is also used elsewhere"
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):
         return "a tensor is changed in place midway"
     return None
 
 
-def _is_dead(node: fx.Node) -> bool:
-    return not node.users and not node.is_impure()
+def _reads_values(node: fx.Node) -> bool:
+    return op_name(node) != "sym_size" and bool(node.users or node.is_impure())
+
+
+def _only_returns(node: fx.Node) -> bool:
+    return node.op == "output" or (op_name(node) in VIEWS and all(map(_only_returns, node.users)))
 
 
 def early_users(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import fx
@@ -44,7 +44,14 @@ class Term(matcher.Term):
             yield from level
 
     def then(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Term | None:
-        return self.graph.follow(self, function)
+        return self.graph.queries.follow(self, function)
+
+    def equals(self, function: Callable[..., torch.Tensor], *args: Any) -> bool:
+        return self.graph.queries.equals(self, function, args)
+
+    def narrow(self, dim: int, start: Any, length: Any) -> Term:
+        dim %= len(self.shape)
+        return self.slice(dim, start, (*self.shape[:dim], length, *self.shape[dim + 1 :]))
 
     def __invert__(self) -> Term:
         return self.args[0] if self.op == "not" else self._shared("not", {}, self.shape)
@@ -149,11 +156,19 @@ class Term(matcher.Term):
         return self.graph.shared(key, lambda: self.graph.add(op, (self,), attrs, shape, result))
 
 
+class Queries(Protocol):
+    """The methods of a term that trace a function. They are built on the normal form."""
+
+    def follow(self, start: Term, function: Any) -> Term | None: ...
+
+    def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool: ...
+
+
 class TermGraph:
     """The terms of one FX graph. Views and casts are shared: equal ones are the same object."""
 
-    def __init__(self, follow: Callable[[Term, Any], Term | None]) -> None:
-        self.follow = follow
+    def __init__(self, queries: Queries) -> None:
+        self.queries = queries
         self.by_op: dict[str, list[Term]] = {}
         self._shared: dict[tuple[Any, ...], Term] = {}
 

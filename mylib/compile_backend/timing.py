@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,24 +14,17 @@ from mylib.compile_backend import operands, torch_private
 from mylib.compile_backend.normalize import op_name
 from mylib.compile_backend.samples import Pool
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.stopwatch import Call, race
 from mylib.compile_backend.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors, tensors_in
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 # Inductor hands these to a library and generates loops for everything else.
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
-_ROUNDS = 21
-_ROUND_SECONDS = 0.001
-_CLEAR_RATIO = 1.5
-_CLOSE_RATIO = 1.15
-_BUDGET_SECONDS = 0.15
-_WARM_UP_SECONDS = 0.02
 _HALVES = (torch.float16, torch.bfloat16)
-
-Call = Callable[[], Any]
 
 
 def library_calls(site: Site) -> list[fx.Node]:
@@ -49,8 +40,7 @@ class Trial:
 
     def key(self) -> object:
         calls = [(str(node.target), _describe(_fake_args(node))) for node in self._baseline_calls()]
-        operands_seen = _describe(list(self.fakes.values()))
-        return self.site.op.fingerprint(), self.kernel.spec.name, operands_seen, calls
+        return self.site.op.fingerprint(), self.kernel.spec.name, _describe_all(self.fakes), calls
 
     def measure(self) -> Verdict:
         calls = [
@@ -74,33 +64,81 @@ class Trial:
         op, pool = self.site.op, Pool()
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
-        correct = _agrees(as_tuple(self.kernel.overload(*arguments.values())), op, arguments)
+        device = tensors_in(arguments)[0].device
+        reference = _reference_of(op)
+        correct = _agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
         if correct and calls:
             parts = [pool.call(*call) for call in calls]
             has_loop = self.site.size > len(calls) + sum(
                 op_name(n) == "sdpa" for n in self.site.work
             )
-            seconds = _race([ours, functools.partial(_run_baseline, parts, has_loop)], arguments)
+            seconds = race([ours, functools.partial(_run_baseline, parts, has_loop)], device)
         elif correct:
-            compiled = torch_private.compile_with_inductor(
-                lambda *args: invoke(
-                    op.reference, op.spec, dict(zip(arguments, args, strict=True))
-                ),
-                list(arguments.values()),
-            )
-            seconds = _race(
-                [ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], arguments
-            )
-        return Verdict(
-            op=op.name,
-            kernel=self.kernel.spec.name,
-            site=_describe(list(self.fakes.values())),
-            machine=machine.identity(),
-            correct=correct,
-            kernel_seconds=seconds[0],
-            inductor_seconds=seconds[1],
-        )
+            compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
+            seconds = race([ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], device)
+        return _verdict(op, self.kernel, self.fakes, correct, seconds)
+
+
+@dataclass(frozen=True)
+class Step:
+    """An op with its backward, against its reference with Inductor's backward."""
+
+    op: FusedOp
+    kernel: Kernel
+    fakes: Arguments
+    needs_grad: list[bool]
+
+    def key(self) -> object:
+        return self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad
+
+    def measure(self) -> Verdict:
+        with torch_private.outside_tracing():
+            ours = self._with_gradients(self.op.registration.overload)
+            args = Pool().call(ours, [*self.fakes.values()], {}, [0] * len(self.fakes)).args()
+            reference = self._with_gradients(_reference_of(self.op))
+            correct, seconds = _agrees(ours, reference, args), [0.0, 0.0]
+            if correct:
+                calls = [ours, torch_private.compile_with_inductor(reference, args)]
+                device = tensors_in(self.fakes)[0].device
+                seconds = race([functools.partial(call, *args) for call in calls], device)
+        return _verdict(self.op, self.kernel, self.fakes, correct, seconds)
+
+    def _with_gradients(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.enable_grad()
+        def step(*args: Any) -> tuple[Tensor, ...]:
+            flags = zip(args, self.needs_grad, strict=True)
+            leaves = {i: x.detach().requires_grad_() for i, (x, flag) in enumerate(flags) if flag}
+            results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(args))))
+            live = [y for y in results if y.requires_grad]
+            values = [y.detach() for y in live]  # they serve as upstream gradients too
+            found = torch.autograd.grad(live, [*leaves.values()], values, materialize_grads=True)
+            return *values, *found
+
+        return step
+
+
+def _reference_of(op: FusedOp) -> Callable[..., Any]:
+    """With every argument by position, as in the schema."""
+    return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
+
+
+def _verdict(
+    op: FusedOp, kernel: Kernel, fakes: Arguments, correct: bool, seconds: list[float]
+) -> Verdict:
+    return Verdict(
+        op=op.name,
+        kernel=kernel.spec.name,
+        site=_describe_all(fakes),
+        machine=machine.identity(),
+        correct=correct,
+        kernel_seconds=seconds[0],
+        inductor_seconds=seconds[1],
+    )
+
+
+def _describe_all(fakes: Arguments) -> str:
+    return _describe(list(fakes.values()))
 
 
 def _run_baseline(calls: Sequence[Call], has_loop: bool) -> None:
@@ -110,42 +148,15 @@ def _run_baseline(calls: Sequence[Call], has_loop: bool) -> None:
         max(results, key=Tensor.numel).neg_()
 
 
-def _race(contenders: list[Call], arguments: Arguments) -> list[float]:
-    """Median seconds per call, interleaved, and longer where the result is close."""
-    device = tensors_in(arguments)[0].device
-
-    def clock(call: Call, repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return (time.perf_counter() - start) / repeats
-
-    start = time.perf_counter()
-    first = [clock(call, 1) for call in contenders]
-    while time.perf_counter() - start < _WARM_UP_SECONDS:  # sleeping threads and cores wake slowly
-        first = [clock(call, 1) for call in contenders]
-    repeats = max(1, round(_ROUND_SECONDS / max(first)))
-    times: list[list[float]] = [[] for _ in contenders]
-    for done in range(1, _ROUNDS + 1):
-        for call, own in zip(contenders, times, strict=True):
-            own.append(clock(call, repeats))
-        medians = [statistics.median(own) for own in times]
-        spent, ratio = time.perf_counter() - start, max(medians) / min(medians)
-        if ratio > _CLEAR_RATIO and spent > _BUDGET_SECONDS:
-            break
-        if done >= 3 and spent > _BUDGET_SECONDS * (1 if ratio > _CLOSE_RATIO else 5):
-            break
-    return medians
-
-
-def _agrees(outputs: tuple[Tensor, ...], op: FusedOp, arguments: Arguments) -> bool:
+def _agrees(ours: Callable[..., Any], reference: Callable[..., Any], args: list[Any]) -> bool:
     """A net for gross faults, against the reference in at least float32."""
-    floats = [t.dtype for t in [*tensors_in(arguments), *outputs] if t.is_floating_point()]
-    tolerance = max((torch.finfo(dtype).eps ** 0.5 / 2 for dtype in floats), default=0.0)
-    widened = map_tensors(lambda t: t.float() if t.dtype in _HALVES else t, arguments)
-    for got, want in zip(outputs, as_tuple(invoke(op.reference, op.spec, widened)), strict=True):
+    outputs = as_tuple(ours(*args))
+    tensors = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x.is_floating_point()]
+    tolerance = max((torch.finfo(x.dtype).eps ** 0.5 / 2 for x in tensors), default=0.0)
+    if any(x.is_cuda for x in tensors) and machine.uses_tf32():
+        tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
+    widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in args]
+    for got, want in zip(outputs, as_tuple(reference(*widened)), strict=True):
         if got.shape != want.shape:
             return False
         scale = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0

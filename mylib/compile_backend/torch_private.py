@@ -85,7 +85,7 @@ def device_of(node: fx.Node) -> torch.device:
 def propagate(node: fx.Node) -> None:
     """Gives a new node its fake value, and pins the strides with which Inductor will call it."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    with fake_mode_of(node.all_input_nodes):
+    with fake_mode_of(node.all_input_nodes), torch.no_grad():
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     if torch.Tag.needs_exact_strides in getattr(node.target, "tags", ()):
         node.meta["eager_input_vals"] = args, kwargs
@@ -109,6 +109,10 @@ def expression(value: Any) -> Any:
     if not isinstance(value, _SYMBOLIC):
         return value
     return hint(value) if value.node.expr.is_number else value.node.expr
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, _SYMBOLIC)
 
 
 def hint(value: Any) -> Any:
@@ -222,7 +226,7 @@ def fresh_fake_mode() -> Iterator[None]:
         yield
 
 
-def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Tensor]) -> fx.GraphModule:
+def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
     """As Inductor would see the function: functional, and with its decompositions."""
     with (
         torch.inference_mode(False),
@@ -232,7 +236,7 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Tensor]) -> fx.G
         torch._guards.tracing(None),
         _quiet(),
     ):
-        fakes = [torch.empty_like(fake) for fake in fakes]
+        fakes = [x.new_empty_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in fakes]
         module = make_fx(function, select_decomp_table())(*fakes)
         if any(map(mutates, module.graph.nodes)):
             module = make_fx(torch.func.functionalize(module), select_decomp_table())(*fakes)

@@ -49,7 +49,8 @@ def add(op: FusedOp) -> None:
 def remove(name: str) -> None:
     if op := _ops.pop(name, None):
         changed()
-        op.registration.withdraw()
+        for member in op.family():
+            member.registration.withdraw()
 
 
 def on_change(listener: Callable[[], None]) -> None:

@@ -52,15 +52,11 @@ class Registration:
         self._library = library = self._define(name, cudagraph_safe=True)
         self.overload: Any = getattr(getattr(torch.ops, op.spec.namespace), name).default
         library.impl(name, self._by_name(self._run), _ANY_DEVICE)
-        # Only the reference knows what to cast, and which axes mean what.
-        for key in ("AutocastCPU", "AutocastCUDA", "FuncTorchBatched"):
-            library.impl(name, self._by_name(self._decompose), key)
-        torch.library.register_autograd(
-            op.name,
-            functools.partial(gradients.backward, op),
-            setup_context=functools.partial(gradients.save, op),
-            lib=library,
-        )
+        # Only the reference knows which axes mean what.
+        library.impl(name, self._by_name(self._decompose), "FuncTorchBatched")
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            library.impl(name, self._by_name(self._autocast), key)
+        library.impl(name, self._by_name(self._autograd), "Autograd")
 
     def define(self, kernel: Kernel) -> None:
         """Defines a kernel's overload now: a cached graph calls it with no pass having run."""
@@ -113,6 +109,19 @@ class Registration:
     def _decompose(self, arguments: Arguments) -> Any:
         return self._packed(as_tuple(invoke(self._op.reference, self._op.spec, arguments)))
 
+    def _autocast(self, arguments: Arguments) -> Any:
+        op = self._op
+        if op.autocast_function is None:
+            return self._decompose(arguments)
+        arguments = arguments | invoke(op.autocast_function, op.spec, arguments)
+        with torch.autocast(tensors_in(arguments)[0].device.type, enabled=False):
+            return self.overload(*arguments.values())
+
+    def _autograd(self, arguments: Arguments) -> Any:
+        if torch_private.inside_transform():
+            return self._decompose(arguments)
+        return self._packed(gradients.differentiable_call(self._op, arguments))
+
     def _run(self, arguments: Arguments) -> Any:
         layouts = map_tensors(lambda t: (t.shape, t.stride(), t.dtype, t.device), arguments)
         key = (*layouts.values(), machine.interpreting())
@@ -157,6 +166,8 @@ class Registration:
     def _run_python(self, kernel: Kernel, arguments: Arguments) -> Any:
         assert callable(kernel.body)
         outputs = as_tuple(invoke(kernel.body, self._op.spec, arguments))
+        if self._op.saving is not None:  # one function may serve both ops
+            outputs = outputs[: self._op.spec.outputs]
         if self._op.fake_function is None:
             outputs = tuple(output.contiguous() for output in outputs)
         return self._packed(outputs)

@@ -1,4 +1,4 @@
-"""Autograd for direct calls of an op."""
+"""Autograd for calls of an op: through its own backward if it has one, else its reference."""
 
 from __future__ import annotations
 
@@ -8,36 +8,97 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mylib.registry.signature import as_tuple, bind, invoke
+from mylib.registry import torch_private
+from mylib.registry.conventions import unless_absent
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 if TYPE_CHECKING:
     from mylib.registry.op import FusedOp
 
 
-def save(op: FusedOp, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    tensors = [x if isinstance(x, Tensor) else None for x in inputs]
-    ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.save_for_backward(*tensors, *(as_tuple(output) if op.backward_function else ()))
+def differentiable_call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
+        return FusedOpFunction.apply(op, *arguments.values())
+    with torch_private.below_autograd():
+        return _call(op, arguments)
 
 
-def backward(op: FusedOp, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    stored = ctx.saved_tensors
-    inputs = tuple(c if t is None else t for c, t in zip(ctx.constants, stored, strict=False))
-    outputs = stored[len(inputs) :]
-    # The dispatcher leaves out trailing arguments that have their default values.
-    given = len(ctx.needs_input_grad)
-    needs_grad = (*ctx.needs_input_grad, *[False] * (len(inputs) - given))
-    # Grad mode is on here only for a double backward, which a formula need not support.
-    if op.backward_function and outputs and not torch.is_grad_enabled():
-        return as_tuple(op.backward_function(grads, inputs, outputs, (), needs_grad))[:given]
-    return _differentiate_reference(op, grads, inputs, needs_grad)[:given]
+def forward(
+    op: FusedOp, inputs: Arguments, needs_grad: Sequence[bool]
+) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
+    """The outputs, and what `@op.saves` adds to them."""
+    if op.saving is None or op.gradient is None:
+        return _call(op, inputs), ()
+    arguments = op.saving.convention.arguments(inputs, needs_grad)
+    if not _has_kernel(op.saving, inputs):
+        return _call(op, inputs), op.saving.convention.saved(arguments)
+    results, count = _call(op.saving, arguments), op.spec.outputs
+    return results[:count], tuple(map(unless_absent, results[count:]))
+
+
+def calls(
+    op: FusedOp, inputs: Arguments, needs_grad: Sequence[bool]
+) -> list[tuple[FusedOp, Arguments]]:
+    """The forward and the backward op that a training step runs, each with its arguments.
+
+    The forward pass is run to find those, so the tensors are usually fake.
+    """
+    assert op.gradient is not None
+    outputs, saved = forward(op, inputs, needs_grad)
+    grads = [torch.zeros_like(output) for output in outputs]
+    later = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, needs_grad)
+    if op.saving is not None and _has_kernel(op.saving, inputs):
+        return [(op.saving, op.saving.convention.arguments(inputs, needs_grad)), (op.gradient, later)]
+    return [(op, inputs), (op.gradient, later)]
+
+
+def _has_kernel(op: FusedOp, inputs: Arguments) -> bool:
+    return any(kernel.serves(tensors_in(inputs)[0].device) for kernel in op.kernels)
+
+
+class FusedOpFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: FusedOp, *inputs: Any) -> tuple[Tensor, ...]:
+        kept, needs_grad = bind(op.spec, inputs, {}), ctx.needs_input_grad[1:]
+        with torch_private.below_autograd():
+            outputs, saved = forward(op, kept, needs_grad)
+        if op.gradient is not None:
+            later = [None] * len(outputs)
+            kept = op.gradient.convention.arguments(later, inputs, outputs, saved, needs_grad)
+        ctx.op, ctx.gradient = op, op.gradient
+        ctx.constants = {name: None if isinstance(x, Tensor) else x for name, x in kept.items()}
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in kept.values()))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.constants.items(), ctx.saved_tensors, strict=True)
+        kept = {name: constant if x is None else x for (name, constant), x in pairs}
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return None, *_gradients(ctx, grads, kept)
+
+
+def _gradients(ctx: Any, grads: Sequence[Tensor], kept: Arguments) -> tuple[Tensor | None, ...]:
+    op, gradient, needs_grad = ctx.op, ctx.gradient, ctx.needs_input_grad[1:]
+    names = [p.name for p in op.spec.parameters]
+    # Grad mode is on here only for a double backward, to which saved values would be constants.
+    if gradient is None or (torch.is_grad_enabled() and kept.keys() >= set(names)):
+        return _differentiate_reference(op, grads, [kept[name] for name in names], needs_grad)
+    arguments = kept | dict(zip(kept, grads, strict=False))
+    if torch.is_grad_enabled():
+        return gradient.convention.gradients(invoke(gradient.reference, gradient.spec, arguments))
+    return gradient.convention.gradients(as_tuple(gradient.dispatch(arguments)))
+
+
+def _call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+    return as_tuple(op.registration.overload(*arguments.values()))
 
 
 def _differentiate_reference(
     op: FusedOp, grads: Sequence[Tensor], inputs: Sequence[Any], needs_grad: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
+    with torch.enable_grad():
         # A view of its own keeps apart the gradients of one tensor that is passed twice.
         leaves = {
             index: x.view_as(x) if create_graph else x.detach().requires_grad_()

@@ -10,6 +10,7 @@ import torch
 
 from mylib.registry import machine
 from mylib.registry.cpp.library import CppFunction
+from mylib.registry.examples import Examples
 from mylib.registry.signature import Arguments, invoke, tensors_in
 from mylib.registry.specs import KernelSpec, OpSpec
 
@@ -22,6 +23,7 @@ class KernelOptions(TypedDict, total=False):
     supports: Rule
     profitable: Rule
     cudagraph_safe: bool
+    examples: Examples
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -37,6 +39,8 @@ class Kernel:
     profitable: Rule | None
     source: str
     """A digest of the body."""
+    examples: Examples | None
+    """Further arguments of the op, which reach the kernel's other configurations."""
 
     @property
     def entry(self) -> str:

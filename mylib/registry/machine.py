@@ -1,8 +1,10 @@
 """The processor at hand, and the folder where mylib remembers things about it."""
 
 import functools
+import importlib
 import os
 import platform
+from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
@@ -39,7 +41,24 @@ def processor() -> str:
 
 def identity() -> tuple[str, ...]:
     """Everything about this machine that a choice of kernel rests on."""
-    return processor(), instruction_set(), str(torch.get_num_threads()), torch.__version__
+    return processor(), instruction_set(), str(torch.get_num_threads()), torch.__version__, *_gpus()
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _gpus() -> list[str]:
+    """None until the program uses CUDA, which asking would start."""
+    if not torch.cuda.is_initialized():
+        return []
+    names = {torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
+    return [*sorted(names), "TF32" if uses_tf32() else "no TF32", f"triton {_triton_version()}"]
+
+
+@functools.cache
+def _triton_version() -> str:
+    return importlib.import_module("triton").__version__ if find_spec("triton") else "missing"
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -46,6 +47,10 @@ class Term(ABC):
         """As `permute`. A symbolic size must come from the shape of some term."""
 
     @abstractmethod
+    def narrow(self, dim: int, start: Any, length: Any) -> Term:
+        """As `reshape`."""
+
+    @abstractmethod
     def __invert__(self) -> Term:
         """The negation of a boolean value."""
 
@@ -54,6 +59,13 @@ class Term(ABC):
         """The term that holds `function(self)`, however the graph spells it.
 
         `function` is elementwise. Casts on the way count for nothing unless they lose precision.
+        """
+
+    @abstractmethod
+    def equals(self, function: Callable[..., torch.Tensor], *args: Any) -> bool:
+        """Whether this term is `function(*args)`, however the graph spells it.
+
+        `args` are terms and plain values. Casts count as in `then`, from the first term's dtype.
         """
 
 
@@ -67,3 +79,12 @@ class Found:
 
 Matcher: TypeAlias = Callable[[Term], Iterable[Found | str] | Found | str | None]
 """Gets an anchor. Gives each way in which the op fits there, or a reason why it nearly does."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A matcher as it was declared."""
+
+    anchor: str
+    matcher: Matcher
+    if_returned: str

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from mylib.registry import catalog, examples
+from mylib.registry import catalog, conventions, examples
+from mylib.registry.conventions import Backward, Saving
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.dispatch import Registration, needs_reference
 from mylib.registry.errors import DeclarationError
 from mylib.registry.examples import Examples
 from mylib.registry.fingerprint import fingerprint
 from mylib.registry.kernel import Kernel, KernelOptions, dtype_name
-from mylib.registry.matcher import Matcher
-from mylib.registry.signature import Arguments, bind, invoke, read_signature, require_same_signature
-from mylib.registry.specs import KernelSpec
+from mylib.registry.matcher import Walk
+from mylib.registry.signature import (
+    Arguments,
+    as_tuple,
+    bind,
+    invoke,
+    read_signature,
+    require_same_signature,
+)
+from mylib.registry.specs import KernelSpec, OpSpec
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Convention = TypeVar("Convention", Saving, Backward)
 
 _NAMING = "A name has letters, digits and single underscores"
 
@@ -40,43 +49,55 @@ def fused_op(
     """
     if not isinstance(name, str):
         raise DeclarationError('fused_op needs a name. Write `@mylib.fused_op("namespace::op")`.')
-    return lambda reference: FusedOp(name, reference, examples, match)
+    return lambda reference: _declare(name, reference, examples, match)
+
+
+def _declare(
+    name: str, reference: Callable[..., Any], make_examples: Examples | None, match: bool
+) -> FusedOp:
+    try:
+        spec = read_signature(name, reference, match)
+    except ValidationError as problem:
+        raise _invalid(name, problem, f'{_NAMING}, as in "demo::bias_gelu".') from None
+    examples.prove(spec, reference, make_examples)
+    catalog.remove(name)
+    op = FusedOp(spec, reference, make_examples)
+    catalog.add(op)
+    return op
 
 
 class FusedOp:
     """A declared op. Call it like its reference."""
 
     def __init__(
-        self, name: str, reference: Callable[..., Any], make_examples: Examples | None, match: bool
+        self, spec: OpSpec, reference: Callable[..., Any], make_examples: Examples | None
     ) -> None:
-        try:
-            self.spec = read_signature(name, reference, match)
-        except ValidationError as problem:
-            raise _invalid(name, problem, f'{_NAMING}, as in "demo::bias_gelu".') from None
-        examples.prove(self.spec, reference, make_examples)
         functools.update_wrapper(self, reference, updated=())
-        self.name = name
+        self.spec = spec
+        self.name = spec.name
         self.reference = reference
         self.kernels: list[Kernel] = []
         self.spellings: list[Callable[..., Any]] = [reference]
-        self.matchers: list[tuple[str, Matcher]] = []
+        self.matchers: list[Walk] = []
         self.fake_function: Callable[..., Any] | None = None
-        self.backward_function: Callable[..., Any] | None = None
+        self.autocast_function: Callable[..., Any] | None = None
+        self.saving: Companion[Saving] | None = None
+        self.gradient: Companion[Backward] | None = None
         self._make_examples = make_examples
-        catalog.remove(name)
         self.registration = Registration(self)
-        catalog.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = bind(self.spec, args, kwargs)
+        return self.dispatch(bind(self.spec, args, kwargs))
+
+    def __repr__(self) -> str:
+        return f"<fused op {self.name}>"
+
+    def dispatch(self, arguments: Arguments) -> Any:
         overload = self.registration.overload
         if overload is None or needs_reference(arguments):
             return invoke(self.reference, self.spec, arguments)
         result = overload(*arguments.values())
         return (result,) if self.spec.returns_tuple and self.spec.outputs == 1 else result
-
-    def __repr__(self) -> str:
-        return f"<fused op {self.name}>"
 
     def kernel(
         self, device: str, **options: Unpack[KernelOptions]
@@ -84,8 +105,8 @@ class FusedOp:
         """Adds any Python callable as a kernel. A name that is already taken is replaced."""
 
         def add(function: Function) -> Function:
-            require_same_signature(function, self.reference, f"{self.name}: the {device} kernel")
-            self._add_kernel(function, fingerprint(function), device, "python", options)
+            body = self._accept(function, f"the {device} kernel")
+            self._add_kernel(body, fingerprint(function), device, "python", options)
             return function
 
         return add
@@ -101,42 +122,80 @@ class FusedOp:
 
     def fake(self, function: Function) -> Function:
         """Says what the outputs' shapes, dtypes and strides are, in place of "contiguous"."""
-        require_same_signature(function, self.reference, f"{self.name}: the fake kernel")
-        self.fake_function = function
+        self.fake_function = self._accept(function, "the fake kernel")
+        self._changed()
+        return function
+
+    def autocast(self, function: Function) -> Function:
+        """Says how autocast converts the arguments. Without this, such calls get the reference.
+
+        `function` returns a dict of the arguments that it changes.
+        """
+        self.autocast_function = self._accept(function, "`autocast`", gives_outputs=False)
         self._changed()
         return function
 
     def pattern(self, function: Function) -> Function:
         """Adds another spelling of the reference, for one that the normal form does not reach."""
-        require_same_signature(function, self.reference, f"{self.name}: the pattern")
-        examples.prove(self.spec, function, self._make_examples)
+        examples.prove(self.spec, self._accept(function, "the pattern"), self._make_examples)
         self.spellings.append(function)
         self._changed()
         return function
 
-    def matcher(self, *, anchor: str) -> Callable[[Function], Function]:
-        """Finds the op by walking from each term whose `op` is `anchor`, not by its reference."""
+    def matcher(self, *, anchor: str, if_returned: str = "") -> Callable[[Function], Function]:
+        """Finds the op by walking from each term whose `op` is `anchor`, not by its reference.
+
+        `if_returned` is the report's advice where the compiled function returns an inner value.
+        """
 
         def add(function: Function) -> Function:
-            self.matchers.append((anchor, function))
+            self.matchers.append(Walk(anchor, function, if_returned))
             self._changed()
             return function
 
         return add
 
-    def backward(self, function: Function) -> Function:
-        """Gives direct calls a gradient formula, in place of differentiating the reference.
+    def saves(self, function: Callable[..., Any]) -> Companion[Saving]:
+        """Gives the op hidden outputs for its backward, as `function(*arguments)` computes them.
 
-        `function(grads, inputs, outputs, saved, needs_grad)` returns one entry for each input.
+        A kernel of the op that this returns gives the op's outputs and then the hidden ones.
         """
-        if len(inspect.signature(function).parameters) != 5:
-            raise DeclarationError(
-                f"{self.name}: the backward has the signature {inspect.signature(function)}. "
-                "Give it the parameters (grads, inputs, outputs, saved, needs_grad)."
-            )
-        self.backward_function = function
+        if self.gradient is not None:
+            raise DeclarationError(f"{self.name}: declare `saves` before `backward`.")
+        convention = Saving(self.spec, function, self.examples()[0])
+
+        def reference(*args: Any, **kwargs: Any) -> Any:
+            arguments = bind(convention.spec, args, kwargs)
+            outputs = as_tuple(invoke(self.reference, self.spec, arguments))
+            return convention.outputs([*outputs, *convention.saved(arguments)], arguments)
+
+        self._withdraw(self.saving)
+        self.saving = Companion(convention, reference)
         self._changed()
-        return function
+        return self.saving
+
+    def backward(
+        self, function: Callable[..., Any] | None = None, *, ignores: Collection[str | int] = ()
+    ) -> Any:
+        """Declares the op `<name>_backward` by its reference, and returns it.
+
+        `function(grads, inputs, outputs, saved, needs_grad)` gives one entry for each input. The
+        parameters and output positions in `ignores` are not kept for it, and arrive as None.
+        """
+        if function is None:
+            return functools.partial(self.backward, ignores=ignores)
+        convention = Backward(
+            self.spec, self.saving.convention.count if self.saving else 0, ignores
+        )
+        convention.require_fit(function, f"{self.name}: the backward")
+        self._withdraw(self.gradient)
+        self.gradient = Companion(convention, conventions.flattened(convention, function, True))
+        self._changed()
+        return self.gradient
+
+    def family(self) -> list[FusedOp]:
+        """This op and those that `saves` and `backward` made."""
+        return [op for op in (self, self.saving, self.gradient) if op is not None]
 
     def examples(self) -> list[Arguments]:
         return examples.draw(self.spec, self._make_examples)
@@ -150,9 +209,16 @@ class FusedOp:
             *self.matchers,
             *kernels,
             self.fake_function,
-            self.backward_function,
+            self.autocast_function,
             self._make_examples,
+            self.saving and self.saving.convention.function,
+            *(op.fingerprint() for op in self.family()[1:]),
         )
+
+    def _accept(self, function: Any, what: str, gives_outputs: bool = True) -> Callable[..., Any]:
+        """Checks a function's signature, and gives it the one of the schema."""
+        require_same_signature(function, self.reference, f"{self.name}: {what}")
+        return function
 
     def _add_kernel(
         self, body: Any, source: str, device: Any, language: Any, options: KernelOptions
@@ -161,10 +227,11 @@ class FusedOp:
             raise DeclarationError(f"{self.name} was declared again. Add kernels to the new op.")
         for key in options.keys() - KernelOptions.__annotations__.keys():
             raise DeclarationError(catalog.unknown("keyword", key, KernelOptions.__annotations__))
-        supports, profitable = options.get("supports"), options.get("profitable")
-        for keyword, rule in (("supports", supports), ("profitable", profitable)):
-            if rule is not None:
-                require_same_signature(rule, self.reference, f"{self.name}: `{keyword}`")
+        supports, profitable = (
+            None if rule is None else self._accept(rule, f"`{keyword}`", gives_outputs=False)
+            for keyword in ("supports", "profitable")
+            for rule in [options.get(keyword)]
+        )
         dtypes = options.get("dtypes")
         try:
             spec = KernelSpec(
@@ -176,7 +243,9 @@ class FusedOp:
             )
         except ValidationError as problem:
             raise _invalid(self.name, problem, f"{_NAMING}.") from None
-        kernel = Kernel(self.spec, spec, body, supports, profitable, source)
+        kernel = Kernel(
+            self.spec, spec, body, supports, profitable, source, options.get("examples")
+        )
         self.registration.define(kernel)
         self.kernels = [k for k in self.kernels if k.spec.name != spec.name] + [kernel]
         self._changed()
@@ -184,6 +253,29 @@ class FusedOp:
     def _changed(self) -> None:
         self.registration.forget_choices()
         catalog.changed()
+
+    @staticmethod
+    def _withdraw(companion: FusedOp | None) -> None:
+        if companion is not None:
+            companion.registration.withdraw()
+
+
+class Companion(FusedOp, Generic[Convention]):
+    """An op that `saves` or `backward` made. Its kernels have that function's signature."""
+
+    def __init__(self, convention: Convention, reference: Callable[..., Any]) -> None:
+        self.convention: Convention = convention
+        super().__init__(convention.spec, reference, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self.convention, Backward):
+            return super().__call__(*args, **kwargs)
+        outputs = self.dispatch(self.convention.arguments(*args, **kwargs))
+        return self.convention.gradients(outputs)
+
+    def _accept(self, function: Any, what: str, gives_outputs: bool = True) -> Callable[..., Any]:
+        self.convention.require_fit(function, f"{self.name}: {what}")
+        return conventions.flattened(self.convention, function, gives_outputs)
 
 
 def _invalid(op: str, problem: ValidationError, naming: str) -> DeclarationError:

@@ -115,6 +115,8 @@ def schema(spec: OpSpec) -> str:
 def bind(spec: OpSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Every argument by name, in the schema's order, with defaults filled in."""
     names = [p.name for p in spec.parameters]
+    if len(args) == len(names) and not kwargs:
+        return dict(zip(names, args, strict=True))
     if len(args) > len(names):
         raise TypeError(f"{spec.name} takes at most {len(names)} arguments, not {len(args)}")
     for name in kwargs:
@@ -147,13 +149,13 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def require_same_signature(function: Any, reference: Callable[..., Any], what: str) -> None:
-    """A callable that does not name its parameters (a ufunc, a torch op) is taken on trust."""
+    """A callable that does not name its parameters (a ufunc, a torch op, `*args`) is taken on trust."""
     if not callable(function):
         raise DeclarationError(f"{what} is {function!r}. Pass a callable.")
     if not inspect.isfunction(function):
         return
     got, want = (list(inspect.signature(f).parameters.values()) for f in (function, reference))
-    if got and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in got):
+    if any(p.kind is p.VAR_POSITIONAL for p in got + want):
         return
     if len(got) != len(want) or not all(map(_agrees, got, want)):
         raise DeclarationError(

@@ -48,3 +48,13 @@ class OpSpec(_Spec):
     @property
     def short_name(self) -> str:
         return self.name.partition("::")[2]
+
+    @property
+    def public_name(self) -> str:
+        """Without the suffix of a variant, as reports show it."""
+        return self.name.partition("__")[0]
+
+    @property
+    def function_name(self) -> str:
+        """What the op's function is called in a kernel's file. C++ reserves double underscores."""
+        return self.short_name.replace("__", "_")

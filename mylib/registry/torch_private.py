@@ -56,3 +56,7 @@ def _unobserved() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
     ):
         yield
+
+
+def below_autograd() -> Any:
+    return torch._C._AutoDispatchBelowAutograd()

@@ -18,15 +18,10 @@ struct Head {
   Matrix query, key, value;
   Matrix bias, keep;  // [queries, keys], or without data
   Matrix out;
+  float* statistics;  // each query's peak and the inverse of its total, or null
 
   void write(int64_t top, int64_t rows, const float* values, int64_t stride) const {
-    with_float_type(out.dtype, [&](auto type) {
-      auto* to = static_cast<decltype(type)*>(const_cast<void*>(out.data)) + top * out.row_stride;
-      for (int64_t r = 0; r < rows; ++r, to += out.row_stride, values += stride) {
-        for (int64_t c = 0; c < out.cols; c += kLanes)
-          store_vec(to + c, load_vec(values + c), out.cols - c);
-      }
-    });
+    store_floats(values, stride, out.block(top, rows, 0, out.cols));
   }
 };
 
@@ -82,22 +77,6 @@ MaskSummary summarize(const Matrix& keep) {
   summary.all_true =
       std::all_of(all + summary.first, all + summary.last, [](uint8_t f) { return f; });
   return summary;
-}
-
-// Eager multiplies masked values by zero, which turns an infinity among them into NaN.
-inline bool is_finite(const Matrix& m) {
-  bool finite = true;
-  m.visit([&](auto* data) {
-    Vec poison[2] = {Vec(0.f), Vec(0.f)};
-    for (int64_t r = 0; r < m.rows; ++r, data += m.row_stride) {
-      Vec own(0.f);
-      for (int64_t c = 0; c < m.cols; c += kLanes)
-        own = fmadd(load_vec(data + c, m.cols - c), Vec(0.f), own);
-      poison[r % 2] = poison[r % 2] + own;
-    }
-    finite = sum_of_lanes(poison[0] + poison[1]) == 0.f;
-  });
-  return finite;
 }
 
 }  // namespace mylib

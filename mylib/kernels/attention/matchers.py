@@ -16,6 +16,12 @@ def library_call(call: Term) -> Iterator[Found | str]:
         yield "the backward pass needs its row statistics"
         return
     query, key, value, *mask = call.args
+    # Of CUDA's kernels, flash attention aligns a causal mask to the last key.
+    is_flash = "return_debug_mask" in call.attrs and "attn_bias" not in call.attrs
+    if is_flash and call.attrs["is_causal"] and query.shape[-2] != key.shape[-2]:
+        yield "its causal mask is aligned to the last key"
+        return
+    mask = [_before_alignment(term) for term in mask]
     arguments = {"query": query, "causal": call.attrs["is_causal"], "scale": call.attrs["scale"]}
     if not isinstance(arguments["scale"], float | None):
         yield "its scale is symbolic"
@@ -31,6 +37,8 @@ def library_call(call: Term) -> Iterator[Found | str]:
 
 def by_hand(softmax: Term) -> Iterator[Found | str]:
     outs = [out for weights in _casts_of(softmax) for out in _products_with(weights)]
+    if _feeds_dropout(softmax):
+        yield "it has dropout"
     arguments = _scores(softmax.args[0])
     if not outs or arguments is None:
         return
@@ -45,6 +53,32 @@ def by_hand(softmax: Term) -> Iterator[Found | str]:
         if out.dtype == key.dtype and softmax.dtype.itemsize >= key.dtype.itemsize:
             yield Found(out, **reading, **_ungrouped(key, value))
             yield Found(out, **reading, key=key, value=value)
+
+
+def _before_alignment(mask: Term) -> Term:
+    """On CUDA, SDPA pads a mask's rows, cuts the padding off again, and expands the result."""
+    while mask.op == "expand":
+        mask = mask.args[0]
+    if mask.op == "slice" and mask.attrs["start"] == 0 and mask.args[0].op == "constant_pad_nd":
+        source, pad = mask.args[0].args[0], mask.args[0].attrs["pad"]
+        return source if source.shape == mask.shape and not any(pad[::2]) else mask
+    return mask
+
+
+def _feeds_dropout(term: Term, steps: int = 4) -> bool:
+    """Whether the weights are multiplied by a random mask."""
+    for user in term.users:
+        if user.op == "native_dropout" or (user.op == "mul" and _is_random(user.other(term))):
+            return True
+        if steps and user.op in ("cast", "where") and _feeds_dropout(user, steps - 1):
+            return True
+    return False
+
+
+def _is_random(term: Any) -> bool:
+    while isinstance(term, Term) and term.op in ("cast", "gt"):
+        term = term.args[0]
+    return isinstance(term, Term) and "rand" in term.op
 
 
 def _casts_of(term: Term) -> Iterator[Term]:

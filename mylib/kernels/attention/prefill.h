@@ -232,6 +232,13 @@ class Panel {
     for (int64_t v = 0; v < vectors_; ++v) {
       const Vec inverse = scoring_.inverse(total_[v]);
       float* column = sums_ + v * kLanes;
+      if (head_.statistics) {
+        const auto [low, high] = at::vec::interleave2(peak_[v], inverse);
+        float* to = head_.statistics + 2 * (top_ + v * kLanes);
+        const int64_t count = 2 * (rows_ - v * kLanes);
+        store_vec(to, low, count);
+        if (count > kLanes) store_vec(to + kLanes, high, count - kLanes);
+      }
       for (int64_t d = 0; d < features; ++d)
         store_vec(column + d * width_, load_vec(column + d * width_) * inverse);
       copy_to_floats({column, at::kFloat, kLanes, features, 1, width_}, staging_, stride);

@@ -64,12 +64,21 @@ MYLIB_INLINE Vec gelu_tanh(Vec x) {
   return x / (Vec(1.f) + exp(x * fmadd(x * x, Vec(-0.0713548163f), Vec(-1.59576912f))));
 }
 
-MYLIB_INLINE Vec gelu(Vec x) {
+MYLIB_INLINE Vec normal_cdf(Vec x) {
   // log2 of the normal distribution's tail, fitted on [0, 6]. Beyond that it keeps falling.
   const Vec tail =
       exp2(polynomial(x.abs(), -2.83490726e-6f, 3.93776281e-5f, -1.86179954e-4f, -1.36937015e-4f,
                       0.00706342096f, -0.0524961799f, -0.45920819f, -1.15110517f, -1.f));
-  return x * Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
+  return Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
+}
+
+MYLIB_INLINE Vec gelu(Vec x) { return x * normal_cdf(x); }
+
+// The derivative of x * sigmoid(inner), given x times the derivative of `inner`.
+MYLIB_INLINE Vec gated_slope(Vec inner, Vec stretched) {
+  const Vec tail = exp_negative(inner.abs().neg()), large = Vec(1.f) / (Vec(1.f) + tail);
+  const Vec small = tail * large;  // 1 - large, which would cancel
+  return fmadd(stretched, small * large, Vec::blendv(large, small, inner < Vec(0.f)));
 }
 
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
@@ -100,6 +109,24 @@ __attribute__((noinline)) inline void activate(Activation activation, float* val
       return apply([](Vec x) { return gelu(x); });
     case Activation::kGeluTanh:
       return apply([](Vec x) { return gelu_tanh(x); });
+  }
+}
+
+// The activation's value and its derivative.
+MYLIB_INLINE std::pair<Vec, Vec> with_slope(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kRelu:
+      return {clamp_min(x, Vec(0.f)), Vec::blendv(Vec(1.f), Vec(0.f), x <= Vec(0.f))};
+    case Activation::kSilu:
+      return {silu(x), gated_slope(x, x)};
+    case Activation::kGelu:
+      return {gelu(x),
+              fmadd(x * Vec(0.39894228f), exp_negative(x * x * Vec(-0.5f)), normal_cdf(x))};
+    case Activation::kGeluTanh:
+      return {gelu_tanh(x), gated_slope(x * fmadd(x * x, Vec(0.0713548163f), Vec(1.59576912f)),
+                                        x * fmadd(x * x, Vec(0.214064449f), Vec(1.59576912f)))};
+    default:
+      return {x, Vec(1.f)};
   }
 }
 

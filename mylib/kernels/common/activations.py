@@ -39,6 +39,17 @@ def activate(x: Tensor, activation: str) -> Tensor:
     return _FUNCTIONS[activation](x)
 
 
+def slope(x: Tensor, activation: str) -> Tensor:
+    """The derivative of `activate`."""
+    ones = torch.ones_like(x)
+    if activation == "relu":
+        return ones.masked_fill(x <= 0, 0)
+    if activation == "silu":
+        return x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+    approximate = "tanh" if activation == "gelu_tanh" else "none"
+    return torch.ops.aten.gelu_backward(ones, x, approximate=approximate)
+
+
 def activations_of(term: Term) -> Iterator[tuple[str, Term]]:
     """Each activation that the graph applies to `term`, with its result."""
     for name, function in _SPELLINGS:

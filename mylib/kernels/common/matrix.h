@@ -112,6 +112,33 @@ inline void copy_to_floats(const Matrix& m, float* to, int64_t stride) {
   });
 }
 
+// The way back, to a matrix with contiguous rows.
+inline void store_floats(const float* from, int64_t stride, const Matrix& m) {
+  with_float_type(m.dtype, [&](auto type) {
+    auto* to = static_cast<decltype(type)*>(const_cast<void*>(m.data));
+    for (int64_t r = 0; r < m.rows; ++r, to += m.row_stride, from += stride) {
+      for (int64_t c = 0; c < m.cols; c += kLanes)
+        store_vec(to + c, load_vec(from + c), m.cols - c);
+    }
+  });
+}
+
+// For contiguous rows. Eager multiplies what it masks by zero, which turns an infinity into NaN.
+inline bool is_finite(const Matrix& m) {
+  bool finite = true;
+  m.visit([&](auto* data) {
+    Vec poison[2] = {Vec(0.f), Vec(0.f)};
+    for (int64_t r = 0; r < m.rows; ++r, data += m.row_stride) {
+      Vec own(0.f);
+      for (int64_t c = 0; c < m.cols; c += kLanes)
+        own = fmadd(load_vec(data + c, m.cols - c), Vec(0.f), own);
+      poison[r % 2] = poison[r % 2] + own;
+    }
+    finite = sum_of_lanes(poison[0] + poison[1]) == 0.f;
+  });
+  return finite;
+}
+
 // `tensor` with all axes but the last folded into one. It is copied only if its strides demand
 // that.
 inline at::Tensor as_rows(const at::Tensor& tensor) {

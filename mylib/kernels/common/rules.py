@@ -1,9 +1,11 @@
 """Pieces of `supports` and `profitable`. A `why_` function returns a reason or None."""
 
-import importlib.util
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from mylib.registry.kernel import Rule
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -29,10 +31,23 @@ def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in sizes)
 
 
-def needs_triton(*arguments: object) -> bool | str:
-    return importlib.util.find_spec("triton") is not None or "triton is not installed"
+def both(first: Rule, second: Rule) -> Rule:
+    def rule(*arguments: Any) -> bool | str:
+        answer = first(*arguments)
+        return second(*arguments) if answer is True else answer
+
+    return rule
+
+
+def of_inputs(rule: Rule) -> Rule:
+    """A backward's rule that is `rule` on the op's inputs."""
+
+    def of_backward(grads: Any, inputs: Any, *_: Any) -> bool | str:
+        return rule(*inputs)
+
+    return of_backward
 
 
 def left_to_inductor(*arguments: object) -> str:
-    """On Zen 4, MiniLM and SmolLM2's decoding are no faster with the norms or RoPE as calls."""
+    """Whole models are no faster with the norms, gating or RoPE as calls."""
     return "Inductor runs this at memory speed, and can fuse it with its neighbours"

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.common.activations import Activation, Gating, activate
-from mylib.kernels.common.rules import FLOATS
+from mylib.kernels.common.activations import Activation, Gating, activate, slope
+from mylib.kernels.common.cuda import only_if_timed, triton_kernel
+from mylib.kernels.common.formulas import like, rows, wide
+from mylib.kernels.common.rules import FLOATS, of_inputs
 from mylib.kernels.linear import matchers, rules
-from mylib.registry.op import fused_op
+from mylib.registry.op import FusedOp, fused_op
 
 
 def _linear_examples() -> list[Any]:
@@ -49,6 +52,35 @@ def gated_linear(
     )
 
 
+@gated_linear.saves
+def gated_linear_saving(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: Gating = "silu",
+) -> tuple[Tensor, Tensor]:
+    return F.linear(x, gate_weight, gate_bias), F.linear(x, up_weight, up_bias)
+
+
+@gated_linear.backward(ignores=(0,))
+def gated_linear_backward(
+    grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
+) -> Any:
+    x, gate_weight, up_weight, gate_bias, up_bias, activation = inputs
+    grad, gates, ups = wide(grads[0]), wide(saved[0]), wide(saved[1])
+    gate = like(grad * ups * slope(gates, activation), saved[0])
+    up = like(grad * activate(gates, activation), saved[1])
+    return (
+        gate @ gate_weight + up @ up_weight if needs_grad.x else None,
+        rows(gate).T @ rows(x) if needs_grad.gate_weight else None,
+        rows(up).T @ rows(x) if needs_grad.up_weight else None,
+        like(gate, gate_bias) if needs_grad.gate_bias else None,
+        like(up, up_bias) if needs_grad.up_bias else None,
+    )
+
+
 @fused_op(
     "mylib::int8_linear",
     examples=lambda: [(randn(19, 64), randn(50, 64).mul(30).char(), randn(50, 2))],
@@ -56,7 +88,7 @@ def gated_linear(
 def int8_linear(
     x: Tensor,
     weight: Tensor,
-    scale: Tensor,
+    scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     bias: Tensor | None = None,
     activation: Activation = "none",
@@ -66,13 +98,15 @@ def int8_linear(
 
     `scale` and `zero_point` have one row for each output feature and one column for each group.
     """
+    if scale is None:
+        scale = x.new_ones(len(weight))
     groups = scale.shape[1] if scale.ndim == 2 else 1
-    wide = torch.promote_types(x.dtype, torch.float32)
+    dtype = torch.promote_types(x.dtype, torch.float32)
     if groups == 1 and zero_point is None and x.is_floating_point():
-        out = (F.linear(x.to(wide), weight.to(wide)) * scale.flatten()).to(x.dtype)
+        out = (F.linear(x.to(dtype), weight.to(dtype)) * scale.flatten()).to(x.dtype)
         out = activate(out if bias is None else out + bias, activation)
         return out if residual is None else out + residual
-    values = weight.unflatten(1, (groups, weight.shape[1] // groups)).to(wide)
+    values = weight.unflatten(1, (groups, weight.shape[1] // groups)).to(dtype)
     if zero_point is not None:
         values = values - zero_point.reshape(len(weight), groups, 1)
     decoded = (values * scale.reshape(len(weight), groups, 1)).flatten(1).to(x.dtype)
@@ -100,6 +134,21 @@ def qkv_linear(
     )
 
 
+def _cuda_examples(op: FusedOp) -> list[Any]:
+    """The op's own example at sizes that reach each tile."""
+    example = op.examples()[0]
+    sizes = dict(zip((*example["x"].shape[-2:], 50, 7), (0, 1024, 2048, 256), strict=True))
+    return [
+        {
+            name: x.new_empty([sizes.get(n, n) or count for n in x.shape])
+            if isinstance(x, Tensor)
+            else x
+            for name, x in example.items()
+        }
+        for count in (1, 64, 4096)
+    ]
+
+
 for _op, _matcher, _supports in (
     (linear, matchers.linear, rules.supports_linear),
     (gated_linear, matchers.gated_linear, rules.supports_gated),
@@ -107,4 +156,21 @@ for _op, _matcher, _supports in (
     (qkv_linear, matchers.qkv_linear, rules.supports_qkv),
 ):
     _op.matcher(anchor="matmul")(_matcher)
-    _op.cpp_kernel("linear.cpp", dtypes=FLOATS, supports=_supports, profitable=rules.profitable)
+    for _member in _op.family()[:2]:
+        _member.cpp_kernel(
+            "linear.cpp", dtypes=FLOATS, supports=_supports, profitable=rules.profitable
+        )
+        triton_kernel(
+            _member,
+            "linear.triton_linear",
+            supports=_supports,
+            profitable=only_if_timed,
+            examples=functools.partial(_cuda_examples, _op),
+        )
+
+_backward_rules: Any = {
+    "supports": of_inputs(rules.supports_gated),
+    "profitable": rules.products_are_enough,
+}
+gated_linear_backward.cpp_kernel("linear.cpp", dtypes=FLOATS, **_backward_rules)
+triton_kernel(gated_linear_backward, "linear.triton_linear", **_backward_rules)

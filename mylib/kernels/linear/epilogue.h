@@ -17,27 +17,31 @@ struct Epilogue {
   const void* second_bias = nullptr;
   const float* scale = nullptr;
   Matrix residual;
+  std::pair<void*, void*> kept = {};  // both factors before the activation, for a backward pass
 
-  // The block's corner is at (row, col) of the output. `sums` is overwritten.
-  void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* sums,
-              const float* second, int64_t stride) const {
+  // The block's corner is at (row, col) of the output. Both sums are overwritten.
+  void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* sums, float* second,
+              int64_t stride) const {
     with_float_type(dtype, [&](auto type) {
       using T = decltype(type);
       if (scale) apply_to_rows(std::multiplies(), scale + col, height, width, sums, stride);
       if (bias)
         apply_to_rows(std::plus(), static_cast<const T*>(bias) + col, height, width, sums, stride);
+      if (const T* shift = static_cast<const T*>(second_bias))
+        apply_to_rows(std::plus(), shift + col, height, width, second, stride);
+      if (kept.first) {
+        for (auto [from, to] : {std::pair(sums, kept.first), std::pair(second, kept.second)})
+          store_floats(from, stride,
+                       Matrix{to, dtype, 0, 0, cols, 1}.block(row, height, col, width));
+      }
       activate(activation, sums, height, width, stride);
-      const T* shift = static_cast<const T*>(second_bias);
       for (int64_t r = 0; r < height; ++r) {
         const T* skip = static_cast<const T*>(residual.data);
         T* to = static_cast<T*>(out) + (row + r) * cols + col;
         for (int64_t c = 0; c < width; c += kLanes) {
           const int64_t count = width - c;
           Vec value = load_vec(sums + r * stride + c);
-          if (second) {
-            const Vec factor = load_vec(second + r * stride + c);
-            value = value * (shift ? factor + load_vec(shift + col + c, count) : factor);
-          }
+          if (second) value = value * load_vec(second + r * stride + c);
           if (skip)
             value = value + load_vec(skip + (row + r) * residual.row_stride + col + c, count);
           store_vec(to + c, value, count);

@@ -1,14 +1,13 @@
 // linear, gated_linear, qkv_linear and int8_linear: argument checks, and the choice of a path.
-#include <optional>
 #include <vector>
 
+#include "../common/gating.h"
+#include "../common/gradients.h"
 #include "streamed.h"
 #include "tiled.h"
 
 namespace mylib {
 namespace {
-
-using Optional = std::optional<at::Tensor>;
 
 #ifdef __AVX512BF16__
 // Reads a bfloat16 matrix as half as many 32-bit words, if its layout allows.
@@ -61,6 +60,13 @@ class Call {
     last.weights[1] = weight_matrix(weight, x_.scalar_type());
     TORCH_CHECK(last.weights[1].rows == last.cols(), "both weights must have the same shape");
     last.epilogue.second_bias = row(bias, last.cols());
+  }
+
+  std::pair<at::Tensor, at::Tensor> keep_factors_of(const at::Tensor& out) {
+    const std::pair kept{new_output(out.sizes(), out.scalar_type()),
+                         new_output(out.sizes(), out.scalar_type())};
+    problems_.back().epilogue.kept = {kept.first.data_ptr(), kept.second.data_ptr()};
+    return kept;
   }
 
   void scale_last_by(const at::Tensor& scale, const Optional& zero_point) {
@@ -140,10 +146,42 @@ at::Tensor gated_linear(const at::Tensor& x, const at::Tensor& gate_weight,
   return out;
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> qkv_linear(
-    const at::Tensor& x, const at::Tensor& q_weight, const at::Tensor& k_weight,
-    const at::Tensor& v_weight, const mylib::Optional& q_bias, const mylib::Optional& k_bias,
-    const mylib::Optional& v_bias) {
+mylib::Tensors<3> gated_linear_saving(const at::Tensor& x, const at::Tensor& gate_weight,
+                                      const at::Tensor& up_weight, const mylib::Optional& gate_bias,
+                                      const mylib::Optional& up_bias, std::string_view activation) {
+  mylib::Call call(x);
+  at::Tensor out = call.add(gate_weight, gate_bias, activation);
+  call.multiply_last_by(up_weight, up_bias);
+  const auto [gate, up] = call.keep_factors_of(out);
+  call.run();
+  return {out, gate, up};
+}
+
+mylib::Tensors<5> gated_linear_backward(const at::Tensor& grad, const at::Tensor& x,
+                                        const at::Tensor& gate_weight, const at::Tensor& up_weight,
+                                        const mylib::Optional&, const mylib::Optional&,
+                                        std::string_view activation, const mylib::Optional& gates,
+                                        const mylib::Optional& ups, int64_t needs_grad) {
+  using namespace mylib;
+  const Needs needs(needs_grad);
+  const auto [gate, up] =
+      gate_gradients(grad, gates.value(), ups.value(), activation_named(activation), true, true);
+  const auto product = [](const at::Tensor& left, const at::Tensor& right, const Optional& addend) {
+    // With nothing to sum over, ATen gives the zeros.
+    return left.size(-1) ? linear(left, right.t(), {}, "none", addend) : left.matmul(right);
+  };
+  const auto of_weight = [&](const at::Tensor& y) {
+    return product(as_rows(y).t(), as_rows(x), {});
+  };
+  return {needs[0] ? product(up, up_weight, product(gate, gate_weight, {})) : absent(),
+          needs[1] ? of_weight(gate) : absent(), needs[2] ? of_weight(up) : absent(),
+          needs[3] ? as_rows(gate).sum(0) : absent(), needs[4] ? as_rows(up).sum(0) : absent()};
+}
+
+mylib::Tensors<3> qkv_linear(const at::Tensor& x, const at::Tensor& q_weight,
+                             const at::Tensor& k_weight, const at::Tensor& v_weight,
+                             const mylib::Optional& q_bias, const mylib::Optional& k_bias,
+                             const mylib::Optional& v_bias) {
   mylib::Call call(x);
   std::tuple out{call.add(q_weight, q_bias), call.add(k_weight, k_bias),
                  call.add(v_weight, v_bias)};
@@ -151,12 +189,13 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> qkv_linear(
   return out;
 }
 
-at::Tensor int8_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& scale,
+at::Tensor int8_linear(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& scale,
                        const mylib::Optional& zero_point, const mylib::Optional& bias,
                        std::string_view activation, const mylib::Optional& residual) {
   mylib::Call call(x);
   at::Tensor out = call.add(weight, bias, activation, residual, at::kChar);
-  call.scale_last_by(scale, zero_point);
+  TORCH_CHECK(scale || !zero_point, "a zero point needs a scale");
+  if (scale) call.scale_last_by(*scale, zero_point);
   call.run();
   return out;
 }

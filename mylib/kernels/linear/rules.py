@@ -1,4 +1,4 @@
-"""Which products the C++ kernels take, and where they are expected to win."""
+"""Which products the kernels take, and where they are expected to win."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ def supports_qkv(
 def supports_int8(
     x: Tensor,
     weight: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     zero_point: Tensor | None,
     bias: Tensor | None,
     activation: str,
@@ -56,6 +56,8 @@ def supports_int8(
 ) -> bool | str:
     if reason := _why_not(x, weight, bias, residual, torch.int8):
         return reason
+    if scale is None:
+        return zero_point is None or "a zero point needs a scale"
     groups = scale.shape[1] if scale.ndim == 2 else 1
     if (groups != 1 or zero_point is not None) and x.shape[-1] % (groups * _WIDEST_VECTOR) != 0:
         return f"the group size is not a multiple of {_WIDEST_VECTOR}"
@@ -77,6 +79,10 @@ def profitable(*arguments: Any) -> bool | str:
     if weight.numel() < _LEAST_WEIGHT or min(weight.shape) < _FEWEST_FEATURES:
         return "the weight is too small to gain from"
     return True
+
+
+def products_are_enough(*arguments: Any) -> str:
+    return "in training, `linear` and Inductor's loop for the gate are as fast"
 
 
 def _why_not(

@@ -8,17 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.common.rules import FLOATS, left_to_inductor, why_no_features, why_not_like
-from mylib.registry.op import fused_op
+from mylib.kernels.common.cuda import triton_kernel
+from mylib.kernels.common.formulas import wide
+from mylib.kernels.common.rules import FLOATS, both, left_to_inductor, why_no_features, why_not_like
+from mylib.kernels.norm.backward import gradients
+from mylib.registry.op import FusedOp, fused_op
 
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+_WIDEST_ON_CUDA = 16384
 
 
 def _unit_rms(x: Tensor, eps: float) -> Tensor:
-    wide = _wide(x)
-    return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    x = wide(x)
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
 
 
 @fused_op("mylib::rms_norm", examples=lambda: [(randn(2, 5, 35), randn(35))])
@@ -99,7 +100,41 @@ def _supports_add(*arguments: Any) -> bool | str:
     return why_not_like("residual", residual, x.shape, x.dtype) or _supports(x, *rest)
 
 
-for _op in (rms_norm, layer_norm):
-    _op.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports, profitable=left_to_inductor)
-for _op in (add_rms_norm, add_layer_norm):
-    _op.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=_supports_add, profitable=left_to_inductor)
+def _fits_registers(x: Tensor) -> bool | str:
+    return x.shape[-1] <= _WIDEST_ON_CUDA or f"a row has more than {_WIDEST_ON_CUDA} features"
+
+
+def _complete(op: FusedOp) -> None:
+    adds = op.spec.outputs == 2
+    supports = _supports_add if adds else _supports
+
+    def supports_backward(grads: Any, inputs: Any, outputs: Any, *_: Any) -> bool | str:
+        return _supports(outputs[1], *inputs[2:]) if adds else _supports(*inputs)
+
+    def examples() -> list[Any]:
+        widths = 64, 4096, _WIDEST_ON_CUDA
+        return [(*[randn(2, width)] * op.spec.outputs, randn(width)) for width in widths]
+
+    backward = op.backward(gradients, ignores=("x", "residual", 0) if adds else (0,))
+    op.cpp_kernel("norm.cpp", dtypes=FLOATS, supports=supports, profitable=left_to_inductor)
+    backward.cpp_kernel(
+        "norm.cpp", dtypes=FLOATS, supports=supports_backward, profitable=left_to_inductor
+    )
+    triton_kernel(
+        op,
+        "norm.triton_norm",
+        supports=both(supports, lambda x, *_: _fits_registers(x)),
+        profitable=left_to_inductor,
+        examples=examples,
+    )
+    triton_kernel(
+        backward,
+        "norm.triton_norm",
+        supports=both(supports_backward, lambda grads, *_: _fits_registers(grads[0])),
+        profitable=left_to_inductor,
+        examples=examples,
+    )
+
+
+for _op in (rms_norm, add_rms_norm, layer_norm, add_layer_norm):
+    _complete(_op)

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, randn
 
-from mylib.kernels.common.activations import Gating, activate
+from mylib.kernels.common.activations import Gating, activate, slope
+from mylib.kernels.common.cuda import triton_kernel
+from mylib.kernels.common.formulas import like, wide
 from mylib.kernels.common.rules import (
     FLOATS,
+    both,
     broadcasts_to,
     left_to_inductor,
+    of_inputs,
     why_no_features,
     why_not_like,
 )
 from mylib.registry.op import fused_op
+
+_WIDEST_ON_CUDA = 4096
 
 
 @fused_op("mylib::glu", examples=lambda: [(randn(2, 5, 35), randn(2, 5, 35))])
@@ -22,15 +30,49 @@ def glu(gate: Tensor, up: Tensor, activation: Gating = "silu") -> Tensor:
     return activate(gate, activation) * up
 
 
+@glu.backward(ignores=(0,))
+def glu_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+    grad, gate, up = wide(grads[0]), wide(inputs.gate), wide(inputs.up)
+    return (
+        like(grad * up * slope(gate, inputs.activation), inputs.gate),
+        like(grad * activate(gate, inputs.activation), inputs.up),
+    )
+
+
+def _turned(x: Tensor, interleaved: bool) -> Tensor:
+    if interleaved:
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
 @fused_op("mylib::rope", examples=lambda: [(randn(2, 3, 5, 36), randn(5, 36), randn(5, 36))])
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotates pairs of features: the halves of the last axis or, if `interleaved`, neighbours."""
+    return x * cos + _turned(x, interleaved) * sin
+
+
+@rope.saves
+def _(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, needs_grad: Any) -> Tensor | None:
+    """Only the tables' gradients need the input."""
+    return x if needs_grad.cos or needs_grad.sin else None
+
+
+@rope.backward(ignores=("x", 0))
+def rope_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+    _, cos, sin, interleaved = inputs
+    grad, x = wide(grads[0]), saved[0]
+    scaled = grad * sin
     if interleaved:
-        turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    else:
-        half = x.shape[-1] // 2
-        turned = torch.cat((-x[..., half:], x[..., :half]), -1)
-    return x * cos + turned * sin
+        back = -_turned(scaled, interleaved)
+    else:  # of an odd width, the first half is the shorter
+        split = (scaled.shape[-1] + 1) // 2
+        back = torch.cat((scaled[..., split:], -scaled[..., :split]), -1)
+    return (
+        (grad * cos + back).to(grads[0].dtype),
+        like(grad * x, cos) if needs_grad.cos else None,
+        like(grad * _turned(x, interleaved), sin) if needs_grad.sin else None,
+    )
 
 
 def _supports_glu(gate: Tensor, up: Tensor, activation: str) -> bool | str:
@@ -52,7 +94,28 @@ def _supports_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> bo
     return True
 
 
-glu.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports_glu, profitable=left_to_inductor)
-rope.cpp_kernel(
-    "pointwise.cpp", dtypes=FLOATS, supports=_supports_rope, profitable=left_to_inductor
-)
+def _supports_rope_backward(
+    grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
+) -> bool | str:
+    if needs_grad.cos or needs_grad.sin:
+        return "the tables need gradients"
+    return _supports_rope(grads[0], *inputs[1:])
+
+
+def _fits_registers(x: Tensor, *_: Any) -> bool | str:
+    return x.shape[-1] <= _WIDEST_ON_CUDA or f"a row has more than {_WIDEST_ON_CUDA} features"
+
+
+for _op, _supports, _on_cuda in (
+    (glu, _supports_glu, lambda *_: True),
+    (glu_backward, of_inputs(_supports_glu), lambda *_: True),
+    (rope, _supports_rope, _fits_registers),
+    (rope_backward, _supports_rope_backward, lambda grads, *_: _fits_registers(grads[0])),
+):
+    _op.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports, profitable=left_to_inductor)
+    triton_kernel(
+        _op,
+        "pointwise.triton_pointwise",
+        supports=both(_supports, _on_cuda),
+        profitable=left_to_inductor,
+    )

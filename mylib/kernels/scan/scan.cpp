@@ -3,47 +3,25 @@
 // Sums of float32 run in double, as eager's do, so that long scans lose nothing.
 #include <vector>
 
-#include "../common/matrix.h"
-#include "../common/tasks.h"
+#include "columns.h"
+#include "doubles.h"
 
 namespace mylib {
 namespace {
 
-// Plain compiler vectors: at::vec has no conversion between float and double lanes.
-constexpr int64_t kHalfLanes = kLanes / 2;
-typedef double Doubles __attribute__((vector_size(kHalfLanes * sizeof(double))));
-typedef float Floats __attribute__((vector_size(kHalfLanes * sizeof(float))));
-
-struct Totals {
-  Doubles halves[2] = {};
-
-  MYLIB_INLINE Vec add(Vec value) {
-    Floats parts[2];
-    std::memcpy(parts, &value, sizeof(parts));
-    MYLIB_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      halves[i] += __builtin_convertvector(parts[i], Doubles);
-      parts[i] = __builtin_convertvector(halves[i], Floats);
-    }
-#ifdef MYLIB_X86
-    return MYLIB_X86(_mm512_insertf32x8(_mm512_castps256_ps512(parts[0]), parts[1], 1),
-                     _mm256_set_m128(parts[1], parts[0]));
-#else
-    return Vec::loadu(parts);
-#endif
-  }
-};
-
 // The axis is not the last: each lane owns one column and rows stream past.
 template <class T>
 void scan_columns(const T* x, T* out, int64_t length, int64_t stride, int64_t width, bool reverse) {
-  std::vector<Totals> totals(ceil_div(width, kLanes));
+  std::vector<Wide> totals(ceil_div(width, kLanes));
   const int64_t step = reverse ? -stride : stride;
   for (int64_t i = 0, row = reverse ? (length - 1) * stride : 0; i < length; ++i, row += step) {
     for (int64_t c = 0; c < width; c += kLanes) {
       __builtin_prefetch(x + row + 2 * step + c, 0, 3);
       __builtin_prefetch(out + row + 2 * step + c, 1, 3);
-      store_vec(out + row + c, totals[c / kLanes].add(load_vec(x + row + c, width - c)), width - c);
+      Wide& total = totals[c / kLanes];
+      const Wide value = Wide::of(load_vec(x + row + c, width - c));
+      for (int half = 0; half < 2; ++half) total.halves[half] += value.halves[half];
+      store_vec(out + row + c, total.rounded(), width - c);
     }
   }
 }
@@ -84,18 +62,15 @@ void scan_row(const T* x, T* out, int64_t length) {
     // Rows follow each other upwards in memory, whichever way each is scanned.
     __builtin_prefetch(x + std::min<int64_t>(length, 1 << 14) + i * kLanes, 0, 2);
     __builtin_prefetch(out + std::min<int64_t>(length, 1 << 14) + i * kLanes, 1, 2);
-    const Vec value = load_vec(x + at, length - at);
-    Floats parts[2];
-    std::memcpy(parts, &value, sizeof(parts));
-    Totals totals;
+    Wide totals = Wide::of(load_vec(x + at, length - at));
     MYLIB_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       const int half = Reverse ? 1 - turn : turn;
-      const Doubles own = scan_lanes<Reverse>(__builtin_convertvector(parts[half], Doubles));
+      const Doubles own = scan_lanes<Reverse>(totals.halves[half]);
       totals.halves[half] = own + carry;
       carry += own[Reverse ? 0 : kHalfLanes - 1];
     }
-    store_vec(out + at, totals.add(Vec(-0.f)), length - at);
+    store_vec(out + at, totals.rounded(), length - at);
   }
 }
 
@@ -105,31 +80,23 @@ at::Tensor scan(const at::Tensor& input, int64_t dim, bool reverse) {
   const at::Tensor x = input.contiguous();
   at::Tensor out = new_output(x.sizes(), x.scalar_type());
   if (x.numel() == 0) return out;
-  const int64_t length = x.dim() ? x.size(dim) : 1;
-  const int64_t inner = x.dim() ? c10::multiply_integers(x.sizes().slice(dim + 1)) : 1;
-  const int64_t outer = x.numel() / (length * inner);
+  const Extents size = Extents::of(x, dim);
+  const int64_t length = size.length, inner = size.inner;
 
   with_float_type(x.scalar_type(), [&](auto type) {
     using T = decltype(type);
     const T* from = x.const_data_ptr<T>();
     T* to = out.data_ptr<T>();
     if (inner == 1) {
-      return run_ranges(outer, length, [&](int64_t begin, int64_t end) {
+      return run_ranges(size.outer, length, [&](int64_t begin, int64_t end) {
         for (int64_t at = begin * length; at < end * length; at += length) {
           (reverse ? scan_row<true, T> : scan_row<false, T>)(from + at, to + at, length);
         }
       });
     }
-    constexpr int64_t kWidest = 2048;  // its totals stay in the first-level cache
-    const int64_t threads = threads_for(x.numel());
-    const int64_t width =
-        std::min(round_up(ceil_div(inner, ceil_div(threads, outer)), 32), kWidest);
-    const int64_t strips = ceil_div(inner, width);
-    run_ranges(outer * strips, length * std::min(width, inner), [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t col = task % strips * width, at = task / strips * length * inner + col;
-        scan_columns(from + at, to + at, length, inner, std::min(width, inner - col), reverse);
-      }
+    size.for_each_strip([&](int64_t item, int64_t col, int64_t width) {
+      const int64_t at = item * length * inner + col;
+      scan_columns(from + at, to + at, length, inner, width, reverse);
     });
   });
   return out;
@@ -140,6 +107,6 @@ at::Tensor scan(const at::Tensor& input, int64_t dim, bool reverse) {
 
 at::Tensor reverse_cumsum(const at::Tensor& x, int64_t dim) { return mylib::scan(x, dim, true); }
 
-at::Tensor reverse_cumsum_backward(const at::Tensor& grad, int64_t dim) {
+at::Tensor reverse_cumsum_backward(const at::Tensor& grad, int64_t dim, int64_t) {
   return mylib::scan(grad, dim, false);
 }

@@ -1,55 +1,128 @@
-"""Cumulative sums in Triton. Imported only when a CUDA kernel is first called."""
+"""Cumulative sums in Triton, plain and discounted. They run in float64, so long ones lose nothing."""
 
-import contextlib
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.common.triton_launch import ceil_div, launch, power_of_two
+
 _TILE = 2048
 _WIDEST = 32
+_ENOUGH_PROGRAMS = 256
+_SHORTEST_PART = 8  # in tiles: a split reads the input twice and costs a second launch
 
 
-@triton.jit(do_not_specialize=["length", "inner"])
+@triton.jit
+def _carried(factor: tl.tensor, carry: tl.tensor) -> tl.tensor:
+    """A discount of zero ends an episode, whatever came before."""
+    return tl.where(factor == 0, 0.0, factor * carry)
+
+
+@triton.jit
+def _compose(
+    factor: tl.tensor, total: tl.tensor, next_factor: tl.tensor, next_total: tl.tensor
+) -> tl.tuple:
+    return _carried(next_factor, factor), next_total + _carried(next_factor, total)
+
+
+@triton.jit
+def _last(tile: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
+    rows = tl.arange(0, tile.shape[0])[:, None]
+    return tl.sum(tl.where(rows == (0 if REVERSE else tile.shape[0] - 1), tile, 0.0), 0, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["parts"])
 def _scan(
     x: tl.tensor,
+    discount: tl.tuple,
+    initial: tl.tensor,
+    summaries: tl.tensor,
     out: tl.tensor,
     length: tl.tensor,
     inner: tl.tensor,
+    parts: tl.tensor,
     REVERSE: tl.constexpr,
     STEPS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """One program scans a strip of columns of a contiguous [outer, length, inner] tensor."""
-    program = tl.program_id(0).to(tl.int64)
-    strips = tl.cdiv(inner, COLS)
-    cols = program % strips * COLS + tl.arange(0, COLS)
-    base = program // strips * length * inner
-    carry = tl.zeros([COLS], tl.float64)  # so that the error does not grow with the tiles
-    done = program * 0
-    while done < length:
-        steps = done + tl.arange(0, STEPS)
-        rows = length - 1 - steps if REVERSE else steps
-        offsets = base + rows[:, None] * inner + cols[None, :]
-        inside = (steps < length)[:, None] & (cols < inner)[None, :]
-        tile = tl.load(x + offsets, inside, other=0.0).to(tl.float64)
-        sums = (tl.cumsum(tile, 0) + carry[None, :]).to(tl.float32)
-        tl.store(out + offsets, sums.to(out.dtype.element_ty), inside)
-        carry += tl.sum(tile, 0)
-        done += STEPS
+    """A program scans one part of a strip of columns of a contiguous [outer, length, inner].
+
+    Without `out` it only writes its part's summary: what it multiplies a carry by, and adds to it.
+    """
+    program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(inner, COLS)
+    outer, part = program // strips // parts, program // strips % parts
+    cols = program % strips * COLS + tl.arange(0, COLS)[None, :]
+    real = cols < inner
+    carry, decay = tl.zeros([1, COLS], tl.float64), tl.full([1, COLS], 1, tl.float64)
+    if out is not None:
+        if initial is not None:
+            carry = tl.load(initial + outer * inner + cols, real).to(tl.float64)
+        if summaries is not None:
+            for earlier in range(outer * parts, outer * parts + part):
+                summary = summaries + 2 * earlier * inner + cols
+                carry = _carried(tl.load(summary, real), carry) + tl.load(summary + inner, real)
+
+    # Tiles start at multiples of STEPS in either direction, which keeps their loads aligned.
+    tiles = tl.cdiv(length, STEPS)
+    for turn in range(tiles * part // parts, tiles * (part + 1) // parts):
+        rows = (tiles - 1 - turn if REVERSE else turn) * STEPS + tl.arange(0, STEPS)[:, None]
+        at, inside = (outer * length + rows) * inner + cols, (rows < length) & real
+        values = tl.load(x + at, inside, other=0).to(tl.float32).to(tl.float64)
+        if discount is None:
+            sums = tl.cumsum(values, 0, REVERSE) + carry
+        else:
+            places = discount[0] + outer * discount[1] + rows * discount[2] + cols * discount[3]
+            factors = tl.load(places, inside, other=1).to(tl.float64)
+            factors, sums = tl.associative_scan((factors, values), 0, _compose, REVERSE)
+            sums += _carried(factors, carry)
+            decay = _carried(_last(factors, REVERSE), decay)
+        carry = _last(sums, REVERSE)
+        if out is not None:
+            tl.store(out + at, sums.to(tl.float32), inside)
+    if out is None:
+        summary = summaries + 2 * (outer * parts + part) * inner + cols
+        tl.store(summary, decay, real)
+        tl.store(summary + inner, carry, real)
 
 
-def scan(x: Tensor, dim: int, reverse: bool) -> Tensor:
+def discounted_cumsum(
+    x: Tensor, discount: Tensor | None, dim: int, initial: Tensor | None, reverse: bool
+) -> Tensor:
     x = x.contiguous()
     out = torch.empty_like(x)
     if x.numel() == 0:
         return out
     shape = x.shape or (1,)
-    length, inner = shape[dim], math.prod(shape[dim % len(shape) + 1 :])
-    cols = min(triton.next_power_of_2(inner), _WIDEST)
-    programs = x.numel() // (length * inner) * triton.cdiv(inner, cols)
-    with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-        _scan[(programs,)](x, out, length, inner, reverse, _TILE // cols, cols)
+    dim %= len(shape)
+    outer, length, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    factors = None
+    if discount is not None:
+        folded = discount.expand(shape).reshape(outer, length, inner)
+        factors = folded, *folded.stride()
+    if initial is not None:
+        initial = initial.expand(shape[:dim] + shape[dim + 1 :]).contiguous()
+
+    cols = min(power_of_two(inner), _WIDEST)
+    while cols > 8 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
+        cols //= 2
+    steps = min(_TILE // cols, max(power_of_two(length), 128))
+    warps = max(steps * cols // 256, 1)
+    programs = outer * ceil_div(inner, cols)
+    parts = max(min(2 * _ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)
+    summaries = x.new_empty((outer, parts, 2, inner), dtype=torch.float64) if parts > 1 else None
+    for result in (None, out) if parts > 1 else (out,):
+        given = x, factors, initial, summaries, result, length, inner, parts
+        launch(_scan, x.device, programs * parts, *given, reverse, steps, cols, num_warps=warps)
     return out
+
+
+def reverse_cumsum(x: Tensor, dim: int) -> Tensor:
+    return discounted_cumsum(x, None, dim, None, reverse=True)
+
+
+def reverse_cumsum_backward(grads: Any, inputs: Any, *_: Any) -> Tensor:
+    return discounted_cumsum(grads[0], None, inputs.dim, None, reverse=False)

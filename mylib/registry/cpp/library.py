@@ -38,9 +38,9 @@ class CppFunction:
         self._path = path.resolve()
         self.source = source_digest(self._path)
         self._family = _bindings.setdefault((self._path, self.source), {})
-        self._family[op.short_name] = _BINDING.format(
+        self._family[op.function_name] = _BINDING.format(
             result=result_type(op),
-            function=op.short_name,
+            function=op.function_name,
             parameters=parameter_list(op),
             arguments=", ".join(f"{p.name}_" for p in op.parameters),
         )
@@ -71,6 +71,6 @@ class CppFunction:
             library = ctypes.CDLL(str(binary))
         except OSError as problem:
             raise BuildError(f"mylib could not load its build of {self._path}: {problem}") from None
-        register = library[f"mylib_register_{self._op.short_name}"]
+        register = library[f"mylib_register_{self._op.function_name}"]
         register.restype = ctypes.c_void_p
         return library, register(self._op.namespace.encode(), entry.encode())

@@ -57,14 +57,14 @@ def require_function(op: OpSpec, path: Path) -> None:
             f"{op.name}: cannot read the C++ kernel {path} ({problem.strerror}). "
             "A relative path starts at the declaring module."
         ) from None
-    definition = rf"\b{op.short_name}\s*\(([^(){{}};]*)\)[^;{{}}()]*\{{"
+    definition = rf"\b{op.function_name}\s*\(([^(){{}};]*)\)[^;{{}}()]*\{{"
     found = [listed.split(",") for listed in re.findall(definition, text)]
     if not any(_fits(op, listed) for listed in found):
         parameters = ", ".join(f"{_cpp_type(p)} {p.name}" for p in op.parameters)
         problem_text = "with a signature unlike the reference's" if found else "nowhere"
         raise DeclarationError(
-            f"{op.name}: {path} defines `{op.short_name}` {problem_text}. "
-            f"Define `{result_type(op)} {op.short_name}({parameters})`."
+            f"{op.name}: {path} defines `{op.function_name}` {problem_text}. "
+            f"Define `{result_type(op)} {op.function_name}({parameters})`."
         )
 
 

@@ -1,0 +1,60 @@
+"""The stage before autograd, for ops that bring their own backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from mylib.compile_backend import dynamo_nodes
+from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.lift import Lifter
+from mylib.compile_backend.report import Decision
+from mylib.compile_backend.select import Choice
+from mylib.compile_backend.shadow import Shadow
+from mylib.compile_backend.sites import Site
+from mylib.registry.op import FusedOp
+
+
+class BeforeAutograd:
+    def __init__(
+        self,
+        ops: list[FusedOp],
+        choose: Callable[[Site, list[bool]], Choice],
+        on_failure: Callable[[str, Exception], None],
+    ) -> None:
+        self._ops = [op for op in ops if op.gradient is not None]
+        self._choose = choose
+        self._on_failure = on_failure
+        self._traces: dict[Any, fx.Graph | None] = {}
+
+    def run(self, module: fx.GraphModule, selective: bool = False) -> list[Decision]:
+        """Rewrites Dynamo's graph and its checkpointed regions. Gives what was not fused, and why."""
+        graph = module.graph
+        calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
+        if not self._ops or not any(map(dynamo_nodes.needs_gradient, calls)):
+            return []
+        decisions = []
+        with dynamo_nodes.fake_mode(graph):
+            shadow = Shadow(graph, self._traces)
+            for node in calls:
+                if (body := dynamo_nodes.checkpointed(node)) is not None:
+                    with dynamo_nodes.autocast(shadow.autocast[node]):
+                        decisions += self.run(body, selective or dynamo_nodes.is_selective(body))
+            lifter = Lifter(shadow)
+
+            def choose(site: Site) -> Choice:
+                results = [shadow.origin[node] for node in site.outputs]
+                if site.direct or not any(map(dynamo_nodes.needs_gradient, results)):
+                    return Choice(None, "")  # the passes after autograd serve these
+                if selective:
+                    return Choice(None, "selective checkpointing decides what is saved here")
+                if reason := lifter.why_unsafe(site):
+                    return Choice(None, reason)
+                return self._choose(site, lifter.needs_grad(site))
+
+            with dynamo_nodes.autocast((None, None)):
+                decisions += fuse(lifter, "before autograd", self._ops, choose, self._on_failure)
+        module.recompile()
+        return [decision for decision in decisions if decision.reason and decision.status != "fused"]

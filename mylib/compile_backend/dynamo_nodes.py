@@ -1,0 +1,204 @@
+"""What Dynamo's nodes mean. Like torch_private.py, this rests on torch's private interfaces."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+from mylib.compile_backend import torch_private
+
+# Their functions are made of ATen ops. Anything else may hide an autograd.Function.
+_PYTORCHS = frozenset(
+    {
+        "torch",
+        "torch._C._linalg",
+        "torch._C._nn",
+        "torch._C._special",
+        "torch.functional",
+        "torch.nn.functional",
+        "_operator",
+    }
+)
+_DEVICES = ("cpu", "cuda")
+_DETACHING = ("detach", "detach_", "_get_data_attr", "requires_grad_")
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_number(node: fx.Node) -> bool:
+    value = example(node)
+    return torch_private.is_symbolic(value) or isinstance(value, int | float | torch.Size)
+
+
+def needs_gradient(node: fx.Node) -> bool:
+    return any(x.requires_grad for x in torch_private.tensors_within(example(node)))
+
+
+def is_pytorchs(node: fx.Node) -> bool:
+    """Whether this is a call of one of PyTorch's own functions that gives tensors."""
+    if node.op == "call_method":
+        known = isinstance(example(node.args[0]), Tensor)  # type: ignore[arg-type]
+    else:
+        module = getattr(node.target, "__module__", None)
+        is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        known = node.op == "call_function" and (is_op or module in _PYTORCHS)
+    return known and bool(torch_private.tensors_within(example(node)))
+
+
+def plain_value(node: fx.Node) -> Any:
+    """The node's result, with a plain fake tensor for a tensor of any kind."""
+    value = example(node)
+    if not isinstance(value, Tensor):
+        return value if torch_private.is_symbolic(value) else None
+    if value.layout != torch.strided or value.is_nested:
+        return None
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+def trace(node: fx.Node, inputs: list[Any]) -> fx.Graph | None:
+    """The node's ATen graph, if that gives what Dynamo recorded and holds no constant."""
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        with autocast(state):
+            if isinstance(node.target, str):
+                result = getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                result = node.target(*args, **kwargs)
+        return result if isinstance(result, Tensor) else list(result)
+
+    state = autocast_state()
+    graph = torch_private.trace_to_aten(call, inputs).graph
+    results = fx.map_arg(graph.output_node().args[0], lambda result: result.meta["val"])
+    ours, theirs = (
+        [(str(x.shape), x.dtype) for x in torch_private.tensors_within(value)]
+        for value in (results, example(node))
+    )
+    has_constant = any(own.op == "get_attr" for own in graph.nodes)
+    return graph if ours == theirs and not has_constant else None
+
+
+def why_gradient_differs(node: fx.Node) -> str | None:
+    results = torch_private.tensors_within(example(node))
+    inputs = torch_private.tensors_within([example(source) for source in node.all_input_nodes])
+    if any(type(x) is not FakeTensor for x in results + inputs):
+        return "a tensor subclass or a torch.func transform takes part"
+    detaches = getattr(node.target, "__name__", node.target) in _DETACHING
+    cuts = detaches or not any(y.requires_grad for y in results)
+    if cuts and results[0].is_floating_point() and any(x.requires_grad for x in inputs):
+        return "the gradient is cut inside it"
+    return None
+
+
+def checkpointed(node: fx.Node) -> fx.GraphModule | None:
+    """The body, if this node is a call of `torch.utils.checkpoint`."""
+    if node.target is not torch.ops.higher_order.tag_activation_checkpoint:
+        return None
+    return getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
+
+
+def is_selective(body: fx.GraphModule) -> bool:
+    """A policy of selective checkpointing names ATen ops, and would not know ours."""
+    return "_checkpoint_context_fn" in body.meta
+
+
+def may_write(node: fx.Node) -> bool:
+    """Of a call that was not traced."""
+    return checkpointed(node) is None and node.target is not operator.getitem
+
+
+def switches_grad(node: fx.Node) -> bool:
+    return any(word in _name(node) for word in ("grad_enabled", "inference_mode"))
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+@contextlib.contextmanager
+def fake_mode(graph: fx.Graph) -> Iterator[None]:
+    """The one of Dynamo's own values, which is not the one that it gives the backend."""
+    values = (x for node in graph.nodes for x in torch_private.tensors_within(example(node)))
+    mode = next((x.fake_mode for x in values if isinstance(x, FakeTensor)), None)
+    with mode or contextlib.nullcontext(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Autocast. A state is the dtype for each device, or None where it is off.
+
+
+def switches_autocast(node: fx.Node) -> bool:
+    return node.op == "call_function" and "autocast" in _name(node)
+
+
+def autocast_state() -> tuple[torch.dtype | None, ...]:
+    return tuple(
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        for device in _DEVICES
+    )
+
+
+def replay(node: fx.Node) -> None:
+    if node.target is _exit_autocast:
+        _set_autocast(node.args[0].meta.pop("mylib_autocast"))  # type: ignore[union-attr]
+    elif node.target is _enter_autocast:
+        node.meta["mylib_autocast"] = autocast_state()
+        with torch.autocast(*node.args):  # type: ignore[arg-type]
+            state = autocast_state()
+        _set_autocast(state)
+    elif _name(node).startswith("set_"):
+        node.target(*node.args)  # type: ignore[operator]
+
+
+@contextlib.contextmanager
+def autocast(state: tuple[torch.dtype | None, ...]) -> Iterator[None]:
+    """With no cache, which would hand one trace the cast from another."""
+    with restoring_autocast():
+        _set_autocast(state)
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+@contextlib.contextmanager
+def restoring_autocast() -> Iterator[None]:
+    before = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
+    caching = torch.is_autocast_cache_enabled()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        for device, enabled, dtype in before:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def _set_autocast(state: tuple[torch.dtype | None, ...]) -> None:
+    for device, dtype in zip(_DEVICES, state, strict=True):
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)
+
+
+@contextlib.contextmanager
+def inserting_without_autocast(node: fx.Node, state: tuple[Any, ...]) -> Iterator[None]:
+    """New nodes go before `node`. They have their casts spelled out."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        entered = [
+            graph.call_function(_enter_autocast, (device, None, False, None))
+            for device, dtype in zip(_DEVICES, state, strict=True)
+            if dtype is not None
+        ]
+        yield
+        for region in reversed(entered):
+            graph.call_function(_exit_autocast, (region,))

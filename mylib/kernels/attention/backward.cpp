@@ -1,0 +1,257 @@
+// Attention's gradients: blocks of queries against blocks of keys, with the weights computed again.
+//
+// Tiles are held as [keys, queries], as in the forward pass. A task sums its own part of the keys'
+// and values' gradients, and the parts are added in a fixed order afterwards.
+#include "../common/product.h"
+#include "../common/tasks.h"
+#include "operands.h"
+
+namespace mylib {
+namespace {
+
+constexpr int64_t kQueries = 64, kKeys = 96, kStride = Block::stride_for(kQueries);
+
+// Where one task's results go. Those that are not needed have no data.
+struct Targets {
+  Matrix query;
+  Block key, value, bias;
+};
+
+class HeadBackward {
+ public:
+  HeadBackward(const Head& head, const Matrix& grad, const Scoring& scoring, const Targets& targets)
+      : head_(head),
+        grad_(grad),
+        scoring_(scoring),
+        to_(targets),
+        features_(head.key.cols),
+        values_(head.value.cols) {
+    const int64_t widest = std::max(features_, values_), wide = Block::stride_for(widest);
+    const int64_t keys = head.key.rows;
+    thread_local Scratch scratch;
+    float* next =
+        scratch.get((2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * kKeys) * kStride);
+    const auto take = [&](int64_t rows, int64_t stride) {
+      return Block{std::exchange(next, next + rows * stride), stride};
+    };
+    for (Block* block : {&key_, &value_}) *block = take(keys, wide);
+    for (Block* block : {&query_, &upstream_, &staging_}) *block = take(kQueries, wide);
+    for (Block* block : {&query_t_, &upstream_t_, &of_query_t_}) *block = take(widest, kStride);
+    for (Block* block : {&weights_, &of_scores_, &slopes_, &keep_}) *block = take(kKeys, kStride);
+    key_.load(head.key), value_.load(head.value);
+    for (const Block& sums : {to_.key, to_.value}) {
+      if (sums.data) std::fill_n(sums.data, keys * sums.stride, 0.f);
+    }
+  }
+
+  void run(int64_t top) {
+    top_ = top, rows_ = std::min(kQueries, head_.query.rows - top);
+    load_queries();
+    const int64_t end = scoring_.causal ? std::min(top + rows_, head_.key.rows) : head_.key.rows;
+    for (int64_t first = 0; first < end; first += kKeys) step(first, std::min(kKeys, end - first));
+    if (!to_.query.data) return;
+    staging_.load(of_query_t_.matrix(features_, rows_).transposed());
+    store_floats(staging_.data, staging_.stride, own_rows(to_.query));
+  }
+
+ private:
+  Matrix own_rows(const Matrix& m) const { return m.block(top_, rows_, 0, m.cols); }
+
+  void load_queries() {
+    query_.load(own_rows(head_.query)), upstream_.load(own_rows(grad_));
+    query_t_.load(query_.matrix(rows_, features_).transposed());
+    upstream_t_.load(upstream_.matrix(rows_, values_).transposed());
+    staging_.load(own_rows(head_.out));
+    for (float* column : {peak_, inverse_, mean_}) std::fill_n(column, kQueries, 0.f);
+    for (int64_t r = 0; r < rows_; ++r) {
+      Vec sum(0.f);
+      for (int64_t d = 0; d < values_; d += kLanes)
+        sum = fmadd(load_vec(upstream_[r] + d), load_vec(staging_[r] + d), sum);
+      mean_[r] = sum_of_lanes(sum);
+      peak_[r] = head_.statistics[2 * (top_ + r)];
+      inverse_[r] = head_.statistics[2 * (top_ + r) + 1];
+    }
+    std::fill_n(of_query_t_.data, features_ * kStride, 0.f);
+  }
+
+  // [keys, queries] from an operand of the keys and a transposed one of the queries.
+  void against_queries(const Matrix& keys, Block queries, Block out) const {
+    // The exponential magnifies a score's rounding, so sums are short. For few queries, eager's are
+    // shorter still.
+    const int64_t deepest = head_.query.rows < 16 ? 8 : 32;
+    for (int64_t d = 0; d < keys.cols; d += deepest) {
+      const Matrix part = keys.block(0, keys.rows, d, std::min(deepest, keys.cols - d));
+      multiply(part, queries.from(d), rows_, out, d > 0);
+    }
+  }
+
+  void step(int64_t first, int64_t count) {
+    against_queries(key_.from(first).matrix(count, features_), query_t_, weights_);
+    count = to_weights(first, count);
+    if (count == 0) return;
+    if (to_.value.data) {
+      multiply(weights_.matrix(count, rows_), upstream_, values_, to_.value.from(first), true);
+    }
+    if (!to_.query.data && !to_.key.data && !to_.bias.data) return;
+    against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_scores_);
+    to_score_gradients(first, count);
+    if (to_.query.data) {
+      const Matrix keys = key_.from(first).matrix(count, features_);
+      multiply(keys.transposed(), of_scores_, rows_, of_query_t_, true);
+    }
+    if (to_.key.data) {
+      multiply(of_scores_.matrix(count, rows_), query_, features_, to_.key.from(first), true);
+    }
+  }
+
+  // Returns how many keys are left without the trailing ones that no query attends to.
+  int64_t to_weights(int64_t first, int64_t count) {
+    const Scoring scoring = scoring_;
+    const bool biased = head_.bias.data, masked = head_.keep.data;
+    const Block bias = of_scores_;  // free until the next product
+    if (biased) bias.load(head_.bias.block(top_, rows_, first, count).transposed());
+    if (masked) keep_.load(head_.keep.block(top_, rows_, first, count).transposed());
+    const int64_t rows = rows_, diagonal = scoring.causal ? top_ - first : count;
+    int64_t live = 0;
+    for (int64_t k = 0; k < count; ++k) {
+      Vec any(0.f);
+      for (int64_t q = 0; q < rows; q += kLanes) {
+        Vec score = in_register(scoring.scaled(load_vec(weights_[k] + q)));
+        if (scoring.softcap) {
+          const Vec bent = score / Vec(*scoring.softcap);
+          store_vec(slopes_[k] + q, Vec(1.f) - bent * bent);
+        }
+        if (biased) score = score + load_vec(bias[k] + q);
+        if (masked) score = scoring.masked(score, load_vec(keep_[k] + q));
+        if (k > diagonal) {
+          const Vec later = Vec::arange(0.f, 1.f) < Vec(k - diagonal - q);
+          score = Vec::blendv(score, Vec(-kInfinity), later);
+        }
+        const Vec weight = exp_negative(score - load_vec(peak_ + q)) * load_vec(inverse_ + q);
+        store_vec(weights_[k] + q, weight);
+        any = any + weight;
+      }
+      if (!all_lanes(any == Vec(0.f))) live = k + 1;
+    }
+    return live;
+  }
+
+  void to_score_gradients(int64_t first, int64_t count) const {
+    const bool filled = head_.keep.data && scoring_.fill, capped = scoring_.softcap.has_value();
+    const Vec scale(scoring_.scale);
+    const int64_t rows = rows_;
+    for (int64_t k = 0; k < count; ++k) {
+      float* row = of_scores_[k];
+      for (int64_t q = 0; q < rows; q += kLanes) {
+        const Vec value = load_vec(weights_[k] + q) * (load_vec(row + q) - load_vec(mean_ + q));
+        store_vec(row + q, filled ? value & (load_vec(keep_[k] + q) != Vec(0.f)) : value);
+      }
+      for (int64_t q = 0; to_.bias.data && q < rows; ++q) to_.bias[top_ + q][first + k] = row[q];
+      for (int64_t q = 0; q < rows; q += kLanes) {
+        store_vec(row + q, load_vec(row + q) * (capped ? scale * load_vec(slopes_[k] + q) : scale));
+      }
+    }
+  }
+
+  const Head& head_;
+  const Matrix grad_;
+  const Scoring& scoring_;
+  const Targets& to_;
+  const int64_t features_, values_;
+  int64_t top_, rows_;
+  Block key_, value_, query_, upstream_, staging_;
+  Block query_t_, upstream_t_, of_query_t_;  // [features, queries]
+  Block weights_, of_scores_, slopes_, keep_;
+  float peak_[kQueries], inverse_[kQueries], mean_[kQueries];
+};
+
+// Each task's share of the keys' or the values' gradient.
+class Parts {
+ public:
+  Parts(const at::Tensor& operand, int64_t tasks, bool needed)
+      : operand_(operand), keys_(operand.size(-2)), stride_(round_up(operand.size(-1), kLanes)) {
+    if (needed) sums_ = new_output({tasks * keys_ * stride_}, at::kFloat);
+  }
+
+  Block operator[](int64_t task) const {
+    return {sums_.defined() ? sums_.data_ptr<float>() + task * keys_ * stride_ : nullptr, stride_};
+  }
+
+  // Consecutive tasks share a key head, `run` at a time. So do batch items, if it is broadcast.
+  at::Tensor total(int64_t run) const {
+    if (!sums_.defined()) return absent();
+    const Stacked out(heads_like(operand_, operand_.sizes()));
+    const int64_t stacks = out.sizes[0] * out.sizes[1], size = keys_ * stride_;
+    const int64_t tasks = sums_.numel() / size;
+    if (tasks == 0) return out.tensor.zero_();
+    run_ranges(stacks, tasks / stacks * size, [&](int64_t begin, int64_t end) {
+      for (int64_t stack = begin; stack < end; ++stack) {
+        float* sum = (*this)[stack * run].data;
+        for (int64_t start = stack * run; start < tasks; start += stacks * run) {
+          for (int64_t task = std::max(start, stack * run + 1); task < start + run; ++task) {
+            const float* part = (*this)[task].data;
+            for (int64_t i = 0; i < size; i += kLanes)
+              store_vec(sum + i, load_vec(sum + i) + load_vec(part + i));
+          }
+        }
+        store_floats(sum, stride_, out.at(stack / out.sizes[1], stack % out.sizes[1]));
+      }
+    });
+    return out.tensor;
+  }
+
+ private:
+  const at::Tensor& operand_;
+  const int64_t keys_, stride_;
+  at::Tensor sums_;
+};
+
+}  // namespace
+}  // namespace mylib
+
+mylib::Tensors<5> attention_backward(const at::Tensor& grad, const at::Tensor& query,
+                                     const at::Tensor& key, const at::Tensor& value,
+                                     const mylib::Optional& bias, const mylib::Optional& keep,
+                                     bool causal, std::optional<double> scale,
+                                     std::optional<double> softcap, std::optional<double> fill,
+                                     const at::Tensor& output, const mylib::Optional& statistics,
+                                     int64_t needs_grad) {
+  using namespace mylib;
+  const auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
+  const int64_t stacks = in.batch() * in.heads(), queries = in.queries(), keys = in.keys();
+  const at::Tensor saved = statistics.value().contiguous();
+  TORCH_CHECK(grad.sizes() == output.sizes() && grad.dtype() == query.dtype() &&
+                  output.dtype() == query.dtype() && grad.dim() == query.dim() &&
+                  grad.size(-1) == value.size(-1) &&
+                  grad.sizes().slice(0, grad.dim() - 1) == query.sizes().slice(0, grad.dim() - 1) &&
+                  saved.numel() == 2 * stacks * queries,
+              "the gradient, the output and the statistics do not fit the query");
+  const Needs needs(needs_grad);
+  const Stacked upstream(grad), out(output);
+  const Stacked of_query(needs[0] ? Optional(heads_like(query, query.sizes())) : std::nullopt);
+  at::Tensor of_bias;
+  if (needs[3]) of_bias = new_output({in.batch(), in.heads(), queries, keys}, at::kFloat).zero_();
+
+  // A head is split only to keep threads busy. Its blocks are dealt out in turn, which evens out
+  // a causal mask.
+  const int64_t threads = threads_for(stacks * queries * keys * query.size(-1));
+  const int64_t blocks = ceil_div(queries, kQueries);
+  const int64_t parts = std::max<int64_t>(
+      std::min(blocks, ceil_div(4 * (threads - 1), std::max<int64_t>(stacks, 1))), 1);
+  const Parts of_key(key, stacks * parts, needs[1]), of_value(value, stacks * parts, needs[2]);
+  run_tasks(stacks * parts, threads, [&](int64_t task) {
+    const int64_t stack = task / parts, item = stack / in.heads(), index = stack % in.heads();
+    const Head head = in.head(item, index, out, saved.data_ptr<float>());
+    const Block scores{needs[3] ? of_bias.data_ptr<float>() + stack * queries * keys : nullptr,
+                       keys};
+    const Targets targets{of_query.at(item, index), of_key[task], of_value[task], scores};
+    HeadBackward backward(head, upstream.at(item, index), in.scoring, targets);
+    for (int64_t block = task % parts; block < blocks; block += parts)
+      backward.run(block * kQueries);
+  });
+  if (needs[3]) {
+    of_bias = heads_like(bias.value(), bias->sizes()).copy_(of_bias.sum_to_size(bias->sizes()));
+  }
+  return {or_absent(of_query.tensor), of_key.total(in.group() * parts),
+          of_value.total(in.group() * parts), or_absent(of_bias), absent()};
+}

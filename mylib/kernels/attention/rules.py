@@ -1,0 +1,50 @@
+"""Which calls the attention kernels take, and where they are expected to win."""
+
+from typing import Any
+
+import torch
+
+from mylib.kernels.common.rules import FLOATS, broadcasts_to
+from mylib.registry import machine
+
+_WIDEST_ON_CUDA = 256
+
+
+def supports(*arguments: Any) -> bool | str:
+    query, key, value, bias, keep = arguments[:5]
+    if not 2 <= query.ndim <= 4 or not 2 <= key.ndim <= query.ndim or key.ndim != value.ndim:
+        return "the kernel takes two to four axes"
+    if not query.dtype == key.dtype == value.dtype:
+        return "query, key and value differ in dtype"
+    if key.shape[:-1] != value.shape[:-1] or key.shape[-1] != query.shape[-1]:
+        return "the shapes of key and value do not fit each other or the query's"
+    if key.numel() == 0 or value.numel() == 0:
+        return "there are no keys"
+    if key.ndim > 2 and query.shape[-3] % key.shape[-3] != 0:
+        return "the keys' heads do not divide the queries'"
+    if key.ndim == 4 and key.shape[0] not in (1, query.shape[0]):
+        return "the query is broadcast over the batch"
+    for mask, dtypes in ((bias, FLOATS), (keep, (torch.bool,))):
+        if mask is not None and mask.dtype not in dtypes:
+            return f"a mask is {mask.dtype}"
+        if mask is not None and not broadcasts_to(mask, (*query.shape[:-1], key.shape[-2])):
+            return "a mask is larger than the scores"
+    return True
+
+
+def profitable(*arguments: Any) -> bool | str:
+    vectorised = machine.instruction_set() in ("AVX2", "AVX512")
+    return vectorised or "the portable kernel is not expected to beat PyTorch's"
+
+
+def fits_a_tile(*arguments: Any) -> bool | str:
+    widest = max(arguments[0].shape[-1], arguments[2].shape[-1])
+    return widest <= _WIDEST_ON_CUDA or f"a head has more than {_WIDEST_ON_CUDA} features"
+
+
+def profitable_on_cuda(*arguments: Any) -> bool | str:
+    """Inductor turns other hand-written attention into SDPA, whose kernels are faster."""
+    query, softcap = arguments[0], arguments[7]
+    if softcap is None:
+        return "SDPA can express this"
+    return query.dtype != torch.float32 or "cuBLAS is faster in float32"

@@ -1,0 +1,229 @@
+"""Attention's gradients in Triton.
+
+One kernel owns blocks of queries and the other blocks of keys. Both compute the scores again, and
+in return no sum needs atomics, so every run gives the same bits.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mylib.kernels.attention.layout import heads_like
+from mylib.kernels.attention.triton_scores import (
+    Problem,
+    Stacked,
+    Tile,
+    key_ranges,
+    load_rows,
+    matrices,
+    rows_of,
+    scores_of,
+    stacked,
+    store_rows,
+)
+from mylib.kernels.common.triton_launch import ceil_div, has_large_shared_memory, launch
+from mylib.kernels.common.triton_math import dot, exp, load
+
+
+def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
+    """For the queries' kernel and the keys'. Chosen on an H100."""
+    if query.dtype == torch.float32:
+        tile = Tile(32, 32, 4, 1) if problem.widest <= 64 else Tile(16, 16, 4, 1)
+        return tile, tile
+    if problem.widest <= 64:
+        return Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)
+    if problem.widest > 128:
+        return Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)
+    if not has_large_shared_memory(query.device):
+        return Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)
+    return Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+def _of_queries(
+    query: Stacked,
+    key: Stacked,
+    value: Stacked,
+    bias: Stacked,
+    keep: Stacked,
+    key_heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    fill: tl.tensor,
+    grad: Stacked,
+    packed: tl.tensor,
+    out: Stacked,
+    statistics: tl.tensor,
+    grad_query: Stacked,
+    grad_bias: Stacked,
+    CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
+    PADDED_VALUES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Also fills `packed` for the keys' kernel: each row's peak, inverse and mean gradient."""
+    blocks = tl.cdiv(queries * GROUP, ROWS)
+    stack = tl.program_id(0) // blocks
+    item, key_head = stack // key_heads, stack % key_heads
+    top = (blocks - 1 - tl.program_id(0) % blocks) * ROWS
+    rows = top + tl.arange(0, ROWS)
+    heads, own, present = key_head * GROUP + rows % GROUP, rows // GROUP, rows < queries * GROUP
+    upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED_VALUES)
+    result = load_rows(rows_of(out, item, heads, own), present, VALUES, PADDED_VALUES)
+    mean = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
+    at = (item.to(tl.int64) * key_heads * GROUP + heads) * queries + own
+    peak, inverse = load(statistics + 2 * at, present), load(statistics + 2 * at + 1, present)
+    length = tl.cdiv(queries * GROUP, 128) * 128
+    three = packed + stack.to(tl.int64) * 3 * length + rows
+    tl.store(three, peak, present)
+    tl.store(three + length, inverse, present)
+    tl.store(three + 2 * length, mean, present)
+
+    if grad_query is not None or grad_bias is not None:
+        q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
+        sums = tl.zeros([ROWS, PADDED_FEATURES], tl.float32)
+        zeros = tl.zeros([ROWS, KEYS], tl.float32)
+        bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
+        for EDGE in tl.static_range(2):
+            for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
+                cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
+                real = (cols < keys) | (EDGE == 0)
+                k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
+                v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
+                raw = dot(q, k.T, zeros, PRECISION)
+                place = item, heads[:, None], own[:, None], cols[None, :]
+                exists = present[:, None]
+                scores, slope, live = scores_of(
+                    raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, EDGE, PRECISION
+                )
+                weights = exp(scores - peak[:, None]) * inverse[:, None]
+                of_weights = dot(upstream, v.T, zeros, PRECISION)
+                of_scores = tl.where(live, weights * (of_weights - mean[:, None]), 0.0)
+                if grad_bias is not None:
+                    starts = rows_of(grad_bias, item, heads, own)
+                    tl.store(starts[:, None] + cols[None, :], of_scores, exists & real[None, :])
+                sums = dot((of_scores * slope).to(k.dtype), k, sums, PRECISION)
+        if grad_query is not None:
+            store_rows(rows_of(grad_query, item, heads, own), sums, present, FEATURES)
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+def _of_keys(
+    query: Stacked,
+    key: Stacked,
+    value: Stacked,
+    bias: Stacked,
+    keep: Stacked,
+    key_heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    fill: tl.tensor,
+    grad: Stacked,
+    packed: tl.tensor,
+    grad_key: Stacked,
+    grad_value: Stacked,
+    CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
+    PADDED_VALUES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Its tiles are [keys, rows], so that no product needs a transposed result."""
+    blocks = tl.cdiv(keys, KEYS)
+    stack, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * KEYS
+    item, key_head, cols = stack // key_heads, stack % key_heads, tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
+    real, count = cols < keys, queries * GROUP
+    k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
+    v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
+    key_sums = tl.zeros([KEYS, PADDED_FEATURES], tl.float32)
+    value_sums = tl.zeros([KEYS, PADDED_VALUES], tl.float32)
+    zeros = tl.zeros([KEYS, ROWS], tl.float32)
+    length = tl.cdiv(count, 128) * 128
+
+    # Edge tiles on the diagonal, plain tiles, and an edge tile at the end.
+    start, plain = first * 0, first * 0
+    if CAUSAL:
+        start = first * GROUP // ROWS * ROWS
+        plain = tl.minimum(tl.cdiv((first + KEYS - 1) * GROUP, ROWS) * ROWS, count)
+    bounds = start, plain, tl.maximum(count // ROWS * ROWS, plain), count
+    for PART in tl.static_range(0 if CAUSAL else 1, 3):
+        for top in range(bounds[PART], bounds[PART + 1], ROWS):
+            rows = tl.multiple_of(top, ROWS) + tl.arange(0, ROWS)
+            heads, own = key_head * GROUP + rows % GROUP, rows // GROUP
+            present = (rows < count) | (PART == 1)
+            q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
+            upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED_VALUES)
+            three = packed + stack.to(tl.int64) * 3 * length + rows
+            raw = dot(k, q.T, zeros, PRECISION)
+            place = item, heads[None, :], own[None, :], cols[:, None]
+            exists = present[None, :]
+            scores, slope, live = scores_of(
+                raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, PART != 1, PRECISION
+            )
+            peak, inverse = load(three, present), load(three + length, present)
+            weights = exp(scores - peak[None, :]) * inverse[None, :]
+            if grad_value is not None:
+                value_sums = dot(weights.to(v.dtype), upstream, value_sums, PRECISION)
+            if grad_key is not None:
+                mean = load(three + 2 * length, present)
+                of_weights = dot(v, upstream.T, zeros, PRECISION)
+                of_scores = tl.where(live, weights * (of_weights - mean[None, :]), 0.0)
+                key_sums = dot((of_scores * slope).to(k.dtype), q, key_sums, PRECISION)
+    if grad_key is not None:
+        store_rows(rows_of(grad_key, item, key_head, cols), key_sums, real, FEATURES)
+    if grad_value is not None:
+        store_rows(rows_of(grad_value, item, key_head, cols), value_sums, real, VALUES)
+
+
+def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+    query, problem = inputs.query, Problem(*inputs)
+    batch, stacks = query.shape[:-3], problem.batch * problem.key_heads
+    shapes = [
+        query.shape,
+        *((*batch, *(1, *x.shape)[-3:])[-query.ndim :] for x in (inputs.key, inputs.value)),
+        (*query.shape[:-1], problem.keys),
+    ]
+    found = [
+        _buffer(x, shape) if needed else None
+        for x, shape, needed in zip(inputs, shapes, needs_grad, strict=False)
+    ]
+    if found[3] is not None and inputs.causal:
+        found[3].zero_()  # tiles above the diagonal are skipped
+    grad_query, grad_key, grad_value, grad_bias = map(stacked, found)
+    packed = saved[0].new_empty((stacks, 3, ceil_div(problem.rows, 128) * 128))
+    shared = *problem.arguments, matrices(grads[0]), packed
+
+    def run(kernel: Any, tile: Tile, blocks: int, *own: Any) -> None:
+        options = problem.constants | tile._asdict()
+        launch(kernel, query.device, stacks * blocks, *shared, *own, **options)
+
+    by_queries, by_keys = _tiles(query, problem)
+    own = matrices(outputs[0]), saved[0].contiguous(), grad_query, grad_bias
+    run(_of_queries, by_queries, ceil_div(problem.rows, by_queries.ROWS), *own)
+    if needs_grad.key or needs_grad.value:
+        run(_of_keys, by_keys, ceil_div(problem.keys, by_keys.KEYS), grad_key, grad_value)
+    return [
+        y if y is None or y.shape == x.shape else heads_like(x).copy_(y.sum_to_size(x.shape))
+        for x, y in zip(inputs, found, strict=False)
+    ]
+
+
+def _buffer(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The gradient of an operand that was broadcast is summed later, so it stays in float32."""
+    return heads_like(x) if shape == x.shape else x.new_empty(shape, dtype=torch.float32)

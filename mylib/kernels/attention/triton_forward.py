@@ -1,0 +1,116 @@
+"""Attention in Triton: a block of queries against blocks of keys, with a running softmax."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mylib.kernels.attention.layout import heads_like
+from mylib.kernels.attention.triton_scores import (
+    Problem,
+    Stacked,
+    Tile,
+    key_ranges,
+    load_rows,
+    rows_of,
+    scores_of,
+    stacked,
+    store_rows,
+)
+from mylib.kernels.common.triton_launch import ceil_div, has_large_shared_memory, launch
+from mylib.kernels.common.triton_math import LOWEST, dot, exp
+
+
+def _tile(query: Tensor, problem: Problem) -> Tile:
+    """Chosen on an H100."""
+    if query.dtype == torch.float32:
+        return Tile(16 if problem.rows <= 16 or problem.widest > 64 else 32, 32, 4, 1)
+    if problem.rows <= 16:
+        return Tile(16, 64 if problem.widest <= 128 else 32, 4, 2)
+    if problem.widest <= 64:
+        return Tile(64, 64, 4, 3)
+    if not has_large_shared_memory(query.device):
+        return Tile(64, 32, 4, 2 if problem.widest <= 128 else 1)
+    return Tile(128, 64, 8, 3) if problem.widest <= 128 else Tile(64, 32, 4, 2)
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+def _attend(
+    query: Stacked,
+    key: Stacked,
+    value: Stacked,
+    bias: Stacked,
+    keep: Stacked,
+    key_heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    fill: tl.tensor,
+    out: Stacked,
+    statistics: tl.tensor,
+    CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
+    PADDED_VALUES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(queries * GROUP, ROWS)
+    stack = tl.program_id(0) // blocks
+    item, key_head = stack // key_heads, stack % key_heads
+    top = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # under a causal mask, the longest first
+    rows = top + tl.arange(0, ROWS)
+    heads, own, present = key_head * GROUP + rows % GROUP, rows // GROUP, rows < queries * GROUP
+    q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
+
+    peak = tl.full([ROWS], LOWEST, tl.float32)  # not minus infinity: subtracting it gives no NaN
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, PADDED_VALUES], tl.float32)
+    bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
+    for EDGE in tl.static_range(2):
+        for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
+            cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
+            real = (cols < keys) | (EDGE == 0)
+            k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
+            raw = dot(q, k.T, tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
+            place = item, heads[:, None], own[:, None], cols[None, :]
+            exists = present[:, None]
+            scores = scores_of(
+                raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, EDGE, PRECISION
+            )[0]
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = exp(scores - higher[:, None]), exp(peak - higher)
+            peak, total = higher, total * decay + tl.sum(weights, 1)
+            v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
+            sums = dot(weights.to(v.dtype), v, sums * decay[:, None], PRECISION)
+
+    inverse = 1 / total
+    if fill is None:
+        inverse = tl.where(total == 0, 0.0, inverse)
+    store_rows(rows_of(out, item, heads, own), sums * inverse[:, None], present, VALUES)
+    at = (item.to(tl.int64) * key_heads * GROUP + heads) * queries + own
+    tl.store(statistics + 2 * at, peak, present)
+    tl.store(statistics + 2 * at + 1, inverse, present)
+
+
+def attention_saving(*arguments: Any) -> tuple[Tensor, Tensor]:
+    query, value = arguments[0], arguments[2]
+    out = heads_like(query, (*query.shape[:-1], value.shape[-1]))
+    statistics = query.new_empty((*query.shape[:-1], 2), dtype=torch.float32)
+    if out.numel() > 0:
+        problem = Problem(*arguments)
+        tile = _tile(query, problem)
+        programs = problem.batch * problem.key_heads * ceil_div(problem.rows, tile.ROWS)
+        given = *problem.arguments, stacked(out), statistics
+        launch(_attend, query.device, programs, *given, **problem.constants, **tile._asdict())
+    return out, statistics
+
+
+def attention(*arguments: Any) -> Tensor:
+    return attention_saving(*arguments)[0]

@@ -1,0 +1,92 @@
+"""Declaring a family's Triton kernels without importing Triton."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mylib.kernels.common.rules import FLOATS
+from mylib.registry.examples import Examples
+from mylib.registry.fingerprint import digest
+from mylib.registry.kernel import Rule
+from mylib.registry.op import FusedOp
+
+_KERNELS = Path(__file__).parents[1]
+
+
+def triton_kernel(
+    op: FusedOp,
+    module: str,
+    *,
+    supports: Rule = lambda *_: True,
+    profitable: Rule = lambda *_: True,
+    examples: Examples = list,
+) -> None:
+    """Adds the function with the op's name in `module`, a path such as "norm.triton_norm"."""
+
+    def runs(*arguments: Any, **keywords: Any) -> bool | str:
+        device = next(_tensors(arguments)).device
+        return _why_no_triton(device) or supports(*arguments, **keywords)
+
+    function = _Deferred(module, op.spec.function_name, _source(module.partition(".")[0]))
+    op.kernel(
+        "cuda",
+        name="triton",
+        dtypes=FLOATS,
+        supports=runs,
+        profitable=profitable,
+        examples=examples,
+    )(function)
+
+
+def only_if_timed(*arguments: object) -> str:
+    return "on CUDA it is taken only where it was timed faster"
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    module: str
+    name: str
+    source: str
+    """Puts the Triton code into the op's fingerprint."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return _load(self.module, self.name)(*arguments, **keywords)
+
+
+@functools.cache
+def _load(module: str, name: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"mylib.kernels.{module}"), name)
+
+
+@functools.cache
+def _source(family: str) -> str:
+    files = [file for part in (family, "common") for file in (_KERNELS / part).glob("triton_*.py")]
+    return digest(*(file.read_bytes() for file in sorted(files)))
+
+
+def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _why_no_triton(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return None
+    if torch.version.hip:
+        return "the Triton kernels are for NVIDIA GPUs"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"the GPU has compute capability {major}.{minor}, not 8.0 or more"

@@ -1,0 +1,61 @@
+"""The host side of every Triton kernel. Triton modules are imported on a kernel's first call."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from mylib.registry import machine
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **constants: Any) -> None:
+    """On the current stream of `device`. Grids have one axis, as only that one is long enough."""
+    if programs == 0:
+        return
+    if torch.cuda.is_initialized() and device.index not in (None, torch.cuda.current_device()):
+        with torch.cuda.device(device):
+            return launch(kernel, device, programs, *args, **constants)
+    kernel.run(*args, grid=(programs,), warmup=False, **constants)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Triton's own helpers cost microseconds on the host."""
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def has_large_shared_memory(device: torch.device) -> bool:
+    """227 kB, on Hopper and data-centre Blackwell. Tiles for other GPUs stay within 99 kB."""
+    if triton.knobs.runtime.interpret:
+        return False
+    if torch.cuda.is_initialized() and device.index != torch.cuda.current_device():
+        return torch.cuda.get_device_capability(device)[0] in (9, 10)
+    driver = triton.runtime.driver.active
+    return _architecture(driver, driver.get_current_device()) // 10 in (9, 10)
+
+
+@functools.cache
+def _architecture(driver: Any, device: object) -> int:
+    return driver.get_current_target().arch
+
+
+def precision(dtype: torch.dtype) -> str:
+    """How `triton_math.dot` multiplies this dtype."""
+    if dtype == torch.float32:
+        return "tf32" if machine.uses_tf32() else "ieee"
+    return "widened" if triton.knobs.runtime.interpret else "native"
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A matrix with contiguous rows, and a view if the strides allow that."""
+    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

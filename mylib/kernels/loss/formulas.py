@@ -1,0 +1,106 @@
+"""Cross entropy and its gradients in plain PyTorch. Classes lie along the last axis."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mylib.kernels.common.formulas import like, rows, wide
+
+
+class Settings(NamedTuple):
+    """The parameters with which both ops end."""
+
+    class_weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    softcap: float | None
+    upcast: bool
+
+    @classmethod
+    def of(cls, arguments: tuple[Any, ...]) -> Settings:
+        return cls._make(arguments[-len(cls._fields) :])
+
+
+def loss(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
+    if logits.shape[:-1] != target.shape:
+        raise ValueError(
+            f"the target has the shape {list(target.shape)}, but the logits {list(logits.shape)}. "
+            "Give one class index for each row of logits."
+        )
+    if settings.softcap is not None:
+        logits = settings.softcap * torch.tanh(logits / settings.softcap)
+    losses = F.cross_entropy(
+        rows(wide(logits) if settings.upcast else logits),
+        target.flatten(),
+        settings.class_weight,
+        ignore_index=settings.ignore_index,
+        reduction=settings.reduction,
+        label_smoothing=settings.label_smoothing,
+    )
+    return losses.view(target.shape) if settings.reduction == "none" else losses
+
+
+def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Each row's peak and sum of `exp(logit - peak)`, and what divides the sum of the losses."""
+    capped = _capped(logits, settings.softcap)[0]
+    peak = capped.amax(-1, keepdim=True)
+    total = (capped - peak).exp().sum(-1, keepdim=True)
+    divisor = _token_weights(capped, target, settings).sum()
+    if settings.reduction != "mean":
+        divisor = torch.ones_like(divisor)
+    return torch.cat([peak, total], -1), divisor
+
+
+def of_logits(logits: Tensor, target: Tensor, upstream: Tensor, settings: Settings) -> Tensor:
+    """The gradient of the tokens' losses, each weighted by `upstream`."""
+    capped, slope = _capped(logits, settings.softcap)
+    classes, smoothing = logits.shape[-1], settings.label_smoothing
+    weights = capped.new_ones(classes) if settings.class_weight is None else settings.class_weight
+    hit = torch.arange(classes, device=logits.device) == target.unsqueeze(-1)
+    wanted = ((1 - smoothing) * hit.to(capped.dtype) + smoothing / classes) * weights
+    factor = torch.where(target == settings.ignore_index, 0, upstream).unsqueeze(-1)
+    return factor * (capped.softmax(-1) * wanted.sum(-1, keepdim=True) - wanted) * slope
+
+
+def of_product(
+    gradient: Tensor, x: Tensor, weight: Tensor, needs_grad: Any
+) -> tuple[Tensor | None, ...]:
+    """For the input, the weight and the bias, from the logits' gradient."""
+    return (
+        gradient @ wide(weight) if needs_grad.x else None,
+        rows(gradient).T @ rows(wide(x)) if needs_grad.weight else None,
+        rows(gradient).sum(0) if needs_grad.bias else None,
+    )
+
+
+def per_token(grad: Tensor, divisor: Tensor) -> Tensor:
+    """With every label ignored the mean is NaN, but its gradients are zero."""
+    return torch.where(divisor == 0, 0, wide(grad) / divisor)
+
+
+def scaled(sums: Any, factor: Tensor | float, inputs: Any) -> tuple[Tensor | None, ...]:
+    """As a backward returns them."""
+    x, weight, bias = (
+        None if gradient is None else like(gradient * factor, own)
+        for gradient, own in zip(sums, (inputs.x, inputs.weight, inputs.bias), strict=True)
+    )
+    return x, weight, None, bias
+
+
+def _capped(logits: Tensor, softcap: float | None) -> tuple[Tensor, Tensor | float]:
+    if softcap is None:
+        return wide(logits), 1.0
+    bent = torch.tanh(wide(logits) / softcap)
+    return softcap * bent, 1 - bent * bent
+
+
+def _token_weights(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
+    counted = target != settings.ignore_index
+    if settings.class_weight is None:
+        return counted.to(logits.dtype)
+    return torch.where(counted, wide(settings.class_weight).take((target * counted).long()), 0)

@@ -1,0 +1,187 @@
+"""How the functions of `@op.saves` and `@op.backward` fit the flat schemas of the dispatcher.
+
+A schema has no tuples and no missing outputs. So groups are spread out, `needs_grad` travels as
+the bits of an integer, and a tensor that is None travels as an empty placeholder.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mylib.registry.errors import DeclarationError
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke, require_same_signature
+from mylib.registry.specs import OpSpec, ParameterSpec
+
+NEEDS_GRAD = "needs_grad"
+
+
+class Saving:
+    """The op's own parameters, perhaps `needs_grad`, and its outputs followed by the saved ones."""
+
+    def __init__(self, op: OpSpec, function: Callable[..., Any], example: Arguments) -> None:
+        self._op = op
+        self.function = function
+        flags = inspect.signature(function).parameters.get(NEEDS_GRAD)
+        keyword_only = flags is not None and flags.kind is flags.KEYWORD_ONLY
+        extra = [ParameterSpec(name=NEEDS_GRAD, kind="int", keyword_only=keyword_only)]
+        parameters = (*op.parameters, *(extra if flags else ()))
+        self.spec = _derived(op, "__saving", parameters, op.outputs)
+        own = inspect.signature(function).parameters.values()
+        takes_any = any(p.kind is p.VAR_POSITIONAL for p in own)
+        if not takes_any and [p.name for p in own] != [p.name for p in parameters]:
+            raise DeclarationError(
+                f"{op.name}: `saves` has the signature {inspect.signature(function)}. "
+                f"Give it the reference's parameters, and `{NEEDS_GRAD}` last if it wants that."
+            )
+        self.count = len(self.saved(self.arguments(example, [])))
+        self.spec = _derived(op, "__saving", parameters, op.outputs + self.count)
+
+    def arguments(self, inputs: Arguments, needs_grad: Sequence[bool]) -> Arguments:
+        takes_flags = len(self.spec.parameters) > len(inputs)
+        return inputs | {NEEDS_GRAD: _bits(needs_grad)} if takes_flags else inputs
+
+    def saved(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
+        return as_tuple(self.call(self.function, arguments))
+
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        if NEEDS_GRAD in arguments:
+            flags = _flags(self._op, arguments[NEEDS_GRAD])
+            arguments = arguments | {NEEDS_GRAD: flags}
+        return invoke(function, self.spec, arguments)
+
+    def outputs(self, result: Any, arguments: Arguments) -> tuple[Tensor, ...]:
+        return _present(as_tuple(result), arguments)
+
+    def require_fit(self, function: Any, what: str) -> None:
+        require_same_signature(function, self.function, what)
+
+
+class Backward:
+    """Gradients, inputs, outputs, saved tensors and `needs_grad`, less what the backward ignores.
+
+    It has one output for each tensor parameter of the op.
+    """
+
+    def __init__(self, op: OpSpec, saved: int, ignores: Collection[str | int]) -> None:
+        self._op = op
+        self._tensors = [i for i, p in enumerate(op.parameters) if p.kind == "tensor"]
+        valid = [*(op.parameters[i].name for i in self._tensors), *range(op.outputs)]
+        for item in set(ignores).difference(valid):
+            raise DeclarationError(
+                f"{op.name}: the backward ignores {item!r}. "
+                f"Name tensor parameters, or outputs by their position: {valid}."
+            )
+        self._grads = [f"grad_of_output_{index}" for index in range(op.outputs)]
+        self._outputs = [f"output_{index}" for index in range(op.outputs)]
+        self._saved = [f"saved_{index}" for index in range(saved)]
+        plain = {"keyword_only": False, "required": True, "default": None}
+        parameters = [
+            *(ParameterSpec(name=name, kind="tensor") for name in self._grads),
+            *(p.model_copy(update=plain) for p in op.parameters),
+            *(ParameterSpec(name=name, kind="tensor") for name in self._outputs),
+            *(ParameterSpec(name=name, kind="tensor", optional=True) for name in self._saved),
+            ParameterSpec(name=NEEDS_GRAD, kind="int"),
+        ]
+        ignored = {self._outputs[item] if isinstance(item, int) else item for item in ignores}
+        kept = [p for p in parameters if p.name not in ignored]
+        self.spec = _derived(op, "_backward", kept, len(self._tensors))
+
+    def arguments(
+        self,
+        grads: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        saved: Sequence[Any],
+        needs_grad: Sequence[bool],
+    ) -> Arguments:
+        names = [*self._grads, *(p.name for p in self._op.parameters), *self._outputs, *self._saved]
+        given = dict(zip(names, [*grads, *inputs, *outputs, *saved], strict=True))
+        given[NEEDS_GRAD] = _bits(needs_grad)
+        return {p.name: given[p.name] for p in self.spec.parameters}
+
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        def group(names: list[str]) -> tuple[Any, ...]:
+            return tuple(map(arguments.get, names))
+
+        inputs = _named(self._op, (arguments.get(p.name) for p in self._op.parameters))
+        flags = _flags(self._op, arguments[NEEDS_GRAD])
+        return function(group(self._grads), inputs, group(self._outputs), group(self._saved), flags)
+
+    def outputs(self, result: Any, arguments: Arguments) -> tuple[Tensor, ...]:
+        """`result` has an entry for each parameter. Those of trailing numbers may be left out."""
+        found = as_tuple(result)
+        needed = _flags(self._op, arguments[NEEDS_GRAD])
+        if len(found) > len(needed) or any(needed[len(found) :]):
+            raise RuntimeError(
+                f"{self.spec.name} gave {len(found)} gradient(s) for {len(needed)} parameters. "
+                "Return one entry for each parameter, with None where there is no gradient."
+            )
+        return _present([found[i] if needed[i] else None for i in self._tensors], arguments)
+
+    def gradients(self, outputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        found = dict(zip(self._tensors, map(unless_absent, outputs), strict=True))
+        return tuple(map(found.get, range(len(self._op.parameters))))
+
+    def require_fit(self, function: Any, what: str) -> None:
+        try:
+            inspect.signature(function).bind(*[None] * 5)
+        except TypeError:
+            raise DeclarationError(
+                f"{what} must be a function of (grads, inputs, outputs, saved, needs_grad)."
+            ) from None
+
+
+def flattened(
+    convention: Saving | Backward, function: Callable[..., Any], gives_outputs: bool
+) -> Callable[..., Any]:
+    """`function`, with the signature of the schema."""
+
+    def flat(*args: Any, **kwargs: Any) -> Any:
+        arguments = bind(convention.spec, args, kwargs)
+        result = convention.call(function, arguments)
+        return convention.outputs(result, arguments) if gives_outputs else result
+
+    return flat
+
+
+def unless_absent(tensor: Tensor) -> Tensor | None:
+    return None if tensor.dtype == torch.int8 and tensor.shape == (0,) else tensor
+
+
+def _present(results: Sequence[Tensor | None], arguments: Arguments) -> tuple[Tensor, ...]:
+    """With placeholders for None, and copies of what would be an alias."""
+    seen = [x for x in arguments.values() if isinstance(x, Tensor)]
+    for result in results:
+        if result is None:
+            result = seen[0].new_empty(0, dtype=torch.int8)
+        seen.append(result.clone() if any(result is other for other in seen) else result)
+    return tuple(seen[-len(results) :])
+
+
+def _derived(op: OpSpec, suffix: str, parameters: Sequence[ParameterSpec], outputs: int) -> OpSpec:
+    changes = {"parameters": tuple(parameters), "outputs": outputs, "returns_tuple": True}
+    return op.model_copy(update=changes | {"name": op.name + suffix, "match": False, "doc": ""})
+
+
+def _bits(flags: Sequence[bool]) -> int:
+    return sum(flag << index for index, flag in enumerate(flags))
+
+
+def _flags(op: OpSpec, bits: int) -> Any:
+    return _named(op, (bool(bits >> index & 1) for index in range(len(op.parameters))))
+
+
+def _named(op: OpSpec, values: Iterable[Any]) -> Any:
+    return _tuple_type(tuple(p.name for p in op.parameters))._make(values)
+
+
+@functools.cache
+def _tuple_type(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("ByParameter", names, rename=True)
