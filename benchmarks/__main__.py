@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from benchmarks import ceilings, models, ops
+from benchmarks import ceilings, models, ops, training
+from benchmarks.memory import peak_bytes
 from benchmarks.peers import PEERS
 from mylib.tools.bench.race import race
 
-CASES = ops.CASES | models.CASES
-GROUPS = {"ops": list(ops.CASES), "models": list(models.CASES)}
+CASES = ops.CASES | models.CASES | training.CASES
+GROUPS = {"ops": list(ops.CASES), "models": list(models.CASES), "training": list(training.CASES)}
 
 
 def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
@@ -37,14 +38,19 @@ def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
         except Exception as problem:
             print(f"{peer} is left out: {' '.join(str(problem).split())[:200]}", file=sys.stderr)
     has_own_threads = calls.keys() & {"onnxruntime", "openvino"}
+    measured = dict(calls) if case.trains else {}
     calls |= ceilings.contenders(with_memory=case.weight_bytes > 0)
     result = race(name, calls, seconds, pause=0.05 if has_own_threads else 0.0)
     limits = ceilings.take_from(result.timings)
     limit_ms = 1e-6 * (case.weight_bytes / limits.get("gbytes", 1) or case.flops / limits["gflops"])
     share = f", {limit_ms / result.timings['mylib'].median_ms:.0%} of the limit" if limit_ms else ""
     rates = ", ".join(f"{rate:.1f} {unit}" for unit, rate in limits.items())
-    print(result, f"ceilings: {rates}{share}\n", sep="\n", flush=True)
-    return result.model_dump() | {"ceilings": limits, "limit_ms": limit_ms}
+    print(result, f"ceilings: {rates}{share}", sep="\n", flush=True)
+    row = result.model_dump() | {"ceilings": limits, "limit_ms": limit_ms}
+    if measured:
+        row["peak_mb"] = {who: round(peak_bytes(call) / 1e6) for who, call in measured.items()}
+        print(f"peak MB beyond inputs and gradients: {row['peak_mb']}", flush=True)
+    return row
 
 
 def main() -> None:

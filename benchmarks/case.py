@@ -21,3 +21,9 @@ class Case:
     """Whether ONNX Runtime and OpenVINO can run it."""
     extras: dict[str, Callable[[], Any]] = field(default_factory=dict)
     """Further calls to time in the same rounds."""
+    rivals: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Other libraries' versions of `function`."""
+    moved_bytes: float = 0
+    """What must be read and written at least. A copy that moves as much is timed too."""
+    trains: bool = False
+    """Whether peak memory is measured too."""

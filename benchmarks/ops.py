@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
+import mylib
 from benchmarks.case import Case
 
 
@@ -39,6 +40,15 @@ def scan(shape: tuple[int, int], dim: int) -> Case:
     return Case(lambda x: x.flip(dim).cumsum(dim).flip(dim), (x,), extras={"copy": x.clone})
 
 
+def discounted(dim: int, ends: bool) -> Case:
+    """No graph spells this op, so the contenders get the plain scan, which does less."""
+    case = scan((2048, 1024), dim)
+    x = case.args[0]
+    discount = 0.99 * (torch.rand_like(x) > 0.01) if ends else 0.99
+    case.extras["discounted"] = partial(mylib.ops.discounted_cumsum, x, discount, dim)
+    return case
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "linear-128": partial(linear, 128),
     "linear-512": partial(linear, 512),
@@ -53,4 +63,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "attention-soft-cap": partial(attention, soft_capped),
     "scan-first-axis": partial(scan, (2048, 1024), 0),
     "scan-last-axis": partial(scan, (1024, 2048), 1),
+    "discounted-first-axis": partial(discounted, 0, ends=False),
+    "discounted-last-axis": partial(discounted, 1, ends=False),
+    "discounted-with-ends": partial(discounted, 0, ends=True),
 }

@@ -26,7 +26,7 @@ def isolated():
 
 @pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.triton)])
 def target(request):
-    """Runs the test on the C++ kernels and on the Triton ones. Gives "cpp", "gpu" or "interpreter"."""
+    """Runs a test on the C++ kernels and on the Triton ones: "cpp", "gpu" or "interpreter"."""
     return "cpp" if request.param == "cpp" else request.getfixturevalue("triton_target")
 
 

@@ -39,7 +39,9 @@ def test_activations_over_their_whole_range(activation, target):
 
 @pytest.mark.parametrize(("groups", "zeros"), [(1, True), (26, False), (13, True), (2, True)])
 def test_int8_groups(groups, zeros, target):
-    for rows, dtype in itertools.product((8,) if target == "interpreter" else (1, 8, 70), DTYPES[:2]):
+    for rows, dtype in itertools.product(
+        (8,) if target == "interpreter" else (1, 8, 70), DTYPES[:2]
+    ):
         arguments = {
             "x": randn(rows, 832).to(dtype),
             "weight": torch.randint(-128, 128, (101, 832), dtype=torch.int8),
@@ -173,7 +175,9 @@ def test_discounted_cumsum_over_many_steps(dim, reverse, target):
     length, width = (8200, 1) if target == "interpreter" else (9001, 35)
     x = (randn(length, width) + 1).movedim(0, dim).contiguous()
     ends = 0.999 * (torch.rand_like(x) > 0.001)
-    for discount in [ends] if target == "interpreter" else [0.9999, 1, 0, ends, ends[:1], ends[:, :1]]:
+    for discount in (
+        [ends] if target == "interpreter" else [0.9999, 1, 0, ends, ends[:1], ends[:, :1]]
+    ):
         with kernels_that_run() as ran:
             got = mylib.ops.discounted_cumsum(x, discount, dim, initial=2.0, reverse=reverse)
         assert ran == ["mylib::discounted_cumsum"]

@@ -1,10 +1,13 @@
 """Unmodified transformers models, in small random configurations."""
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
 from helpers import ALWAYS, kernels_that_run
 
+from benchmarks.memory import peak_bytes
 from mylib.compile_backend.recorder import Recorder
 
 SIZES = {
@@ -59,3 +62,62 @@ def test_generate_gives_eagers_tokens(cache):
     with kernels_that_run() as ran:
         assert torch.equal(model.generate(**inputs, do_sample=False), expected)
     assert ran.count("mylib::attention") == 2 * 8
+
+
+def small_llama(checkpointed):
+    sizes = GROUPED | {"vocab_size": 2048, "tie_word_embeddings": True, "use_cache": False}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).train()
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def loss_of(model, autocast):
+    def loss(tokens):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return model(input_ids=tokens, labels=tokens).loss
+
+    return loss
+
+
+def loss_curve(model, loss, batches):
+    optimizer, curve = torch.optim.AdamW(model.parameters(), 3e-3), []
+    for step in range(50):
+        optimizer.zero_grad()
+        curve.append(loss(batches[step % len(batches)]))
+        curve[-1].backward()
+        optimizer.step()
+    return torch.stack(curve).detach()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_training_follows_eagers_loss_curve(autocast, checkpointed):
+    """With every kernel forced. One of the four runs goes through Inductor's code generation."""
+    model, batches = small_llama(checkpointed), torch.randint(3, 2048, (4, 2, 24))
+    twin = copy.deepcopy(model)
+    backend = "mylib" if autocast and checkpointed else Recorder()
+    loss = torch.compile(loss_of(model, autocast), backend=backend, options=ALWAYS, fullgraph=True)
+    got, expected = loss_curve(model, loss, batches), loss_curve(twin, loss_of(twin, autocast), batches)
+    assert expected[-1] < expected[0] / 2
+    torch.testing.assert_close(got, expected, rtol=1e-2 if autocast else 1e-4, atol=0)
+    with kernels_that_run() as ran:
+        loss(batches[0]).backward()
+    for op in ("attention", "linear_cross_entropy", "gated_linear", "rope"):
+        assert f"mylib::{op}_backward" in ran
+    assert ran.count("mylib::attention") == (4 if checkpointed else 2)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_training_takes_no_more_memory_than_inductor(checkpointed):
+    model, tokens = small_llama(checkpointed), torch.randint(3, 2048, (4, 128))
+    peaks = {}
+    for backend, options in (("inductor", None), ("mylib", {"mylib.select": "rules"})):
+        loss = torch.compile(loss_of(model, False), backend=backend, options=options)
+
+        def step(loss=loss):
+            return torch.autograd.grad(loss(tokens), list(model.parameters()))
+
+        step()
+        peaks[backend] = peak_bytes(step)
+    assert 0 < peaks["mylib"] <= peaks["inductor"]

@@ -30,7 +30,7 @@ class BeforeAutograd:
         self._traces: dict[Any, fx.Graph | None] = {}
 
     def run(self, module: fx.GraphModule, selective: bool = False) -> list[Decision]:
-        """Rewrites Dynamo's graph and its checkpointed regions. Gives what was not fused, and why."""
+        """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
         if not self._ops or not any(map(dynamo_nodes.needs_gradient, calls)):
@@ -57,4 +57,6 @@ class BeforeAutograd:
             with dynamo_nodes.autocast((None, None)):
                 decisions += fuse(lifter, "before autograd", self._ops, choose, self._on_failure)
         module.recompile()
-        return [decision for decision in decisions if decision.reason and decision.status != "fused"]
+        return [
+            decision for decision in decisions if decision.reason and decision.status != "fused"
+        ]

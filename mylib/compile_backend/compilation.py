@@ -1,4 +1,4 @@
-"""One Dynamo graph's way through Inductor, with our pass before autograd and at two of its hooks."""
+"""One Dynamo graph's way through Inductor, with our pass before autograd and at two hooks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from mylib.compile_backend.before_autograd import BeforeAutograd
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.normalize import PYTHON_FLOAT
 from mylib.compile_backend.options import Options
+from mylib.compile_backend.recompute import decode_weights_again
 from mylib.compile_backend.report import Decision, Stage
 from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice, Selector
@@ -80,6 +81,8 @@ class Compilation:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
         if not torch_private.is_joint(graph):
             self._fuse(graph, "inference")
+        elif self._ops:
+            decode_weights_again(graph)
 
     def _post_grad(self, graph: fx.Graph) -> None:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""

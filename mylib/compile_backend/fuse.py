@@ -44,7 +44,7 @@ def fuse(
         for site in sorted(found, key=lambda site: _precedence(site, ops)):
             if not taken.isdisjoint(site.work):
                 continue
-            reason = sites.why_illegal(site, writes)
+            reason = sites.why_illegal(site, writes, stage == "forward")
             if reason is None and rewriter.makes_cycle(site):
                 reason = "one of its inputs is computed from one of its outputs"
             choice = Choice(None, reason) if reason else choose(site)
@@ -96,7 +96,12 @@ class _Log:
         if self._covered.isdisjoint(places):
             file, line = source_line(min(work))
             decision = Decision(
-                file=file, line=line, op=op.spec.public_name, status=status, reason=reason, stage=self._stage
+                file=file,
+                line=line,
+                op=op.spec.public_name,
+                status=status,
+                reason=reason,
+                stage=self._stage,
             )
             self._entries.append((min(work), decision))
         self._covered |= places

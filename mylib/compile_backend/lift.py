@@ -7,8 +7,11 @@ copied from the shadow. No other node is ever replaced by its trace.
 from __future__ import annotations
 
 import bisect
+import functools
+import operator
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -37,6 +40,12 @@ class Lifter(Rewriter):
         self._shielded: set[Any] = set()
         """The ops after which a tensor is changed in place."""
         self._lifted = dict(shadow.holder)
+        self._symbols = {
+            torch_private.expression(value): node
+            for node in shadow.value
+            if node.op == "placeholder"
+            and isinstance(value := dynamo_nodes.example(node), torch.SymInt)
+        }
 
     def why_unsafe(self, site: Site) -> str | None:
         shadow = self._shadow
@@ -67,7 +76,9 @@ class Lifter(Rewriter):
         def flows(node: fx.Node) -> bool:
             if (holder := self._shadow.holder.get(node)) is not None:
                 return dynamo_nodes.needs_gradient(holder)
-            return any(map(flows, _tensors(node.all_input_nodes))) or node not in self._shadow.origin
+            return (
+                any(map(flows, _tensors(node.all_input_nodes))) or node not in self._shadow.origin
+            )
 
         return [any(map(flows, _tensors(operands.nodes_in(x)))) for x in site.recipes.values()]
 
@@ -76,6 +87,8 @@ class Lifter(Rewriter):
         if node in site.outputs or (node in self._shadow.holder and not anew):
             return True
         if node not in self._shadow.origin:  # an earlier site's result
+            return True
+        if self._follows_from_symbols(node):
             return True
         cheap = op_name(node) in _CHEAP or torch_private.is_symbolic(node.meta["val"])
         return cheap and all(self._is_cheap(source, site) for source in node.all_input_nodes)
@@ -107,15 +120,35 @@ class Lifter(Rewriter):
             if not node.users:
                 node.graph.erase_node(node)
 
+    def _follows_from_symbols(self, node: fx.Node) -> bool:
+        """A size that is read off an inner tensor would keep that tensor's computation alive."""
+        if not isinstance(node.meta["val"], torch.SymInt):
+            return False
+        parts = sympy.preorder_traversal(sympy.sympify(torch_private.expression(node.meta["val"])))
+        return all(x.is_Add or x.is_Mul or x.is_Integer or x in self._symbols for x in parts)
+
+    def _size(self, size: Any, graph: fx.Graph) -> Any:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size in self._symbols:
+            return self._symbols[size]
+        combine = operator.add if size.is_Add else operator.mul
+        parts = [self._size(part, graph) for part in size.args]
+        return functools.reduce(lambda *pair: graph.call_function(combine, pair), parts)
+
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """Dynamo's nodes from which this value follows."""
         node = self.current(node)
+        if self._follows_from_symbols(node):
+            return []
         if node in self._lifted:
             return [self._lifted[node]]
         return [found for source in node.all_input_nodes for found in self._sources(source)]
 
     def _lift(self, node: fx.Node, place: fx.Node) -> fx.Node:
         node = self.current(node)
+        if self._follows_from_symbols(node):
+            return self._size(torch_private.expression(node.meta["val"]), place.graph)
         if node in self._lifted:
             return self._lifted[node]
 

@@ -107,7 +107,9 @@ class _Queries:
         arguments = {str(index): arg for index, arg in enumerate(args)}
         key = function, *((x.shape, x.dtype) if isinstance(x, Term) else x for x in args)
         if key not in self._traces:
-            self._traces[key] = trace_on(lambda given: function(*given.values()), arguments, self._form)
+            self._traces[key] = trace_on(
+                lambda given: function(*given.values()), arguments, self._form
+            )
         if (pattern := self._traces[key]) is None:
             return False
         begun = Alignment({own: arguments[name] for name, own in pattern.inputs.items()})

@@ -30,7 +30,7 @@ class Selector:
         self._choices: dict[Any, Choice] = {}
 
     def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
-        """With `needs_grad`, for the op and its backward together. Equal layers share one choice."""
+        """With `needs_grad`, for the op and its backward. Equal layers share one choice."""
         with torch_private.fake_mode_of(site.work), torch.no_grad():
             fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
             layouts = repr((map_tensors(_layout, fakes), needs_grad))
@@ -45,7 +45,9 @@ class Selector:
                     self._choices[key] = Choice(None, _first_line(problem))
         return self._choices[key]
 
-    def _choose_with_backward(self, op: FusedOp, fakes: Arguments, needs_grad: list[bool]) -> Choice:
+    def _choose_with_backward(
+        self, op: FusedOp, fakes: Arguments, needs_grad: list[bool]
+    ) -> Choice:
         """As direct calls will, this takes the first kernel of each pass that supports the site."""
         if not torch_private.has_hints(fakes.values()):
             return Choice(None, "a size depends on the data")

@@ -50,7 +50,7 @@ class Shadow:
     def _add(self, node: fx.Node) -> None:
         self.autocast[node] = dynamo_nodes.autocast_state()
         inputs = [x for source in node.all_input_nodes for x in _leaves(self.value.get(source))]
-        before = next(reversed(self.graph.nodes), None)
+        before = next(iter(reversed(self.graph.nodes)), None)
         if node.op == "output":
             self.graph.output(inputs)
         elif dynamo_nodes.switches_autocast(node):
@@ -94,7 +94,7 @@ class Shadow:
         if not all(isinstance(x, Tensor) or torch_private.is_symbolic(x) for x in values):
             return None
         places = {source: index for index, source in enumerate(node.all_input_nodes)}
-        spelled = fx.map_arg((node.args, node.kwargs), lambda source: (places[source], fx.Node))
+        spelled = fx.map_arg((node.args, node.kwargs), lambda source: f"<input {places[source]}>")
         key = node.target, repr((spelled, list(map(_layout, values)))), self.autocast[node]
         if key not in self._traces:
             self._traces[key] = None
@@ -110,7 +110,9 @@ class Shadow:
         self.writes += sorted(filter(torch_private.mutates, added))
         if reason := dynamo_nodes.why_gradient_differs(node):
             self.unsafe[node] = reason
-        elif any(op_name(copy) == "clamp_min" for copy in added):  # which the normal form calls relu
+        elif any(
+            op_name(copy) == "clamp_min" for copy in added
+        ):  # which the normal form calls relu
             self.unsafe[node] = "clamp and relu differ in their gradients at zero"
         if isinstance(result, fx.Node) and result in sources:
             result = self._derived(aten.alias.default, result)

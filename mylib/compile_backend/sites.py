@@ -131,11 +131,15 @@ def mutations(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if torch_private.mutates(node)]
 
 
-def why_illegal(site: Site, writes: list[fx.Node]) -> str | None:
+def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | None:
     for node in sorted(site.work.difference(site.outputs)):
         users = [user for user in node.users if user not in site.work and _reads_values(user)]
+        if is_forward and any(map(_only_returns, users)):
+            return f"the result of its {op_name(node)} is returned, or kept for the backward pass"
         if any(map(_only_returns, users)):
-            return f"the result of its {op_name(node)} is also returned. {site.if_returned}".strip(". ")
+            return f"the result of its {op_name(node)} is also returned. {site.if_returned}".strip(
+                ". "
+            )
         if users:
             return f"the result of its {op_name(node)} is also used elsewhere"
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):

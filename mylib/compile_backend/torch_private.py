@@ -236,7 +236,9 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.Grap
         torch._guards.tracing(None),
         _quiet(),
     ):
-        fakes = [x.new_empty_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in fakes]
+        fakes = [
+            x.new_empty_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in fakes
+        ]
         module = make_fx(function, select_decomp_table())(*fakes)
         if any(map(mutates, module.graph.nodes)):
             module = make_fx(torch.func.functionalize(module), select_decomp_table())(*fakes)

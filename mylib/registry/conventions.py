@@ -123,7 +123,9 @@ class Backward:
                 f"{self.spec.name} gave {len(found)} gradient(s) for {len(needed)} parameters. "
                 "Return one entry for each parameter, with None where there is no gradient."
             )
-        return _present([found[i] if needed[i] else None for i in self._tensors], arguments)
+        inputs = [arguments.get(p.name) for p in self._op.parameters]
+        fitted = [_fitted(found[i], inputs[i]) if needed[i] else None for i in self._tensors]
+        return _present(fitted, arguments)
 
     def gradients(self, outputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         found = dict(zip(self._tensors, map(unless_absent, outputs), strict=True))
@@ -153,6 +155,16 @@ def flattened(
 
 def unless_absent(tensor: Tensor) -> Tensor | None:
     return None if tensor.dtype == torch.int8 and tensor.shape == (0,) else tensor
+
+
+def _fitted(gradient: Tensor | None, x: Tensor | None) -> Tensor | None:
+    """As autograd would make it, so that a reference and its kernels agree in shape and dtype."""
+    if x is None:
+        return gradient
+    if gradient is None:
+        return x.new_zeros(x.shape)
+    gradient = gradient if gradient.shape == x.shape else gradient.sum_to_size(x.shape)
+    return gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
 
 
 def _present(results: Sequence[Tensor | None], arguments: Arguments) -> tuple[Tensor, ...]:

@@ -48,7 +48,10 @@ def calls(
     grads = [torch.zeros_like(output) for output in outputs]
     later = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, needs_grad)
     if op.saving is not None and _has_kernel(op.saving, inputs):
-        return [(op.saving, op.saving.convention.arguments(inputs, needs_grad)), (op.gradient, later)]
+        return [
+            (op.saving, op.saving.convention.arguments(inputs, needs_grad)),
+            (op.gradient, later),
+        ]
     return [(op, inputs), (op.gradient, later)]
 
 

@@ -169,8 +169,15 @@ class FusedOp:
             outputs = as_tuple(invoke(self.reference, self.spec, arguments))
             return convention.outputs([*outputs, *convention.saved(arguments)], arguments)
 
+        def fake(*args: Any, **kwargs: Any) -> Any:
+            arguments = bind(convention.spec, args, kwargs)
+            own = {p.name: arguments[p.name] for p in self.spec.parameters}
+            saved = [x if x is None else x.new_empty(x.shape) for x in convention.saved(arguments)]
+            return convention.outputs([*as_tuple(self.registration.fake(own)), *saved], arguments)
+
         self._withdraw(self.saving)
         self.saving = Companion(convention, reference)
+        self.saving.fake_function = fake
         self._changed()
         return self.saving
 

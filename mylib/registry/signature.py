@@ -149,7 +149,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def require_same_signature(function: Any, reference: Callable[..., Any], what: str) -> None:
-    """A callable that does not name its parameters (a ufunc, a torch op, `*args`) is taken on trust."""
+    """A callable that does not name all its parameters, such as a ufunc, is taken on trust."""
     if not callable(function):
         raise DeclarationError(f"{what} is {function!r}. Pass a callable.")
     if not inspect.isfunction(function):

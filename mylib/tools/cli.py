@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import json
+import os
 import sys
 from typing import Annotated
 
@@ -10,8 +11,9 @@ import torch
 import typer
 
 import mylib
+from mylib.registry import catalog
 from mylib.registry.text import printable
-from mylib.tools import workloads
+from mylib.tools import targets, workloads
 from mylib.tools.errors import BadTarget, Mismatch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -77,6 +79,29 @@ def explain(
         "decisions": [d.model_dump() for d in report.decisions],
     }
     print(json.dumps(data, indent=2) if as_json else report)
+
+
+@app.command()
+def check(
+    arch: Annotated[list[str], typer.Option(help="A GPU to compile for, such as sm_90.")],
+    ops: Annotated[list[str] | None, typer.Argument(help="By default, every op.")] = None,
+    imports: Annotated[
+        list[str] | None, typer.Option("--import", help="A module or file that declares ops.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes.")] = os.cpu_count() or 1,
+    as_json: AsJson = False,
+) -> None:
+    """Compile every Triton kernel for these GPUs, with no GPU, and show what each one uses."""
+    with contextlib.redirect_stdout(sys.stderr):
+        for source in imports or ():
+            workloads.import_source(source)
+        try:
+            names = [catalog.find(name).name for name in ops or ()]
+        except ValueError as problem:
+            raise BadTarget(str(problem)) from None
+        builds = targets.build_all(names or [op.name for op in catalog.ops()], arch, jobs)
+    print(builds.model_dump_json(indent=2) if as_json else builds)
+    raise typer.Exit(0 if builds.ok else 1)
 
 
 def main() -> None:

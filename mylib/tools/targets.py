@@ -7,11 +7,15 @@ then compiles what it would on the real GPU, and goes no further.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import multiprocessing
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Literal
 from unittest import mock
 
@@ -20,10 +24,10 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from mylib.compile_backend import torch_private
-from mylib.registry import examples, gradients
-from mylib.registry.kernel import Kernel, dtype_name
+from mylib.registry import catalog, examples, gradients
+from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, invoke, map_tensors, tensors_in
+from mylib.registry.signature import Arguments, invoke, map_tensors
 from mylib.registry.text import table
 from mylib.tools.errors import BadTarget
 
@@ -55,7 +59,7 @@ class Builds(BaseModel):
         return not any(build.problem for build in self.builds)
 
     def __str__(self) -> str:
-        rows = [("op", "function", "for", "dtype", "registers", "spills", "shared", "with")]
+        rows: list[tuple[str, ...]] = [("op", "function", "for", "dtype", "registers", "spills", "shared", "with")]
         for b in self.builds:
             usage = map(str, (b.registers, b.spilled_bytes, b.shared_bytes))
             rows.append((b.op, b.function, b.architecture, b.dtype, *usage, b.configuration))
@@ -72,6 +76,26 @@ def capability(architecture: str) -> int:
     return known[architecture]
 
 
+def build_all(names: list[str], architectures: list[str], jobs: int) -> Builds:
+    """With several jobs, in forked processes: they know the ops that this one has declared."""
+    for architecture in architectures:
+        capability(architecture)
+    if find_spec("triton") is None:
+        raise BadTarget("triton is not installed, so no CUDA kernel can be compiled.")
+    tasks = [(catalog.find(name).name, arch) for name in names for arch in architectures]
+    if min(jobs, len(tasks)) == 1 or "fork" not in multiprocessing.get_all_start_methods():
+        results = list(itertools.starmap(_build_named, tasks))
+    else:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+            results = list(pool.map(_build_named, *zip(*tasks, strict=True)))
+    return Builds(builds=[build for result in results for build in result])
+
+
+def _build_named(name: str, architecture: str) -> list[Build]:
+    torch.set_num_threads(1)  # a forked process must not enter its parent's thread pool
+    return build(catalog.find(name), architecture)
+
+
 def build(op: FusedOp, architecture: str) -> list[Build]:
     """Every CUDA kernel of the op and its backward, in each dtype, on each example."""
     found: dict[Any, Build] = {}
@@ -79,14 +103,13 @@ def build(op: FusedOp, architecture: str) -> list[Build]:
         for kernel in (k for k in member.kernels if k.spec.device == "cuda"):
             for dtype, arguments in _cases(op, member, kernel):
                 blank = Build(op=member.name, architecture=architecture, dtype=dtype)
-                try:
-                    with _compiling_for(capability(architecture)) as compiled:
+                with _compiling_for(capability(architecture)) as compiled:
+                    try:
                         assert callable(kernel.body)
                         invoke(kernel.body, member.spec, arguments)
-                except Exception as problem:
-                    cause = f"{type(problem).__name__}: {_innermost(problem)}"
-                    found[member, dtype, cause] = blank.model_copy(update={"problem": cause})
-                    continue
+                    except Exception as problem:
+                        cause = f"{type(problem).__name__}: {_innermost(problem)}"
+                        found[member, dtype, cause] = blank.model_copy(update={"problem": cause})
                 for binary, settings in compiled:
                     if binary.hash not in found:
                         found[binary.hash] = _measured(blank, binary, settings)
@@ -176,7 +199,9 @@ def _compiling_for(number: int) -> Iterator[list[tuple[Any, dict[str, Any]]]]:
         keywords = {name: _pointers(value) for name, value in keywords.items()}
         binary = run(function, *map(_pointers, args), grid=grid, warmup=True, **keywords)
         given = dict(zip(function.arg_names, args, strict=False)) | keywords
-        constants = {p.name: given.get(p.name, p.default) for p in function.params if p.is_constexpr}
+        constants = {
+            p.name: given.get(p.name, p.default) for p in function.params if p.is_constexpr
+        }
         compiled.append((binary, constants))
 
     def each_configuration(tuner: Any, *args: Any, **keywords: Any) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,15 +39,25 @@ def load(
     return pretrained(target, batch, length, dtype)
 
 
-def _from_file(file: Path, function: str) -> Workload:
+def import_source(source: str) -> ModuleType:
+    """A module by its name, or a Python file."""
+    if not source.endswith(".py"):
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as problem:
+            raise BadTarget(f"Cannot import {source}: {problem}.") from None
+    file = Path(source)
     spec = importlib.util.spec_from_file_location(f"_mylib_target_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadTarget(f"There is no file {file}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(
-        0, str(file.resolve().parent)
-    )  # as for a script, so that it finds its neighbours
+    sys.path.insert(0, str(file.resolve().parent))  # so that it finds its neighbours
     spec.loader.exec_module(module)
+    return module
+
+
+def _from_file(file: Path, function: str) -> Workload:
+    module = import_source(str(file))
     if not callable(make := getattr(module, function, None)):
         raise BadTarget(f"{file} defines no function `{function}`.")
     match make():

@@ -56,7 +56,7 @@ def attention(
 
 
 @attention.fake
-def _output(*arguments: Any) -> Tensor:
+def _(*arguments: Any) -> Tensor:
     query, value = arguments[0], arguments[2]
     if rules.supports(*arguments) is True:
         return heads_like(query, (*query.shape[:-1], value.shape[-1]))
@@ -65,13 +65,6 @@ def _output(*arguments: Any) -> Tensor:
 
 saving = attention.saves(formulas.statistics)
 backward = attention.backward(formulas.gradients)
-
-
-@saving.fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out = _output(*arguments)
-    dtype = torch.promote_types(out.dtype, torch.float32)
-    return out, out.new_empty((*out.shape[:-1], 2), dtype=dtype)
 
 
 @backward.fake

@@ -104,7 +104,18 @@ def _of_queries(
                 place = item, heads[:, None], own[:, None], cols[None, :]
                 exists = present[:, None]
                 scores, slope, live = scores_of(
-                    raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, EDGE, PRECISION
+                    raw,
+                    place,
+                    exists,
+                    keys,
+                    bias,
+                    keep,
+                    scale,
+                    softcap,
+                    fill,
+                    CAUSAL,
+                    EDGE,
+                    PRECISION,
                 )
                 weights = exp(scores - peak[:, None]) * inverse[:, None]
                 of_weights = dot(upstream, v.T, zeros, PRECISION)
@@ -147,7 +158,11 @@ def _of_keys(
     """Its tiles are [keys, rows], so that no product needs a transposed result."""
     blocks = tl.cdiv(keys, KEYS)
     stack, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * KEYS
-    item, key_head, cols = stack // key_heads, stack % key_heads, tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
+    item, key_head, cols = (
+        stack // key_heads,
+        stack % key_heads,
+        tl.multiple_of(first, KEYS) + tl.arange(0, KEYS),
+    )
     real, count = cols < keys, queries * GROUP
     k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
     v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
@@ -174,7 +189,18 @@ def _of_keys(
             place = item, heads[None, :], own[None, :], cols[:, None]
             exists = present[None, :]
             scores, slope, live = scores_of(
-                raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, PART != 1, PRECISION
+                raw,
+                place,
+                exists,
+                keys,
+                bias,
+                keep,
+                scale,
+                softcap,
+                fill,
+                CAUSAL,
+                PART != 1,
+                PRECISION,
             )
             peak, inverse = load(three, present), load(three + length, present)
             weights = exp(scores - peak[None, :]) * inverse[None, :]

@@ -48,9 +48,9 @@ def _aligned(mask: Tensor | None, keys: int) -> Stacked | None:
         return None
     shape = [1 if step == 0 else n for n, step in zip(mask.shape[:-1], mask.stride(), strict=False)]
     steps = [step for n, step in zip(shape, mask.stride(), strict=False) if n > 1]
-    if mask.shape[-1:] == (keys,) and mask.stride(-1) == 1:
-        if not any(x % 16 for x in (keys, mask.storage_offset(), *steps)):
-            return stacked(mask)
+    has_rows = mask.shape[-1:] == (keys,) and mask.stride(-1) == 1
+    if has_rows and not any(x % 16 for x in (keys, mask.storage_offset(), *steps)):
+        return stacked(mask)
     padded = mask.new_empty((*shape, ceil_div(keys, 16) * 16))
     padded.narrow(-1, 0, keys).copy_(mask.as_strided((*shape, *mask.shape[-1:]), mask.stride()))
     return stacked(padded)

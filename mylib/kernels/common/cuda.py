@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,13 @@ def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:
 
 
 def _why_no_triton(device: torch.device) -> str | None:
-    if importlib.util.find_spec("triton") is None:
+    if find_spec("triton") is None:
         return "triton is not installed"
     if device.type != "cuda" or not torch.cuda.is_available():
         return None
     if torch.version.hip:
         return "the Triton kernels are for NVIDIA GPUs"
     major, minor = torch.cuda.get_device_capability(device)
-    return None if major >= 8 else f"the GPU has compute capability {major}.{minor}, not 8.0 or more"
+    return (
+        None if major >= 8 else f"the GPU has compute capability {major}.{minor}, not 8.0 or more"
+    )

@@ -12,12 +12,11 @@ from mylib.registry import machine
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **constants: Any) -> None:
     """On the current stream of `device`. Grids have one axis, as only that one is long enough."""
-    if programs == 0:
-        return
     if torch.cuda.is_initialized() and device.index not in (None, torch.cuda.current_device()):
         with torch.cuda.device(device):
-            return launch(kernel, device, programs, *args, **constants)
-    kernel.run(*args, grid=(programs,), warmup=False, **constants)
+            launch(kernel, device, programs, *args, **constants)
+    elif programs > 0:
+        kernel.run(*args, grid=(programs,), warmup=False, **constants)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,4 +1,4 @@
-"""Device functions that the Triton kernels share. None needs libdevice, which the interpreter lacks."""
+"""Device functions that the Triton kernels share. They avoid libdevice, for the interpreter."""
 
 import triton
 import triton.language as tl

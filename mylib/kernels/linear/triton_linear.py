@@ -60,7 +60,9 @@ class Layer(NamedTuple):
 @triton.jit
 def _tile_of(weight: tl.tensor, strides: tl.tuple, cols: tl.tensor, steps: tl.tensor) -> tl.tensor:
     """Pointers to a [depth, columns] tile."""
-    return weight + cols[None, :].to(tl.int64) * strides[0] + steps[:, None].to(tl.int64) * strides[1]
+    return (
+        weight + cols[None, :].to(tl.int64) * strides[0] + steps[:, None].to(tl.int64) * strides[1]
+    )
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -13,7 +14,8 @@ from mylib.kernels.common.formulas import like, wide
 from mylib.kernels.common.rules import FLOATS, of_inputs
 from mylib.kernels.loss import formulas, matchers, rules
 from mylib.kernels.loss.formulas import Settings
-from mylib.registry.op import fused_op
+from mylib.registry.kernel import Rule
+from mylib.registry.op import FusedOp, fused_op
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -79,7 +81,7 @@ def _require_fixed_class_weights(needs_grad: Any) -> None:
 @cross_entropy.saves
 def cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Tensor]:
     _require_fixed_class_weights(needs_grad)
-    return formulas.statistics(*arguments[:2], Settings.of(arguments))
+    return formulas.statistics(arguments[0], arguments[1], Settings.of(arguments))
 
 
 @cross_entropy.backward(ignores=(0,))
@@ -116,6 +118,20 @@ def linear_cross_entropy_backward(
     sums = formulas.of_product(gradient, inputs.x, inputs.weight, needs_grad)
     return formulas.scaled(sums, 1.0, inputs)
 
+
+def _fake_loss(op: FusedOp, supports: Rule, *arguments: Any) -> Tensor:
+    """On symbolic sizes, PyTorch's own fake gives a scalar for a loss per token."""
+    x, settings = arguments[0], Settings.of(arguments)
+    if supports(*arguments) is not True:
+        op.reference(*arguments)  # which raises if the arguments are wrong
+    dtype = wide(x).dtype if settings.upcast else x.dtype
+    return x.new_empty(x.shape[:-1] if settings.reduction == "none" else (), dtype=dtype)
+
+
+cross_entropy.fake(functools.partial(_fake_loss, cross_entropy, rules.supports))
+linear_cross_entropy.fake(
+    functools.partial(_fake_loss, linear_cross_entropy, rules.supports_linear)
+)
 
 cross_entropy.matcher(anchor="gather")(matchers.cross_entropy)
 linear_cross_entropy.matcher(

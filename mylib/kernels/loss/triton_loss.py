@@ -167,7 +167,10 @@ class _Tokens:
     def result(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the statistics and the divisor."""
         assert self._losses is not None
-        reduction, dtype = self._settings.reduction, torch.float32 if self._settings.upcast else dtype
+        reduction, dtype = (
+            self._settings.reduction,
+            torch.float32 if self._settings.upcast else dtype,
+        )
         if reduction == "none":
             loss = self._losses.select(-1, 0).to(dtype, copy=True)
             return loss, self.statistics, self.statistics.new_ones(())

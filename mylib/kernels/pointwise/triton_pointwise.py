@@ -69,7 +69,7 @@ def glu(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
 def glu_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
     grad = grads[0].contiguous()
     grad_gate, grad_up = (grad.new_empty(grad.shape) if flag else None for flag in needs_grad[:2])
-    gate(*inputs, grad, grad_up, grad_gate)
+    gate(inputs.gate, inputs.up, inputs.activation, grad, grad_up, grad_gate)
     return grad_gate, grad_up
 
 

@@ -1,4 +1,4 @@
-"""Cumulative sums in Triton, plain and discounted. They run in float64, so long ones lose nothing."""
+"""Cumulative sums in Triton, plain and discounted. In float64, long ones lose nothing."""
 
 import math
 from typing import Any
@@ -26,13 +26,16 @@ def _carried(factor: tl.tensor, carry: tl.tensor) -> tl.tensor:
 def _compose(
     factor: tl.tensor, total: tl.tensor, next_factor: tl.tensor, next_total: tl.tensor
 ) -> tl.tuple:
-    return _carried(next_factor, factor), next_total + _carried(next_factor, total)
+    # `_carried` is written out, as the interpreter pays dearly for a call on each element.
+    return next_factor * factor, next_total + tl.where(next_factor == 0, 0.0, next_factor * total)
 
 
 @triton.jit
 def _last(tile: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
     rows = tl.arange(0, tile.shape[0])[:, None]
-    return tl.sum(tl.where(rows == (0 if REVERSE else tile.shape[0] - 1), tile, 0.0), 0, keep_dims=True)
+    return tl.sum(
+        tl.where(rows == (0 if REVERSE else tile.shape[0] - 1), tile, 0.0), 0, keep_dims=True
+    )
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -109,7 +112,7 @@ def discounted_cumsum(
     cols = min(power_of_two(inner), _WIDEST)
     while cols > 8 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
         cols //= 2
-    steps = min(_TILE // cols, max(power_of_two(length), 128))
+    steps = 16 if length <= 16 else min(_TILE // cols, 128 if length <= 128 else _TILE)
     warps = max(steps * cols // 256, 1)
     programs = outer * ceil_div(inner, cols)
     parts = max(min(2 * _ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)

@@ -17,14 +17,15 @@ from mylib.compile_backend import torch_private
 from mylib.tools.bench.results import Benchmark, Timing
 from mylib.tools.errors import Mismatch
 
-_FEWEST_ROUNDS = 7
 _MOST_ROUNDS = 400
 _SHORTEST_SAMPLE = 0.005
 
 Call = Callable[[], Any]
 
 
-def race(name: str, calls: Mapping[str, Call], seconds: float, pause: float = 0.0) -> Benchmark:
+def race(
+    name: str, calls: Mapping[str, Call], seconds: float, pause: float = 0.0, fewest_rounds: int = 7
+) -> Benchmark:
     """The first call is the one whose outputs the others must give.
 
     `pause` seconds pass before each sample, so that one runtime's spinning threads fall asleep
@@ -56,7 +57,7 @@ def race(name: str, calls: Mapping[str, Call], seconds: float, pause: float = 0.
         order, start = list(calls), time.perf_counter()
         for done in itertools.count():
             spent = time.perf_counter() - start
-            if done >= _MOST_ROUNDS or (done >= _FEWEST_ROUNDS and spent > seconds):
+            if done >= _MOST_ROUNDS or (done >= fewest_rounds and spent > seconds):
                 break
             progress.update(task, description="timing", completed=len(calls) + spent, refresh=True)
             turn = done % len(order)
