@@ -127,7 +127,7 @@ def test_bad_target_is_one_line(command, target, words):
     assert "\n" not in message
 
 
-@pytest.mark.parametrize("example", ["bias_gelu.py", "returns.py"])
+@pytest.mark.parametrize("example", ["bias_gelu.py", "returns.py", "advantages.py"])
 def test_example(example, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / example), run_name="__main__")
     assert "fused: kernel" in capsys.readouterr().out

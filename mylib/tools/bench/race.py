@@ -51,8 +51,7 @@ def race(
             progress.advance(task)
         _require_agreement(errors, expected or [])
 
-        fastest = min(_clock(call, 2)[0] for call in calls.values())
-        repeats = math.ceil(_SHORTEST_SAMPLE / fastest)
+        repeats = {who: math.ceil(_SHORTEST_SAMPLE / _clock(c, 2)[0]) for who, c in calls.items()}
         samples: dict[str, list[float]] = {who: [] for who in calls}
         order, start = list(calls), time.perf_counter()
         for done in itertools.count():
@@ -63,7 +62,7 @@ def race(
             turn = done % len(order)
             for who in order[turn:] + order[:turn]:
                 time.sleep(pause)
-                samples[who].append(_clock(calls[who], repeats)[0])
+                samples[who].append(_clock(calls[who], repeats[who])[0])
 
     timings = {who: _summary(samples[who], first_call[who], errors[who]) for who in calls}
     return Benchmark(name=name, rounds=done, timings=timings)
