@@ -9,7 +9,8 @@
 namespace mylib {
 namespace {
 
-constexpr int64_t kQueries = 64, kKeys = 96, kStride = Block::stride_for(kQueries);
+constexpr int64_t kQueries = round_up(64, kTileRows), kKeys = 96,
+                  kStride = Block::stride_for(kQueries);
 
 // Where one task's results go. Those that are not needed have no data.
 struct Targets {

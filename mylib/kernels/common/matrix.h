@@ -59,11 +59,12 @@ struct Matrix {
 };
 
 template <class T>
-void copy_rows(const T* from, const Matrix& m, float* to, int64_t stride) {
+void copy_rows(const T* from, const Matrix m, float* to, int64_t stride) {
   for (int64_t row = 0; row < m.rows; ++row, from += m.row_stride, to += stride) {
     if (m.col_stride == 1) {
-      for (int64_t col = 0; col < m.cols; col += kLanes)
-        store_vec(to + col, load_vec(from + col, m.cols - col));
+      int64_t col = 0;
+      for (; col + kLanes <= m.cols; col += kLanes) store_vec(to + col, load_vec(from + col));
+      if (col < m.cols) store_vec(to + col, load_vec(from + col, m.cols - col));
     } else {
       for (int64_t col = 0; col < m.cols; ++col) to[col] = from[col * m.col_stride];
       std::fill(to + m.cols, to + round_up(m.cols, kLanes), 0.f);
@@ -73,7 +74,7 @@ void copy_rows(const T* from, const Matrix& m, float* to, int64_t stride) {
 
 // `from` is the transpose of what is wanted, and its rows are contiguous.
 template <class T>
-void copy_transposing(const T* from, const Matrix& m, float* to, int64_t stride) {
+void copy_transposing(const T* from, const Matrix m, float* to, int64_t stride) {
   for (int64_t row = 0; row < m.rows; row += kLanes) {
     for (int64_t col = 0; col < m.cols; col += kLanes) {
       const T* corner = from + row * m.row_stride + col;

@@ -64,6 +64,8 @@ class Prefetcher {
         runs_(runs),
         per_step_(ceil_div(runs * ceil_div(run_bytes_, kCacheLine), std::max<int64_t>(steps, 1))) {}
 
+  bool done() const { return runs_ <= 0; }
+
   MYLIB_INLINE void step() {
     for (int64_t line = 0; line < per_step_ && runs_ > 0; ++line) {
       __builtin_prefetch(run_ + offset_, 0, 2);

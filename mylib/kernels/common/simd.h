@@ -22,6 +22,13 @@ namespace mylib {
 using Vec = at::vec::Vectorized<float>;
 using at::vec::fmadd;
 
+// For arrays that must stay in registers. GCC also writes an array of Vec to the stack.
+#ifdef MYLIB_X86
+using Register = MYLIB_X86(__m512, __m256);
+#else
+using Register = Vec;
+#endif
+
 constexpr int64_t kLanes = Vec::size();
 constexpr int64_t kCacheLine = 64;
 constexpr bool kManyRegisters = kLanes == 16;  // AVX-512 has 32; we assume 16 elsewhere
@@ -96,7 +103,7 @@ MYLIB_INLINE void store_vec(T* to, Vec value, int64_t count) {
 // For a value that feeds several multiply-adds. GCC would load it again for each of them.
 MYLIB_INLINE Vec in_register(Vec value) {
 #ifdef MYLIB_X86
-  MYLIB_X86(__m512, __m256) held = value;
+  Register held = value;
   asm("" : "+v"(held));
   return held;
 #else

@@ -11,10 +11,11 @@
 
 namespace mylib {
 
-// 24 sums in 32 registers, or 12 in 16. Six columns stay within the ways of one L1 set, even when
-// their stride is a multiple of the page size.
-constexpr int kTileVectors = kManyRegisters ? 4 : 2;
-constexpr int kTileCols = 6;
+// 24 sums in 32 registers, or 12 in 16. Of the shapes with 12, three vectors by four columns needs
+// the fewest loads, which counts where a core is shared. So few columns stay within the ways of one
+// L1 set, even when their stride is a multiple of the page size.
+constexpr int kTileVectors = kManyRegisters ? 4 : 3;
+constexpr int kTileCols = kManyRegisters ? 6 : 4;
 constexpr int64_t kTileRows = kTileVectors * kLanes;
 constexpr int64_t kStepsPerPrefetch = 16;
 
@@ -23,7 +24,7 @@ struct Tile {
   int64_t packed_stride;
   const float* other;
   int64_t col_stride, depth_stride;
-  int64_t depth;
+  int64_t depth;  // at least 1
   float* out;
   int64_t out_stride;
   bool accumulate;
@@ -44,19 +45,20 @@ struct PairProduct {
 
 template <class Product, int Vectors, int Cols>
 __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefetcher) {
-  Vec sums[Cols][Vectors];
+  Register sums[Cols][Vectors];
   MYLIB_UNROLL
   for (int i = 0; i < Cols * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec(0.f);
 
   const float *packed = tile.packed, *other = tile.other;
   const int64_t packed_stride = tile.packed_stride;
   const int64_t col_stride = tile.col_stride, depth_stride = tile.depth_stride;
-  for (int64_t left = tile.depth; left > 0; left -= kStepsPerPrefetch) {
+  const float* const last = packed + tile.depth * packed_stride;
+  do {
     prefetcher.step();
-    const int64_t steps = std::min(left, kStepsPerPrefetch);
-#pragma GCC unroll 2
-    for (int64_t step = 0; step < steps; ++step) {
-      Vec rows[Vectors];
+    const float* const end =
+        prefetcher.done() ? last : std::min(last, packed + kStepsPerPrefetch * packed_stride);
+    do {
+      Register rows[Vectors];
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));
       MYLIB_UNROLL
@@ -66,8 +68,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
         for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(rows[v], element, sums[c][v]);
       }
       packed += packed_stride, other += depth_stride;
-    }
-  }
+    } while (packed != end);
+  } while (packed != last);
 
   // Adding at the end sums in two levels, which keeps the error of a long product small.
   float* const out = tile.out;
@@ -78,7 +80,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
     MYLIB_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       float* to = out + c * out_stride + v * kLanes;
-      store_vec(to, accumulate ? sums[c][v] + load_vec(to) : sums[c][v]);
+      store_vec(to, accumulate ? Vec(sums[c][v]) + load_vec(to) : Vec(sums[c][v]));
     }
   }
 }

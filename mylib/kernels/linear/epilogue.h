@@ -19,6 +19,11 @@ struct Epilogue {
   Matrix residual;
   std::pair<void*, void*> kept = {};  // both factors before the activation, for a backward pass
 
+  bool only_stores_floats() const {
+    return dtype == at::kFloat && activation == Activation::kNone && !bias && !scale &&
+           !residual.data;
+  }
+
   // The block's corner is at (row, col) of the output. Both sums are overwritten.
   void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* sums, float* second,
               int64_t stride) const {
@@ -35,18 +40,11 @@ struct Epilogue {
                        Matrix{to, dtype, 0, 0, cols, 1}.block(row, height, col, width));
       }
       activate(activation, sums, height, width, stride);
-      for (int64_t r = 0; r < height; ++r) {
-        const T* skip = static_cast<const T*>(residual.data);
-        T* to = static_cast<T*>(out) + (row + r) * cols + col;
-        for (int64_t c = 0; c < width; c += kLanes) {
-          const int64_t count = width - c;
-          Vec value = load_vec(sums + r * stride + c);
-          if (second) value = value * load_vec(second + r * stride + c);
-          if (skip)
-            value = value + load_vec(skip + (row + r) * residual.row_stride + col + c, count);
-          store_vec(to + c, value, count);
-        }
-      }
+      T* const to = static_cast<T*>(out) + row * cols + col;
+      const T* const skip = static_cast<const T*>(residual.data);
+      const int64_t corner = row * residual.row_stride + col;
+      store_rows(sums, second, stride, skip ? skip + corner : nullptr, residual.row_stride, to,
+                 cols, height, width);
     });
   }
 
@@ -66,6 +64,24 @@ struct Epilogue {
   }
 
  private:
+  // With every operand by value, since a store could otherwise change the members.
+  template <class T>
+  static void store_rows(const float* sums, const float* second, int64_t stride, const T* skip,
+                         int64_t skip_stride, T* to, int64_t to_stride, int64_t height,
+                         int64_t width) {
+    for (int64_t r = 0; r < height; ++r) {
+      const auto store = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+        Vec value = load_vec(sums + r * stride + c);
+        if (second) value = value * load_vec(second + r * stride + c);
+        if (skip) value = value + load_vec(skip + r * skip_stride + c, count);
+        store_vec(to + r * to_stride + c, value, count);
+      };
+      int64_t c = 0;
+      for (; c + kLanes <= width; c += kLanes) store(c, kLanes);
+      if (c < width) store(c, width - c);
+    }
+  }
+
   template <class Operation, class T>
   static void apply_to_rows(Operation operation, const T* from, int64_t height, int64_t width,
                             float* sums, int64_t stride) {

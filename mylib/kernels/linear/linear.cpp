@@ -5,9 +5,21 @@
 #include "../common/gradients.h"
 #include "streamed.h"
 #include "tiled.h"
+#include "upright.h"
 
 namespace mylib {
 namespace {
+
+// Tall inputs go in bands, which bounds the memory for their copy.
+template <class Product>
+void multiply_in_bands(const Matrix& x, std::span<const Problem> problems) {
+  constexpr int64_t kBandFloats = 1 << 20;
+  const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
+  const int64_t band = round_up(ceil_div(x.rows, bands), kLanes);
+  for (int64_t row = 0; row < x.rows; row += band) {
+    Product(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row).run();
+  }
+}
 
 #ifdef __AVX512BF16__
 // Reads a bfloat16 matrix as half as many 32-bit words, if its layout allows.
@@ -23,7 +35,7 @@ bool multiply_in_pairs(Matrix x, std::vector<Problem> problems) {
   for (Problem& problem : problems) {
     if (!std::all_of(problem.weights, problem.weights + problem.count(), pair_up)) return false;
   }
-  multiply_tiled<PairProduct>(x, problems);
+  multiply_in_bands<TiledProduct<PairProduct>>(x, problems);
   return true;
 }
 #endif
@@ -95,7 +107,10 @@ class Call {
 #ifdef __AVX512BF16__
     if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
 #endif
-    multiply_tiled<FloatProduct>(rows_, problems_);
+    if (UprightProduct::suits(rows_, problems_)) {
+      return multiply_in_bands<UprightProduct>(rows_, problems_);
+    }
+    multiply_in_bands<TiledProduct<FloatProduct>>(rows_, problems_);
   }
 
  private:

@@ -1,4 +1,4 @@
-// Products of many rows, at the speed of the multiply-add units.
+// Products of many rows, with vectors along the rows of the input.
 //
 // The input is packed once. A task is one block of rows by one block of columns: it walks down the
 // depth in slices, prefetching the next slice of the weight while it multiplies the present one.
@@ -61,7 +61,7 @@ class TiledProduct {
   }
 
  private:
-  static constexpr int64_t kBlockRows = 256, kBlockCols = 96, kDeepest = 384;
+  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 96, kDeepest = 384;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
 
@@ -182,17 +182,5 @@ class TiledProduct {
   const ColumnBlocks columns_;
   int64_t row_blocks_, slice_;
 };
-
-// Tall inputs go in bands, which bounds the memory for the packed copy.
-template <class Product>
-void multiply_tiled(const Matrix& x, std::span<const Problem> problems) {
-  constexpr int64_t kBandFloats = 1 << 20;
-  const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
-  const int64_t band = round_up(ceil_div(x.rows, bands), kTileRows);
-  for (int64_t row = 0; row < x.rows; row += band) {
-    TiledProduct<Product>(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row)
-        .run();
-  }
-}
 
 }  // namespace mylib
