@@ -11,6 +11,7 @@ from mylib.registry.signature import Axis
 
 if TYPE_CHECKING:
     from mylib.tools.bench import bench
+    from mylib.tools.check import check
     from mylib.tools.explain import explain
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Found",
     "Term",
     "bench",
+    "check",
     "explain",
     "fused_op",
     "ops",
@@ -28,6 +30,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("bench", "explain"):  # these import Inductor, which takes seconds
+    if name in ("bench", "check", "explain"):  # these import Inductor, which takes seconds
         return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
     raise AttributeError(f"module 'mylib' has no attribute {name!r}")

@@ -101,7 +101,7 @@ def _(x):
     return out
 """)
     words = ["check", "demo::square", "--import", "mine.py", "--arch", "sm_86", "--json"]
-    code = f"import sys, mylib.tools.cli as cli; sys.argv[1:] = {words}; cli.main()"
+    code = f"import sys, mylib_cli as cli; sys.argv[1:] = {words}; cli.main()"
     result = python(code, cwd=tmp_path, check=False, TRITON_INTERPRET=0)
     assert result.returncode == 1, result.stderr
     broken, fits, too_large = sorted(

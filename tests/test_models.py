@@ -98,7 +98,10 @@ def test_training_follows_eagers_loss_curve(autocast, checkpointed):
     twin = copy.deepcopy(model)
     backend = "mylib" if autocast and checkpointed else Recorder()
     loss = torch.compile(loss_of(model, autocast), backend=backend, options=ALWAYS, fullgraph=True)
-    got, expected = loss_curve(model, loss, batches), loss_curve(twin, loss_of(twin, autocast), batches)
+    got, expected = (
+        loss_curve(model, loss, batches),
+        loss_curve(twin, loss_of(twin, autocast), batches),
+    )
     assert expected[-1] < expected[0] / 2
     torch.testing.assert_close(got, expected, rtol=1e-2 if autocast else 1e-4, atol=0)
     with kernels_that_run() as ran:

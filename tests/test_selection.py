@@ -11,6 +11,7 @@ from torch import Tensor, randn
 
 import mylib
 from mylib.compile_backend import timing, verdicts
+from mylib.registry import machine
 
 AUTO = {"mylib.strict": True}
 RULES = AUTO | {"mylib.select": "rules"}
@@ -37,7 +38,7 @@ def clock(monkeypatch):
         return race.seconds
 
     race.count, race.seconds = 0, [1e-3, 2e-3]
-    monkeypatch.setattr(timing, "_race", race)
+    monkeypatch.setattr(timing, "race", race)
     return race
 
 
@@ -83,10 +84,11 @@ def test_deleting_the_verdicts_starts_a_new_epoch(verdict_folder):
 
 def propose(seconds):
     verdict = verdicts.Verdict(
+        key="key",
         op="demo::op",
         kernel="k",
         site="",
-        machine=(),
+        machine=machine.identity(),
         correct=True,
         kernel_seconds=seconds,
         inductor_seconds=1,
@@ -101,7 +103,7 @@ def test_writers_at_once_agree(verdict_folder):
 
 
 def test_format_1_opens():
-    stored = """{"format":1,"op":"mylib::linear","kernel":"cpp","site":"","machine":["a"],
+    stored = """{"format":1,"key":"k","op":"mylib::linear","kernel":"cpp","site":"","machine":["a"],
         "correct":true,"kernel_seconds":0.001,"inductor_seconds":0.002}"""
     assert verdicts.Verdict.model_validate_json(stored).wins
 

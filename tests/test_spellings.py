@@ -217,12 +217,12 @@ LOOKALIKES = {
     "scan of another axis": (
         lambda x, w, b: x.flip(0).cumsum(1).flip(0),
         SQUARE,
-        "nearly matched: cumsum has dim",
+        "nearly matched: takes the cumsum over",
     ),
     "scan of two axes": (
         lambda x, w, b: x.flip(0, 1).cumsum(0).flip(0),
         SQUARE,
-        "nearly matched: flip has dims",
+        "nearly matched: takes the flip over",
     ),
     "scan seen midway": (
         lambda x, w, b: ((s := x.flip(0).cumsum(0)).flip(0), s),

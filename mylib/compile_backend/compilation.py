@@ -13,10 +13,11 @@ from torch import fx
 from mylib.compile_backend import torch_private, verdicts
 from mylib.compile_backend.before_autograd import BeforeAutograd
 from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.journal import Journal
 from mylib.compile_backend.normalize import PYTHON_FLOAT
 from mylib.compile_backend.options import Options
 from mylib.compile_backend.recompute import decode_weights_again
-from mylib.compile_backend.report import Decision, Stage
+from mylib.compile_backend.report import Stage
 from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice, Selector
 from mylib.compile_backend.sites import Site
@@ -36,7 +37,7 @@ class Compilation:
     def __init__(
         self, options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]
     ) -> None:
-        self.decisions: list[Decision] = []
+        self.journal = Journal()
         self._options = options
         self._ops = options.ops()
         self._overridden = any(map(torch_private.overrides_functions, example_inputs))
@@ -51,7 +52,7 @@ class Compilation:
 
     def before_autograd(self, module: fx.GraphModule) -> None:
         try:
-            self.decisions += BeforeAutograd(self._ops, self._choose, self._fail).run(module)
+            self.journal.record(BeforeAutograd(self._ops, self._choose, self._fail).run(module))
         except Exception as problem:
             self._fail("rewriting a graph before autograd", problem)
 
@@ -97,7 +98,11 @@ class Compilation:
                 if (position := torch_private.input_position(node)) in self._floats:
                     node.meta[PYTHON_FLOAT] = self._floats[position]
         try:
-            self.decisions += fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail)
+            self.journal.record_pass(
+                graph,
+                stage,
+                lambda: fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail),
+            )
         except Exception as problem:
             self._fail("rewriting a graph", problem)
 

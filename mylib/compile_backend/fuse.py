@@ -8,12 +8,14 @@ from collections.abc import Callable
 from torch import fx
 
 from mylib.compile_backend import match, sites
+from mylib.compile_backend.near_misses import NearMiss
 from mylib.compile_backend.normalize import NormalForm
 from mylib.compile_backend.patterns import normal_form
 from mylib.compile_backend.report import Decision, Stage, Status, source_line
 from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.terms import Term
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 
@@ -29,7 +31,7 @@ def fuse(
     graph = rewriter.graph
     form = normal_form(graph)
     found: list[Site] = []
-    misses: list[match.NearMiss] = []
+    misses: list[NearMiss] = []
     for op in ops:
         try:
             found += _sites_of(op, graph, form, misses)
@@ -57,24 +59,27 @@ def fuse(
 
     for (op, work), reason in refused.items():
         log.add(op, work, "declined", reason)
-    for miss in misses:
-        node = miss.term.node or next((u.node for u in miss.term.users if u.node), None)
-        if node is not None and node not in taken:
-            log.add(miss.op, frozenset([node]), "nearly matched", miss.reason)
+    for miss in sorted(misses, key=lambda miss: miss.differences):
+        root, culprit = _node_of(miss.root), _node_of(miss.culprit)
+        if root is not None and culprit is not None and root not in taken:
+            nodes = frozenset([root, culprit])
+            log.add(miss.op, nodes, "nearly matched", miss.reason, miss.differences)
     return log.in_graph_order()
 
 
-def _sites_of(
-    op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[match.NearMiss]
-) -> list[Site]:
+def _sites_of(op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[NearMiss]) -> list[Site]:
     calls = graph.find_nodes(op="call_function", target=op.registration.overload)
     found = [sites.direct_call(op, node) for node in calls]
     for result in match.find(op, form):
-        if isinstance(result, match.NearMiss):
+        if isinstance(result, NearMiss):
             misses.append(result)
         elif site := sites.locate(result, form):
             found.append(site)
     return found
+
+
+def _node_of(term: Term) -> fx.Node | None:
+    return term.node or next((user.node for user in term.users if user.node), None)
 
 
 def _precedence(site: Site, ops: list[FusedOp]) -> tuple[float, bool, int, int]:
@@ -91,7 +96,14 @@ class _Log:
         self._covered: set[tuple[FusedOp, fx.Node]] = set()
         self._entries: list[tuple[fx.Node, Decision]] = []
 
-    def add(self, op: FusedOp, work: frozenset[fx.Node], status: Status, reason: str) -> None:
+    def add(
+        self,
+        op: FusedOp,
+        work: frozenset[fx.Node],
+        status: Status,
+        reason: str,
+        differences: int = 0,
+    ) -> None:
         places = {(op, node) for node in work}
         if self._covered.isdisjoint(places):
             file, line = source_line(min(work))
@@ -102,6 +114,8 @@ class _Log:
                 status=status,
                 reason=reason,
                 stage=self._stage,
+                differences=differences,
+                nodes=tuple(node.name for node in sorted(work)),
             )
             self._entries.append((min(work), decision))
         self._covered |= places

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from mylib.compile_backend import scalars, torch_private
+from mylib.compile_backend.near_misses import NearMiss, near_miss
 from mylib.compile_backend.normalize import NormalForm
 from mylib.compile_backend.patterns import Pattern, trace_on, upstream
 from mylib.compile_backend.sketches import Sketch, sketches
@@ -36,13 +37,6 @@ class Match:
     if_returned: str = ""
 
 
-@dataclass(frozen=True)
-class NearMiss:
-    op: FusedOp
-    term: Term
-    reason: str
-
-
 def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
     if not op.spec.match:
         return
@@ -58,7 +52,7 @@ def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | Nea
     answer = walk.matcher(anchor)
     for found in [answer] if isinstance(answer, Found | str) else answer or ():
         if isinstance(found, str):
-            yield NearMiss(op, anchor, found)
+            yield NearMiss(op, anchor, anchor, found)
         else:
             outputs = cast(tuple[Term, ...], found.outputs)
             yield Match(op, outputs, bind(op.spec, (), found.arguments), [], walk.if_returned)
@@ -82,26 +76,21 @@ class _Search:
         loose = Unifier(_is_wrapper, pattern.outputs)
         for root in self._roots(loose.strip(_main_output(pattern))):
             tried = set()
-            miss = None
+            results: list[Match | NearMiss] = []
             alignments = (alignment for alignment, _ in _align(pattern, root, loose, Alignment()))
             for alignment in sorted(alignments, key=self._unlikeness):
                 for operands in self._readings(alignment):
                     if (key := tuple(operands.values())) not in tried:
                         tried.add(key)
-                        result = self._confirm(operands, root)
+                        if result := self._confirm(operands, root):
+                            results.append(result)
                         if isinstance(result, Match):
-                            yield result
-                            miss = ""
                             break
-                        miss = result if miss is None else miss
-            if miss:
-                yield NearMiss(self._sketch.op, root, miss)
+            yield from [result for result in results if isinstance(result, Match)] or results
 
     def _roots(self, top: Term) -> list[Term]:
         ops = {top.op}
-        while (
-            top.op in ("add", "mul") and len(top.operands) == 1
-        ):  # the graph may have no such step
+        while top.op in ("add", "mul") and len(top.operands) == 1:  # the graph may lack this step
             top = Unifier(_is_wrapper).strip(top.operands[0])
             ops.add(top.op)
         found = [
@@ -128,8 +117,7 @@ class _Search:
             for terms in itertools.islice(itertools.product(*options), _MOST_READINGS):
                 yield dict(zip(inputs, terms, strict=True))
 
-    def _confirm(self, operands: dict[str, Term], root: Term) -> Match | str | None:
-        """A match, or the reason for the nearest miss."""
+    def _confirm(self, operands: dict[str, Term], root: Term) -> Match | NearMiss | None:
         misses = []
         for arguments in self._guesses(operands, root):
             pattern = self._trace(arguments)
@@ -141,7 +129,7 @@ class _Search:
                     assert pattern is not None
                     return Match(self._sketch.op, outputs, arguments, pattern.assumed)
                 misses.append(broken)
-        return str(min(misses, key=len)[0]) if misses else None
+        return near_miss(self._sketch.op, root, min(misses, key=len)) if misses else None
 
     def _guesses(self, operands: dict[str, Term], root: Term) -> Iterator[Arguments]:
         axes = self._sketch.numbers("axis")

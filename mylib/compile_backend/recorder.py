@@ -10,6 +10,7 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
+from mylib.compile_backend.journal import Journal
 from mylib.compile_backend.report import Report
 
 
@@ -18,7 +19,7 @@ class Recorder(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._compilations: list[Compilation] = []
+        self.journals: list[Journal] = []
 
     def compile(
         self,
@@ -28,10 +29,11 @@ class Recorder(Backend):
         config: dict[str, Any],
         lower: Callable[..., Any] = torch_private.lower_to_python,
     ) -> Callable[..., Any]:
+        compilation.journal = Journal(keeps_graphs=True)
         with torch_private.uncached(), torch_private.eager_backward():  # a cache hit runs no pass
             compiled = super().compile(compilation, module, example_inputs, config, lower)
-        self._compilations.append(compilation)
+        self.journals.append(compilation.journal)
         return compiled
 
     def report(self) -> Report:
-        return Report(d for compilation in self._compilations for d in compilation.decisions)
+        return Report(d for journal in self.journals for d in journal.decisions)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
+from mylib.registry import catalog
 from mylib.registry.text import table
 
 Status = Literal["fused", "declined", "nearly matched"]
@@ -33,6 +34,13 @@ class Decision(BaseModel):
     status: Status
     reason: str
     stage: Stage
+    differences: int = 0
+    """For a near miss: how many constants, axes and dtypes are not the op's."""
+    nodes: tuple[str, ...] = Field((), exclude=True)
+
+    @property
+    def where(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
 
 
 class Report:
@@ -45,14 +53,30 @@ class Report:
         """How many sites each op took."""
         return dict(Counter(d.op for d in self.decisions if d.status == "fused"))
 
+    def near_misses(self) -> list[Decision]:
+        """The nearest first."""
+        misses = (d for d in self.decisions if d.status == "nearly matched")
+        return sorted(misses, key=lambda d: d.differences)
+
+    def require(self, counts: Mapping[str, int]) -> None:
+        """Raises `AssertionError` unless each named op took exactly that many sites."""
+        wanted = {catalog.full_name(name): count for name, count in counts.items()}
+        found = Counter(self.counts())
+        if wrong := {op: count for op, count in wanted.items() if found[op] != count}:
+            lines = [f"{op} took {found[op]} site(s), not {count}" for op, count in wrong.items()]
+            related = Report(d for d in self.decisions if d.op in wrong)
+            raise AssertionError("\n".join([*lines, str(related)]))
+
     def __str__(self) -> str:
         if not self.decisions:
             return "No registered op was found."
-        rows = [("where", "graph", "op", "sites", "result")]
-        for d, count in Counter(self.decisions).items():  # equal layers make one row
-            where = f"{Path(d.file).name}:{d.line}"
-            rows.append((where, d.stage, d.op, str(count), f"{d.status}: {d.reason}"))
-        return table(rows)
+        return table([("where", "graph", "op", "sites", "result"), *self.rows()])
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """Equal layers make one row. Near misses come last."""
+        ordered = [d for d in self.decisions if d.status != "nearly matched"] + self.near_misses()
+        rows = Counter((d.where, d.stage, d.op, f"{d.status}: {d.reason}") for d in ordered)
+        return [(*row[:3], str(count), row[3]) for row, count in rows.items()]
 
     __repr__ = __str__
 

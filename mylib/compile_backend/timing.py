@@ -17,6 +17,7 @@ from mylib.compile_backend.sites import Site
 from mylib.compile_backend.stopwatch import Call, race
 from mylib.compile_backend.verdicts import Verdict
 from mylib.registry import machine
+from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
@@ -38,9 +39,11 @@ class Trial:
     fakes: Arguments
     """With plain sizes."""
 
-    def key(self) -> object:
+    def key(self) -> str:
         calls = [(str(node.target), _describe(_fake_args(node))) for node in self._baseline_calls()]
-        return self.site.op.fingerprint(), self.kernel.spec.name, _describe_all(self.fakes), calls
+        return digest(
+            self.site.op.fingerprint(), self.kernel.spec.name, _describe_all(self.fakes), calls
+        )
 
     def measure(self) -> Verdict:
         calls = [
@@ -48,7 +51,8 @@ class Trial:
             for n in self._baseline_calls()
         ]
         with torch_private.outside_tracing(), torch.no_grad():
-            return self._measure(self._cold(self.site.recipes.values()), calls)
+            correct, seconds = self._measure(self._cold(self.site.recipes.values()), calls)
+        return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) if self.kernel.profitable else []
@@ -60,7 +64,7 @@ class Trial:
         model = sum(_bytes(value) for value in values if isinstance(value, Tensor))
         return [min(model, _COLD_BYTES) if _is_graph_input(recipe) else 0 for recipe in recipes]
 
-    def _measure(self, cold: list[int], calls: list[Any]) -> Verdict:
+    def _measure(self, cold: list[int], calls: list[Any]) -> tuple[bool, list[float]]:
         op, pool = self.site.op, Pool()
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
@@ -77,7 +81,7 @@ class Trial:
         elif correct:
             compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
             seconds = race([ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], device)
-        return _verdict(op, self.kernel, self.fakes, correct, seconds)
+        return correct, seconds
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,8 @@ class Step:
     fakes: Arguments
     needs_grad: list[bool]
 
-    def key(self) -> object:
-        return self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad
+    def key(self) -> str:
+        return digest(self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad)
 
     def measure(self) -> Verdict:
         with torch_private.outside_tracing():
@@ -102,7 +106,7 @@ class Step:
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]
                 device = tensors_in(self.fakes)[0].device
                 seconds = race([functools.partial(call, *args) for call in calls], device)
-        return _verdict(self.op, self.kernel, self.fakes, correct, seconds)
+        return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _with_gradients(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @torch.enable_grad()
@@ -124,10 +128,11 @@ def _reference_of(op: FusedOp) -> Callable[..., Any]:
 
 
 def _verdict(
-    op: FusedOp, kernel: Kernel, fakes: Arguments, correct: bool, seconds: list[float]
+    key: str, kernel: Kernel, fakes: Arguments, correct: bool, seconds: list[float]
 ) -> Verdict:
     return Verdict(
-        op=op.name,
+        key=key,
+        op=kernel.op.public_name,
         kernel=kernel.spec.name,
         site=_describe_all(fakes),
         machine=machine.identity(),

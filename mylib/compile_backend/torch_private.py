@@ -364,6 +364,12 @@ def eager_backward() -> Any:
     return functorch_config.patch(force_non_lazy_backward_lowering=True)
 
 
+def trace_artifact(name: str, make_json: Callable[[], str]) -> None:
+    """For `TORCH_TRACE` and tlparse."""
+    metadata = {"name": name, "encoding": "json"}
+    torch._logging.trace_structured("artifact", lambda: metadata, payload_fn=make_json)
+
+
 def code_being_compiled() -> CodeType | None:
     try:
         return InstructionTranslator.current_tx().f_code

@@ -21,22 +21,19 @@ _IDENTITY = {"add": 0, "mul": 1}
 @dataclass(frozen=True)
 class Fact:
     pattern: Term
+    term: Term
     name: str
     expected: Any
     actual: Any
-    dtype: torch.dtype
 
     def holds(self) -> bool:
-        if not _are_numbers(self.expected, self.actual) or not self.dtype.is_floating_point:
+        if not _are_numbers(self.expected, self.actual) or not self.term.dtype.is_floating_point:
             return bool(self.expected == self.actual)
         if isinstance(self.expected, int) and self.name != "constant":
             return bool(self.expected == self.actual)
         # People write constants to 7 or 8 digits: as many as float32 can tell apart.
-        precision = 1e-15 if self.dtype == torch.float64 else 1.2e-7
+        precision = 1e-15 if self.term.dtype == torch.float64 else 1.2e-7
         return math.isclose(self.expected, self.actual, rel_tol=precision)
-
-    def __str__(self) -> str:
-        return f"{self.pattern.op} has {self.name} {self.actual} where the op has {self.expected}"
 
 
 @dataclass(frozen=True)
@@ -86,11 +83,11 @@ class Unifier:
         if pattern.op != term.op or kinds[0] != kinds[1]:
             return
         facts = [
-            Fact(pattern, name, pattern.attrs.get(name), term.attrs.get(name), term.dtype)
+            Fact(pattern, term, name, pattern.attrs.get(name), term.attrs.get(name))
             for name in pattern.attrs | term.attrs
         ]
         facts += [
-            Fact(pattern, f"value {index}", float(expected), actual, term.dtype)
+            Fact(pattern, term, f"value {index}", float(expected), actual)
             for index, (expected, actual) in enumerate(zip(pattern.args, term.args, strict=True))
             if not isinstance(expected, Term)
         ]
@@ -104,7 +101,7 @@ class Unifier:
         expected, wanted = self._flatten(op, pattern.args)
         wanted.sort(key=lambda operand: self.strip(operand).op == "input")  # fail early
         for actual, operands in self._cuts(op, [term], len(wanted)):
-            constant = Fact(pattern, "constant", expected, actual, term.dtype)
+            constant = Fact(pattern, term, "constant", expected, actual)
             state = so_far.bound(pattern, term, constant, *_type_facts(pattern, term))
             yield from self._any_order(wanted, operands, state)
 
@@ -161,8 +158,8 @@ def _combine(op: str, left: Any, right: Any) -> Any:
 
 def _type_facts(pattern: Term, term: Term) -> tuple[Fact, Fact]:
     return (
-        Fact(pattern, "dtype", pattern.dtype, term.dtype, term.dtype),
-        Fact(pattern, "shape", pattern.shape, term.shape, term.dtype),
+        Fact(pattern, term, "dtype", pattern.dtype, term.dtype),
+        Fact(pattern, term, "shape", pattern.shape, term.shape),
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 
+UNWRITABLE = "unwritable"
 _MARGIN = 0.98  # a tie goes to Inductor, which can also fuse the site with its neighbours
 _LARGEST_FILE = 1 << 16
 
@@ -26,6 +28,8 @@ class Verdict(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format: Literal[1] = 1
+    key: str
+    """A digest of the site and of the op's sources."""
     op: str
     kernel: str
     site: str
@@ -50,20 +54,55 @@ def epoch() -> str:
     try:
         return _write_once(_folder() / "epoch", os.urandom(8).hex()).decode(errors="replace")
     except OSError:
-        return "unwritable"
+        return UNWRITABLE
 
 
-def recall_or_measure(key: object, measure: Callable[[], Verdict]) -> Verdict:
-    file = _folder() / f"{digest(key, machine.identity())}.json"
-    with contextlib.suppress(OSError):
-        try:
-            return Verdict.model_validate_json(_read(file))
-        except ValidationError:
-            file.unlink()
+def recall_or_measure(key: str, measure: Callable[[], Verdict]) -> Verdict:
+    if verdict := _recall(_file(key, machine.identity())):
+        return verdict
     verdict = measure()
-    with contextlib.suppress(OSError, ValidationError):  # a read-only cache only costs time
-        return Verdict.model_validate_json(_write_once(file, verdict.model_dump_json()))
+    with contextlib.suppress(OSError):  # a read-only cache only costs time
+        return store(verdict)
     return verdict
+
+
+def store(verdict: Verdict) -> Verdict:
+    """Gives the verdict that stands: this one, or an earlier one for the same site and machine."""
+    file = _file(verdict.key, verdict.machine)
+    if earlier := _recall(file):
+        return earlier
+    _write_once(file, verdict.model_dump_json())
+    return _recall(file) or verdict
+
+
+def stored() -> list[Verdict]:
+    return list(filter(None, map(_parse, sorted(_folder().glob("*.json")))))
+
+
+def clear() -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(_folder())
+
+
+def _file(key: str, identity: tuple[str, ...]) -> Path:
+    return _folder() / f"{digest(key, identity)}.json"
+
+
+def _recall(file: Path) -> Verdict | None:
+    """A damaged file is removed, so that a new one can be written."""
+    if not os.path.exists(file):
+        return None
+    if (verdict := _parse(file)) is None:
+        with contextlib.suppress(OSError):
+            file.unlink()
+    return verdict
+
+
+def _parse(file: Path) -> Verdict | None:
+    try:
+        return Verdict.model_validate_json(_read(file))
+    except (OSError, ValidationError):
+        return None
 
 
 def _folder() -> Path:

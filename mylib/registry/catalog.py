@@ -33,6 +33,12 @@ def find(name: str) -> FusedOp:
     return op
 
 
+def full_name(name: str) -> str:
+    """As `find`, but an op's backward may be named too."""
+    known = {member.name for op in ops() for member in op.family()}
+    return next((n for n in (name, f"{BUILT_IN}::{name}") if n in known), None) or find(name).name
+
+
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     """The message for a name that does not exist."""
     valid = list(valid)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mylib.registry import gradients, machine, torch_private
+from mylib.registry import arrays, gradients, machine, torch_private
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.errors import BuildError, DeclarationError, warn_once
 from mylib.registry.kernel import Kernel
@@ -166,6 +166,7 @@ class Registration:
     def _run_python(self, kernel: Kernel, arguments: Arguments) -> Any:
         assert callable(kernel.body)
         outputs = as_tuple(invoke(kernel.body, self._op.spec, arguments))
+        outputs = tuple(y if type(y) is Tensor else arrays.as_tensor(y) for y in outputs)
         if self._op.saving is not None:  # one function may serve both ops
             outputs = outputs[: self._op.spec.outputs]
         if self._op.fake_function is None:

@@ -7,7 +7,7 @@ import torch
 
 from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
-from mylib.registry.signature import Arguments, as_tuple, bind, invoke
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke, map_tensors, tensors_in
 from mylib.registry.specs import OpSpec, ParameterSpec
 
 Examples: TypeAlias = Callable[[], Iterable[Sequence[Any] | Mapping[str, Any]]]
@@ -25,6 +25,28 @@ def draw(spec: OpSpec, examples: Examples | None) -> list[Arguments]:
             bind(spec, (), example) if isinstance(example, Mapping) else bind(spec, example, {})
             for example in examples()
         ]
+
+
+def resized(example: Arguments, sizes: Mapping[int, int]) -> Arguments:
+    """Every axis whose size is a key gets that value. Elements are drawn from the example's own."""
+    generator = torch.Generator().manual_seed(0)
+
+    def resize(x: torch.Tensor) -> torch.Tensor:
+        shape = tuple(sizes.get(size, size) for size in x.shape)
+        if shape == x.shape or x.numel() == 0:
+            return x.new_zeros(shape) if shape != x.shape else x
+        picks = torch.randint(x.numel(), shape, generator=generator, device="cpu")
+        return x.flatten()[picks.to(x.device)]
+
+    return map_tensors(resize, example)
+
+
+def converted(example: Arguments, dtype: torch.dtype) -> Arguments:
+    return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, example)
+
+
+def sizes_in(example: Arguments) -> list[int]:
+    return sorted({size for x in tensors_in(example) for size in x.shape})
 
 
 def _guess(parameter: ParameterSpec) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from mylib.registry import torch_private
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _LIBRARIES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
 _DEEPEST = 12
@@ -53,6 +55,8 @@ def _parts(value: Any) -> list[Any]:
         return _function_parts(value)
     if isinstance(value, types.SimpleNamespace) or hasattr(type(value), "__dataclass_fields__"):
         return [getattr(value, "__dict__", None)]
+    if functions := torch_private.functions_of_custom_op(value):
+        return functions
     # Decorators keep the function they wrap under one of these names; Triton's uses `fn`.
     held = vars(value) if hasattr(value, "__dict__") else {}
     return [getattr(value, "__name__", None), held.get("__wrapped__"), held.get("fn")]

@@ -41,7 +41,13 @@ def processor() -> str:
 
 def identity() -> tuple[str, ...]:
     """Everything about this machine that a choice of kernel rests on."""
-    return processor(), instruction_set(), str(torch.get_num_threads()), torch.__version__, *_gpus()
+    return (
+        processor(),
+        instruction_set(),
+        str(torch.get_num_threads()),
+        str(torch.__version__),
+        *_gpus(),
+    )
 
 
 def uses_tf32() -> bool:

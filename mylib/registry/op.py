@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from mylib.registry import catalog, conventions, examples
+from mylib.registry import arrays, catalog, conventions, examples
 from mylib.registry.conventions import Backward, Saving
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.dispatch import Registration, needs_reference
@@ -100,12 +100,20 @@ class FusedOp:
         return (result,) if self.spec.returns_tuple and self.spec.outputs == 1 else result
 
     def kernel(
-        self, device: str, **options: Unpack[KernelOptions]
+        self, device: str, *, numpy: bool = False, **options: Unpack[KernelOptions]
     ) -> Callable[[Function], Function]:
-        """Adds any Python callable as a kernel. A name that is already taken is replaced."""
+        """Adds any Python callable as a kernel. A name that is already taken is replaced.
+
+        With `numpy` it takes and returns arrays, as NumPy's own functions do without.
+        """
 
         def add(function: Function) -> Function:
             body = self._accept(function, f"the {device} kernel")
+            if numpy or arrays.is_numpys_own(function):
+                if device != "cpu":
+                    raise DeclarationError(f'{self.name}: NumPy needs the device "cpu".')
+                body = self._accept(arrays.on_arrays(function), "the NumPy kernel")
+                options.setdefault("dtypes", arrays.DTYPES)
             self._add_kernel(body, fingerprint(function), device, "python", options)
             return function
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from torch import Tensor
 
+from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
 from mylib.registry.specs import Kind, OpSpec, ParameterSpec
 
@@ -152,6 +153,7 @@ def require_same_signature(function: Any, reference: Callable[..., Any], what: s
     """A callable that does not name all its parameters, such as a ufunc, is taken on trust."""
     if not callable(function):
         raise DeclarationError(f"{what} is {function!r}. Pass a callable.")
+    function = next(iter(torch_private.functions_of_custom_op(function)), function)
     if not inspect.isfunction(function):
         return
     got, want = (list(inspect.signature(f).parameters.values()) for f in (function, reference))

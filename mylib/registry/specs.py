@@ -12,7 +12,7 @@ _WORDS = r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*"
 
 
 class _Spec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
 
 class ParameterSpec(_Spec):

@@ -1,6 +1,7 @@
 """Every use of torch's private interfaces in this package."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,13 @@ def was_written(fresh: torch.Tensor) -> bool:
 
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def functions_of_custom_op(value: Any) -> list[Any]:
+    """Of an op from `torch.library.custom_op` or `triton_op`, the declaring function first."""
+    if not isinstance(value, torch.library.CustomOpDef):
+        return []
+    return [inspect.unwrap(value._init_fn), *value._backend_fns.values()]
 
 
 def uses_cxx11_abi() -> bool:

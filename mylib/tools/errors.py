@@ -1,8 +1,8 @@
 """Errors that the command line reports in one line."""
 
 
-class BadTarget(ValueError):
-    """The name leads to no model."""
+class BadInput(ValueError):
+    """A name, a file or an option that the user gave cannot be used."""
 
 
 class Mismatch(RuntimeError):

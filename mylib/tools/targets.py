@@ -29,7 +29,7 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, invoke, map_tensors
 from mylib.registry.text import table
-from mylib.tools.errors import BadTarget
+from mylib.tools.errors import BadInput
 
 # The most shared memory that one block can have, in kB.
 _SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -59,7 +59,9 @@ class Builds(BaseModel):
         return not any(build.problem for build in self.builds)
 
     def __str__(self) -> str:
-        rows: list[tuple[str, ...]] = [("op", "function", "for", "dtype", "registers", "spills", "shared", "with")]
+        rows: list[tuple[str, ...]] = [
+            ("op", "function", "for", "dtype", "registers", "spills", "shared", "with")
+        ]
         for b in self.builds:
             usage = map(str, (b.registers, b.spilled_bytes, b.shared_bytes))
             rows.append((b.op, b.function, b.architecture, b.dtype, *usage, b.configuration))
@@ -72,17 +74,17 @@ class Builds(BaseModel):
 def capability(architecture: str) -> int:
     known = {f"sm_{number}": number for number in _SHARED}
     if architecture not in known:
-        raise BadTarget(f"Unknown architecture {architecture!r}. Use one of {', '.join(known)}.")
+        raise BadInput(f"Unknown architecture {architecture!r}. Use one of {', '.join(known)}.")
     return known[architecture]
 
 
-def build_all(names: list[str], architectures: list[str], jobs: int) -> Builds:
+def build_all(ops: list[FusedOp], architectures: list[str], jobs: int) -> Builds:
     """With several jobs, in forked processes: they know the ops that this one has declared."""
     for architecture in architectures:
         capability(architecture)
     if find_spec("triton") is None:
-        raise BadTarget("triton is not installed, so no CUDA kernel can be compiled.")
-    tasks = [(catalog.find(name).name, arch) for name in names for arch in architectures]
+        raise BadInput("triton is not installed, so no CUDA kernel can be compiled.")
+    tasks = [(op.name, arch) for op in ops for arch in architectures]
     if min(jobs, len(tasks)) == 1 or "fork" not in multiprocessing.get_all_start_methods():
         results = list(itertools.starmap(_build_named, tasks))
     else:
@@ -191,7 +193,7 @@ def _compiling_for(number: int) -> Iterator[list[tuple[Any, dict[str, Any]]]]:
     from triton.runtime import Autotuner, JITFunction, driver
 
     if triton.knobs.runtime.interpret:
-        raise BadTarget("TRITON_INTERPRET is set, so nothing would be compiled.")
+        raise BadInput("TRITON_INTERPRET is set, so nothing would be compiled.")
     compiled: list[tuple[Any, dict[str, Any]]] = []
     run = JITFunction.run
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mylib.tools import demo
-from mylib.tools.errors import BadTarget
+from mylib.tools.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def load(
     if file.endswith(".py"):
         return _from_file(Path(file), function)
     if target.endswith(".py"):
-        raise BadTarget(
+        raise BadInput(
             f"Name the function that returns the model and its inputs: {target}:function"
         )
     return pretrained(target, batch, length, dtype)
@@ -42,14 +42,21 @@ def load(
 def import_source(source: str) -> ModuleType:
     """A module by its name, or a Python file."""
     if not source.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
         try:
             return importlib.import_module(source)
         except ModuleNotFoundError as problem:
-            raise BadTarget(f"Cannot import {source}: {problem}.") from None
+            raise BadInput(f"Cannot import {source}: {problem}.") from None
     file = Path(source)
-    spec = importlib.util.spec_from_file_location(f"_mylib_target_{file.stem}", file)
+    # Under its own name if that is free, so that a model which imports it gets the same ops.
+    taken = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+    is_free = taken is None or taken.origin == str(file.resolve())
+    name = file.stem if is_free else f"_mylib_{file.stem}"
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
     if not file.is_file() or spec is None or spec.loader is None:
-        raise BadTarget(f"There is no file {file}.")
+        raise BadInput(f"There is no file {file}.")
+    if (known := sys.modules.get(spec.name)) and known.__file__ == spec.origin:
+        return known  # named twice, by --import and as the model's file
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(file.resolve().parent))  # so that it finds its neighbours
     spec.loader.exec_module(module)
@@ -59,7 +66,7 @@ def import_source(source: str) -> ModuleType:
 def _from_file(file: Path, function: str) -> Workload:
     module = import_source(str(file))
     if not callable(make := getattr(module, function, None)):
-        raise BadTarget(f"{file} defines no function `{function}`.")
+        raise BadInput(f"{file} defines no function `{function}`.")
     match make():
         case (model, Mapping() as kwargs) if callable(model):
             return Workload(model, (), dict(kwargs))
@@ -69,7 +76,7 @@ def _from_file(file: Path, function: str) -> Workload:
             return Workload(model, tuple(args))
         case (model, [*args], Mapping() as kwargs) if callable(model):
             return Workload(model, tuple(args), dict(kwargs))
-    raise BadTarget(
+    raise BadInput(
         f"`{function}` must return (model, args), (model, kwargs) or (model, args, kwargs)."
     )
 
@@ -79,7 +86,7 @@ def pretrained(name: str, batch: int, length: int, dtype: torch.dtype) -> Worklo
     try:
         import transformers
     except ImportError:
-        raise BadTarget(
+        raise BadInput(
             "A Hugging Face model needs the package transformers: pip install transformers"
         ) from None
     try:
@@ -90,7 +97,7 @@ def pretrained(name: str, batch: int, length: int, dtype: torch.dtype) -> Worklo
         loader = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
         model = loader.from_pretrained(name, dtype=dtype).eval()
     except (OSError, ValueError, ImportError) as problem:
-        raise BadTarget(
+        raise BadInput(
             f"Cannot load the model {name}: {str(problem).strip().splitlines()[0]}"
         ) from None
 
@@ -98,7 +105,7 @@ def pretrained(name: str, batch: int, length: int, dtype: torch.dtype) -> Worklo
     inputs: dict[str, Any] = {}
     if model.main_input_name == "input_ids":
         if length > (longest := getattr(config, "max_position_embeddings", length)):
-            raise BadTarget(f"{name} takes at most {longest} tokens. Lower --length.")
+            raise BadInput(f"{name} takes at most {longest} tokens. Lower --length.")
         inputs["input_ids"] = torch.randint(config.vocab_size, (batch, length))
         if not generates:
             inputs["attention_mask"] = torch.ones(batch, length, dtype=torch.long)
@@ -112,7 +119,7 @@ def pretrained(name: str, batch: int, length: int, dtype: torch.dtype) -> Worklo
         frames = 2 * config.max_source_positions
         inputs["input_features"] = torch.randn(batch, config.num_mel_bins, frames).to(dtype)
     else:
-        raise BadTarget(
+        raise BadInput(
             f"mylib cannot make up `{model.main_input_name}` for {name}. "
             "Pass file.py:function, with a function that returns the model and its inputs."
         )

@@ -35,9 +35,9 @@ class CppFunction:
     def __init__(self, op: OpSpec, path: Path) -> None:
         require_function(op, path)
         self._op = op
-        self._path = path.resolve()
-        self.source = source_digest(self._path)
-        self._family = _bindings.setdefault((self._path, self.source), {})
+        self.path = path.resolve()
+        self.source = source_digest(self.path)
+        self._family = _bindings.setdefault((self.path, self.source), {})
         self._family[op.function_name] = _BINDING.format(
             result=result_type(op),
             function=op.function_name,
@@ -65,12 +65,15 @@ class CppFunction:
                 library.mylib_withdraw(ctypes.c_void_p(handle))
                 self._loaded = None
 
+    def build(self) -> Path:
+        return build(self.path, "".join(sorted(self._family.values())) + _WITHDRAW)
+
     def _load(self, entry: str) -> tuple[ctypes.CDLL, int]:
-        binary = build(self._path, "".join(sorted(self._family.values())) + _WITHDRAW)
+        binary = self.build()
         try:
             library = ctypes.CDLL(str(binary))
         except OSError as problem:
-            raise BuildError(f"mylib could not load its build of {self._path}: {problem}") from None
+            raise BuildError(f"mylib could not load its build of {self.path}: {problem}") from None
         register = library[f"mylib_register_{self._op.function_name}"]
         register.restype = ctypes.c_void_p
         return library, register(self._op.namespace.encode(), entry.encode())

@@ -26,15 +26,28 @@ def bench(
 
     `options` are those of `torch.compile`. Inductor gets the ones that are not ours.
     """
+    given = (args,) if isinstance(args, torch.Tensor) else args
+    name = getattr(model, "__name__", type(model).__name__)
+    return compare(name, model, model, given, kwargs or {}, dict(options or {}), seconds)
+
+
+def compare(
+    name: str,
+    baseline: Callable[..., Any],
+    contender: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: dict[str, Any],
+    seconds: float,
+) -> Benchmark:
+    """`baseline` in eager mode and under Inductor, and `contender` under mylib."""
     ours, theirs = split(options)
     config = torch_private.inductor_settings(ours.mode, theirs).config
-    given = (args,) if isinstance(args, torch.Tensor) else args
     models = {
-        "eager": model,
-        "inductor": torch.compile(model, options=config, dynamic=False),
-        "mylib": torch.compile(model, backend=backend, options=dict(options or {}), dynamic=False),
+        "eager": baseline,
+        "inductor": torch.compile(baseline, options=config, dynamic=False),
+        "mylib": torch.compile(contender, backend=backend, options=options, dynamic=False),
     }
-    calls = {name: functools.partial(f, *given, **(kwargs or {})) for name, f in models.items()}
-    name = getattr(model, "__name__", type(model).__name__)
+    calls = {who: functools.partial(f, *args, **kwargs) for who, f in models.items()}
     with torch.no_grad():
         return race(name, calls, seconds)

@@ -1,0 +1,108 @@
+"""An op's own backward against autograd through its reference."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mylib.registry.conventions import unless_absent
+from mylib.registry.kernel import Kernel
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, as_tuple, invoke
+from mylib.tools.check import contract
+from mylib.tools.check.inputs import Case
+from mylib.tools.check.oracle import Oracle
+from mylib.tools.check.results import Declined, Fault
+
+Run = Callable[[FusedOp, Arguments], tuple[Tensor, ...]]
+
+
+def differentiable(op: FusedOp, case: Case) -> list[str]:
+    """The parameters for which autograd has a gradient."""
+    names = []
+    for name, x in case.values.items():
+        if isinstance(x, Tensor) and x.is_floating_point():
+            with contextlib.suppress(RuntimeError):
+                _by_autograd(op, case.arguments(), [name])
+                names.append(name)
+    return names
+
+
+def judge_first(
+    op: FusedOp, kernel: Kernel | None, case: Case, device: str, candidates: list[list[str]]
+) -> None:
+    """For the first set of parameters whose gradients the kernel computes."""
+    for names in candidates:
+        with contextlib.suppress(Declined):
+            return _judge(op, kernel, case, device, names)
+    raise Declined
+
+
+def _judge(op: FusedOp, kernel: Kernel | None, case: Case, device: str, names: list[str]) -> None:
+    """With `kernel` in one pass and its device's kernels in the other. With None, no kernel."""
+    expected = Oracle(lambda arguments: _by_autograd(op, arguments, names), case.arguments())
+
+    def run(member: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+        if kernel is not None and kernel in member.kernels:
+            return contract.call(member, kernel, arguments)
+        with torch.no_grad():
+            if kernel is None:
+                return as_tuple(invoke(member.reference, member.spec, arguments))
+            return as_tuple(member.dispatch(arguments))
+
+    found = _by_declaration(op, case, device, names, run)
+    contract.require_types(found, expected.eager, "autograd")
+    if (difference := expected.difference(found)) is None:
+        return
+    if (index := difference.output - op.spec.outputs) < 0:
+        raise Fault("wrong value", difference.describe(f"output {difference.output}"))
+    advice = {
+        "none": "It differs from autograd through the reference",
+        "layout": "It is right on contiguous inputs and gradients: follow their strides",
+    }.get(case.change, "It is right on the example itself")
+    facts = difference.describe(f"the gradient of `{names[index]}`")
+    raise Fault("wrong backward", f"{facts}. {advice}")
+
+
+def _by_declaration(
+    op: FusedOp, case: Case, device: str, names: list[str], run: Run
+) -> list[Tensor]:
+    assert op.gradient is not None
+    inputs, count = case.arguments(device), op.spec.outputs
+    flags = [name in names for name in inputs]
+    if op.saving is None:
+        results = run(op, inputs)
+    else:
+        results = run(op.saving, op.saving.convention.arguments(inputs, flags))
+    outputs, saved = results[:count], tuple(map(unless_absent, results[count:]))
+    grads = [laid if (laid := case.layout(x)).equal(x) else x for x in _upstream(outputs)]
+    arguments = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, flags)
+    gradients = dict(
+        zip(inputs, op.gradient.convention.gradients(run(op.gradient, arguments)), strict=True)
+    )
+    return [*outputs, *(_or_zeros(gradients[name], inputs[name]) for name in names)]
+
+
+def _by_autograd(op: FusedOp, arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
+    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
+    with torch.enable_grad():
+        outputs = as_tuple(invoke(op.reference, op.spec, arguments | leaves))
+    live = {y: x for y, x in zip(outputs, _upstream(outputs), strict=True) if y.requires_grad}
+    found = torch.autograd.grad(
+        [*live], [*leaves.values()], [*live.values()], materialize_grads=True
+    )
+    return [y.detach() for y in (*outputs, *found)]
+
+
+def _upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Random, and the same in every dtype."""
+    generator = torch.Generator().manual_seed(1)
+    noise = [torch.randn(y.shape, generator=generator, device="cpu") for y in outputs]
+    return [(x * 16).round().div(16).to(y) for x, y in zip(noise, outputs, strict=True)]
+
+
+def _or_zeros(gradient: Tensor | None, x: Tensor) -> Tensor:
+    return torch.zeros_like(x) if gradient is None else gradient

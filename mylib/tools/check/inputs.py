@@ -1,0 +1,116 @@
+"""Deriving hard inputs from an example."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from mylib.registry import examples
+from mylib.registry.kernel import dtype_name
+from mylib.registry.signature import Arguments, map_tensors, tensors_in
+from mylib.registry.specs import OpSpec, ParameterSpec
+from mylib.tools.catalogue import describe
+
+Change = Literal["none", "size", "layout", "dtype", "not finite", "scalar"]
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return _contiguous(x.mT).mT if x.ndim > 1 else _contiguous(x)
+
+
+def _sliced(x: Tensor) -> Tensor:
+    return torch.stack([x, torch.ones_like(x)], -1)[..., 0]
+
+
+def _padded(x: Tensor) -> Tensor:
+    return torch.cat([x, torch.ones_like(x)], -1)[..., : x.shape[-1]] if x.ndim else x.clone()
+
+
+def _offset(x: Tensor) -> Tensor:
+    return torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape)
+
+
+def _expanded(x: Tensor) -> Tensor:
+    """It has a whole tensor's memory, so a kernel that ignores strides fails and does not crash."""
+    return _contiguous(x)[:1].expand(x.shape) if x.ndim else x.clone()
+
+
+_LAYOUTS = {
+    "transposed": _transposed,
+    "sliced with a step of 2": _sliced,
+    "with padded rows": _padded,
+    "at an offset in memory": _offset,
+    "expanded along the first axis": _expanded,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: OpSpec
+    change: Change
+    label: str
+    values: Arguments
+    layout: Callable[[Tensor], Tensor] = _contiguous
+    original: Case | None = None
+
+    def arguments(self, device: str = "cpu") -> Arguments:
+        """New tensors on every call."""
+        return map_tensors(lambda x: self.layout(x.detach().to(device)), self.values)
+
+    def __str__(self) -> str:
+        return f"{self.label}: {describe(self.spec, self.values)}"
+
+
+def derived(example: Case, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    """The reference or a kernel's `supports` may refuse any of these."""
+    values = example.values
+
+    def case(change: Change, label: str, values: Arguments, **layout: Any) -> Case:
+        return Case(example.spec, change, label, values, original=example, **layout)
+
+    for label, layout in _LAYOUTS.items():
+        yield case("layout", label, values, layout=layout)
+    for p in example.spec.parameters:
+        for value in _other_values(p, values):
+            change: Change = "size" if p.kind == "tensor" else "scalar"
+            yield case(change, f"with {p.name}={value!r}", values | {p.name: value})
+    sizes = [size for size in examples.sizes_in(values) if size > 1]
+    yield case("size", "one element", examples.resized(values, dict.fromkeys(sizes, 1)))
+    for size in sizes:
+        for other in (0, 1, 7, 129):
+            label = "empty" if other == 0 else f"with axes of {other} in place of {size}"
+            yield case("size", label, examples.resized(values, {size: other}))
+    for dtype in dtypes:
+        if dtype != tensors_in(values)[0].dtype:
+            yield case("dtype", f"in {dtype_name(dtype)}", examples.converted(values, dtype))
+    for name, x in values.items():
+        if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+            for special in (math.nan, math.inf, -math.inf):
+                planted = _contiguous(x)
+                planted.view(-1)[min(1, x.numel() - 1)] = special
+                yield case("not finite", f"with {special} in `{name}`", values | {name: planted})
+
+
+def _other_values(p: ParameterSpec, arguments: Arguments) -> list[Any]:
+    value = arguments[p.name]
+    if p.kind == "tensor":
+        return [None] if p.optional and value is not None else []
+    if p.choices:
+        values: list[Any] = list(p.choices)
+    elif p.kind == "axis":
+        values = [*range(-1, tensors_in(arguments)[0].ndim)]
+    elif p.kind == "int":
+        values = [(value or 0) + 1, 2 * (value or 1) + 1]
+    else:  # one far from the example's, since a tiny eps changes nothing that can be seen
+        usable = value and math.isfinite(value)
+        values = [0.3125, 1.75 * value] if usable else [0.3125]
+    return [x for x in dict.fromkeys(values + [None] * p.optional) if x != value]

@@ -1,0 +1,36 @@
+"""`mylib build`: every C++ kernel, ahead of its first use."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mylib.registry import machine
+from mylib.registry.cpp.library import CppFunction
+from mylib.registry.op import FusedOp
+from mylib.registry.text import table
+from mylib.tools.errors import BadInput
+
+
+class Built(BaseModel):
+    format: Literal[1] = 1
+    instruction_set: str
+    binaries: dict[str, str]
+    """By source file."""
+
+    def __str__(self) -> str:
+        summary = f"{len(self.binaries)} file(s) are built for {self.instruction_set}."
+        return f"{table(list(self.binaries.items()))}\n{summary}".lstrip()
+
+
+def build(ops: list[FusedOp], jobs: int) -> Built:
+    bodies = (kernel.body for op in ops for member in op.family() for kernel in member.kernels)
+    files = {str(body.path): body for body in bodies if isinstance(body, CppFunction)}
+    with ThreadPoolExecutor(jobs) as pool:
+        binaries = list(pool.map(CppFunction.build, files.values()))
+    if not all(binary.is_relative_to(machine.cache_directory()) for binary in binaries):
+        raise BadInput(f"{machine.cache_directory()} cannot be written. Set MYLIB_CACHE_DIR.")
+    by_file = dict(zip(files, map(str, binaries), strict=True))
+    return Built(instruction_set=machine.instruction_set(), binaries=by_file)

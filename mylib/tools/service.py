@@ -1,0 +1,90 @@
+"""`mylib serve`: the catalogue and the verdicts over HTTP. It only reads, and holds no code."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI, HTTPException
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi.responses import HTMLResponse
+
+from mylib.registry import catalog
+from mylib.tools import catalogue, markup, sharing
+from mylib.tools.catalogue import Catalogue, OpEntry
+from mylib.tools.errors import BadInput
+from mylib.tools.markup import Markup, element
+from mylib.tools.sharing import Bundle
+
+
+def application() -> FastAPI:
+    # FastAPI's own documentation pages would load scripts from elsewhere.
+    app = FastAPI(title="mylib", version="1", docs_url=None, redoc_url=None)
+    ops = catalogue.current()
+    by_name = {op.name: op for op in ops.ops}
+
+    @app.get("/ops")
+    def all_ops() -> Catalogue:
+        return ops
+
+    @app.get("/ops/{name}", responses={404: {"description": "There is no such op."}})
+    def one_op(name: str) -> OpEntry:
+        """A bare name means a built-in op."""
+        try:
+            return by_name[catalog.find(name).name]
+        except ValueError as problem:
+            raise HTTPException(404, str(problem)) from None
+
+    @app.get("/verdicts")
+    def verdicts() -> Bundle:
+        """As `mylib verdicts import` takes them."""
+        return sharing.export()
+
+    @app.get("/", response_class=HTMLResponse, include_in_schema=False)
+    def index() -> str:
+        return _page(ops, sharing.export())
+
+    return app
+
+
+def serve(host: str, port: int) -> None:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, UnicodeError) as problem:
+        raise BadInput(f"Cannot listen on {host}, port {port}: {problem}.") from None
+    app = application()
+    address, port = listener.getsockname()[:2]
+    if family == socket.AF_INET and ipaddress.ip_address(address).is_loopback:
+        # Otherwise a web page could read the answers, by pointing its own name at loopback.
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", address, host])
+    shown = f"[{address}]" if ":" in address else address
+    print(f"Serving on http://{shown}:{port}", file=sys.stderr, flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def _page(ops: Catalogue, bundle: Bundle) -> Markup:
+    files = ("ops", "verdicts", "openapi.json")
+    links = [x for name in files for x in (Markup(" "), element("a", f"/{name}", href=name))]
+    names = [(element("a", op.name, href=f"#{op.name}"), op.summary) for op in ops.ops]
+    return markup.page(
+        "mylib",
+        element("p", "As JSON:", *links),
+        markup.table(("op", "computes"), names),
+        element("h2", f"Verdicts ({len(bundle.verdicts)})"),
+        markup.table(sharing.COLUMNS, bundle.rows()),
+        element("h2", "Ops"),
+        *map(_section, ops.ops),
+    )
+
+
+def _section(op: OpEntry) -> Markup:
+    return element(
+        "section",
+        element("h3", op.name, id=op.name),
+        element("p", element("code", op.signature)),
+        *(element("p", text) for text in (*op.doc.split("\n\n"), op.facts)),
+        markup.table(catalogue.KERNEL_COLUMNS, (kernel.row() for kernel in op.kernels)),
+    )

@@ -1,0 +1,120 @@
+"""Carrying verdicts from one machine to others."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from mylib.compile_backend import verdicts
+from mylib.compile_backend.verdicts import Verdict
+from mylib.registry import machine
+from mylib.registry.text import table
+from mylib.tools.errors import BadInput
+
+COLUMNS = ("op", "kernel", "choice", "result", "site", "machine")
+LARGEST = 16 << 20
+_LARGEST_VERDICT = 1 << 15
+_SECONDS = 20
+
+
+class Bundle(BaseModel):
+    """What `mylib verdicts export` writes."""
+
+    format: Literal[1]
+    verdicts: list[Verdict] = Field(fail_fast=True)
+
+    def rows(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                v.op,
+                v.kernel,
+                "taken" if v.wins else "declined",
+                str(v),
+                v.site,
+                ", ".join(v.machine),
+            )
+            for v in self.verdicts
+        ]
+
+    def __str__(self) -> str:
+        return table([COLUMNS, *self.rows()]) if self.verdicts else "Nothing has been measured."
+
+
+class Imported(BaseModel):
+    format: Literal[1] = 1
+    added: int
+    kept: int
+    """Sites that had a verdict already, which stands."""
+    for_other_machines: int
+
+    def __str__(self) -> str:
+        text = f"Added {self.added} verdict(s). {self.kept} site(s) had one already, and keep it."
+        if self.for_other_machines:
+            here = ", ".join(machine.identity())
+            text += f"\n{self.for_other_machines} will not apply on this machine: {here}."
+        return text
+
+
+def export() -> Bundle:
+    return Bundle(format=1, verdicts=verdicts.stored())
+
+
+def import_from(source: str) -> Imported:
+    """Nothing is stored unless all of the file or URL is valid."""
+    incoming = _parse(source, _fetch(source)).verdicts
+    before = len(verdicts.stored())
+    for verdict in incoming:
+        verdicts.store(verdict)
+    added, here = len(verdicts.stored()) - before, machine.identity()
+    foreign = sum(verdict.machine[: len(here)] != here for verdict in incoming)
+    return Imported(added=added, kept=len(incoming) - added, for_other_machines=foreign)
+
+
+def _fetch(source: str) -> bytes:
+    data, deadline = bytearray(), time.monotonic() + _SECONDS
+    try:
+        with _open(source) as stream:
+            while chunk := stream.read1(1 << 16):
+                data += chunk
+                if len(data) > LARGEST:
+                    raise BadInput(f"{source} is larger than {LARGEST >> 20} MiB, the limit.")
+                if time.monotonic() > deadline:
+                    raise BadInput(f"{source} did not arrive within {_SECONDS} s.")
+    except (OSError, http.client.HTTPException) as problem:
+        raise BadInput(f"Cannot read {source}: {problem}.") from None
+    return bytes(data)
+
+
+def _open(source: str) -> Any:
+    if source.lower().startswith(("http://", "https://")):
+        return urllib.request.urlopen(source, timeout=_SECONDS)
+    if "://" in source:
+        raise BadInput(f"Cannot read {source}: give a file, or an http or https URL.")
+    return Path(source).open("rb")
+
+
+def _parse(source: str, data: bytes) -> Bundle:
+    try:
+        content = json.loads(data)  # which knows byte-order marks
+    except (ValueError, RecursionError) as problem:
+        raise BadInput(f"{source} is not valid JSON: {problem}.") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{source} is no verdict file: it does not hold a JSON object.")
+    if isinstance(version := content.get("format"), int) and version > 1:
+        raise BadInput(f"{source} has the newer format {version}. Upgrade mylib, which reads 1.")
+    try:
+        bundle = Bundle.model_validate(content)
+    except ValidationError as problem:
+        error = problem.errors()[0]
+        place = ".".join(map(str, error["loc"]))
+        raise BadInput(f"{source} is no valid verdict file: {place}: {error['msg']}.") from None
+    for index, verdict in enumerate(bundle.verdicts):
+        if len(json.dumps(verdict.model_dump())) > _LARGEST_VERDICT:
+            raise BadInput(f"{source}: verdict {index} is over {_LARGEST_VERDICT >> 10} KiB.")
+    return bundle

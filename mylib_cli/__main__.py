@@ -1,0 +1,3 @@
+from mylib_cli import main
+
+main()

@@ -1,0 +1,210 @@
+"""The commands. Each imports what it needs when it runs."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from mylib_cli import verdicts
+from mylib_cli.options import (
+    AsJson,
+    Batch,
+    Dtype,
+    Imports,
+    Jobs,
+    Length,
+    Ops,
+    Precision,
+    Target,
+    find_ops,
+    require_packages,
+    show,
+    users_code,
+    writable,
+)
+
+_CORES = os.cpu_count() or 1
+
+app = typer.Typer(
+    help="A torch.compile backend with a registry of fused ops.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(verdicts.app, name="verdicts")
+
+
+@app.command("list")
+def list_ops(
+    imports: Imports = None,
+    as_json: AsJson = False,
+    schema: Annotated[bool, Option("--schema", help="Print the JSON Schema of --json.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print a reference page.")] = False,
+) -> None:
+    """List the registered ops."""
+    with users_code(imports):
+        from mylib.tools import catalogue
+
+        ops = catalogue.current()
+    if schema:
+        print(json.dumps(ops.model_json_schema(), indent=2))
+    elif markdown:
+        print(ops.markdown())
+    else:
+        show(ops, as_json)
+
+
+@app.command("show")
+def show_op(
+    op: Annotated[str, Argument(help="A bare name means a built-in op.")],
+    imports: Imports = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show one op's signature, examples and kernels."""
+    with users_code(imports):
+        from mylib.tools import catalogue
+
+        entry = catalogue.entry(*find_ops([op]))
+    print(json.dumps({"format": 1} | entry.model_dump(mode="json"), indent=2) if as_json else entry)
+
+
+@app.command()
+def explain(
+    target: Target = None,
+    imports: Imports = None,
+    batch: Batch = 1,
+    length: Length = 128,
+    dtype: Precision = Dtype.float32,
+    draw: Annotated[
+        Path | None, Option(help="Draw the graphs to an .svg or .html file.", callback=writable)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is fused in a model, what is not, and why."""
+    with users_code(imports):
+        import torch
+
+        import mylib
+        from mylib.tools import drawing, workloads
+
+        if draw:
+            drawing.format_of(draw)
+        work = workloads.load(target, batch, length, dtype.torch())
+        with torch.no_grad():
+            report = mylib.explain(work.model, work.args, work.kwargs)
+    decisions = [decision.model_dump() for decision in report.decisions]
+    data = {"format": 1, "counts": report.counts(), "decisions": decisions}
+    print(json.dumps(data, indent=2) if as_json else report)
+    if draw:
+        report.draw(draw)
+
+
+@app.command()
+def check(
+    ops: Ops = None,
+    imports: Imports = None,
+    arch: Annotated[
+        list[str] | None,
+        Option(help="In place of the checks, compile the Triton kernels for a GPU such as sm_90."),
+    ] = None,
+    jobs: Jobs = _CORES,
+    as_json: AsJson = False,
+) -> None:
+    """Verify ops against their references, or compile their Triton kernels with no GPU."""
+    with users_code(imports):
+        from mylib.tools import targets
+        from mylib.tools.check import check_all
+
+        found = find_ops(ops)
+        result = targets.build_all(found, arch, jobs) if arch else check_all(found)
+    show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def bench(
+    target: Target = None,
+    imports: Imports = None,
+    batch: Batch = 1,
+    length: Length = 128,
+    dtype: Precision = Dtype.float32,
+    op: Annotated[str | None, Option(help="Time this op over --sizes, not a model.")] = None,
+    sizes: Annotated[str, Option(help="For the long axes of the op's example.")] = "64,256,1024",
+    fix: Annotated[
+        list[str] | None, Option(help="24=64 gives the example's axes of 24 the size 64.")
+    ] = None,
+    cuda: Annotated[bool, Option("--cuda", help="Time the op on the GPU.")] = False,
+    plot: Annotated[
+        Path | None, Option(help="Plot the op's times to this file.", callback=writable)
+    ] = None,
+    seconds: Annotated[float, Option(min=0, help="How long to time for.")] = 10.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time eager, Inductor and mylib side by side."""
+    if (op and target) or (not op and (plot or fix or cuda)):
+        raise typer.BadParameter("give a model, or --op with --sizes, --fix, --cuda and --plot.")
+    steps = _numbers("--sizes", sizes, r"[1-9]\d*(,[1-9]\d*)*", "64,256")
+    fixed = [_numbers("--fix", pair, r"\d+=[1-9]\d*", "24=64") for pair in fix or ()]
+    with users_code(imports):
+        import mylib
+        from mylib.tools import workloads
+        from mylib.tools.bench.sweep import sweep
+
+        if plot:
+            require_packages("bench", "matplotlib")
+        if op is None:
+            work = workloads.load(target, batch, length, dtype.torch())
+            result = mylib.bench(work.model, work.args, work.kwargs, seconds=seconds)
+            result.name = target or "built-in transformer"
+        else:
+            how = {pair[0]: pair[1] for pair in fixed}, dtype.torch(), "cuda" if cuda else "cpu"
+            swept = sweep(find_ops([op])[0], steps, *how, seconds)
+    show(result if op is None else swept, as_json)
+    if plot:
+        swept.plot(plot)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show the versions, the compiler, the processor and the cache."""
+    with users_code(None):
+        from mylib.tools.doctor import examine
+
+        findings = examine()
+    show(findings, as_json)
+    raise typer.Exit(1 if findings.problems else 0)
+
+
+@app.command()
+def build(
+    ops: Ops = None, imports: Imports = None, jobs: Jobs = _CORES, as_json: AsJson = False
+) -> None:
+    """Build the C++ kernels now, as for a container image."""
+    with users_code(imports):
+        from mylib.tools import prebuild
+
+        built = prebuild.build(find_ops(ops), jobs)
+    show(built, as_json)
+
+
+@app.command()
+def serve(
+    port: Annotated[int, Option(min=0, max=65535, help="With 0, any free port.")] = 8000,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    imports: Imports = None,
+) -> None:
+    """Serve the ops and the verdicts, read-only."""
+    with users_code(imports):
+        require_packages("serve", "fastapi", "uvicorn")
+        from mylib.tools import service
+
+    service.serve(host, port)
+
+
+def _numbers(option: str, text: str, form: str, example: str) -> list[int]:
+    if not re.fullmatch(form, text.replace(" ", "")):
+        raise typer.BadParameter(f"{text!r} is not of the form {example}.", param_hint=option)
+    return list(map(int, re.findall(r"\d+", text)))

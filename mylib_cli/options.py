@@ -1,0 +1,88 @@
+"""Arguments that several commands share, and what the commands do with them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from mylib.registry.op import FusedOp
+
+
+class Dtype(str, enum.Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+    def torch(self) -> Any:
+        import torch
+
+        return getattr(torch, self.value)
+
+
+Target = Annotated[
+    str | None,
+    typer.Argument(
+        help="A Hugging Face model name, or file.py:function that returns a model and its inputs. "
+        "Without it, a built-in transformer.",
+        show_default=False,
+    ),
+]
+Ops = Annotated[list[str] | None, typer.Argument(help="By default, every op.", show_default=False)]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", help="A module or file that declares ops.")
+]
+Batch = Annotated[int, typer.Option(min=1, help="For a Hugging Face model: the batch size.")]
+Length = Annotated[int, typer.Option(min=1, help="For a Hugging Face model: tokens per row.")]
+Precision = Annotated[Dtype, typer.Option(help="For a Hugging Face model or an op: its dtype.")]
+Jobs = Annotated[int, typer.Option(min=1, help="How many compilers run at once.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+@contextlib.contextmanager
+def users_code(imports: list[str] | None) -> Iterator[None]:
+    """Loads the plugins and `imports`. What they and a model print is not our data."""
+    with contextlib.redirect_stdout(sys.stderr):
+        from mylib.registry import plugins
+        from mylib.tools import workloads
+
+        plugins.load()
+        for source in imports or ():
+            workloads.import_source(source)
+        yield
+
+
+def find_ops(names: list[str] | None) -> list[FusedOp]:
+    from mylib.registry import catalog
+
+    try:
+        return [catalog.find(name) for name in names] if names else catalog.ops()
+    except ValueError as problem:
+        raise typer.BadParameter(str(problem)) from None
+
+
+def require_packages(extra: str, *packages: str) -> None:
+    from mylib.tools.errors import BadInput
+
+    if missing := " ".join(name for name in packages if find_spec(name) is None):
+        raise BadInput(f"This needs the extra `{extra}`: pip install {missing}")
+
+
+def writable(file: Path | None) -> Path | None:
+    """Known before the work that would fill the file."""
+    if file is not None and not file.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {file.parent}.")
+    return file
+
+
+def show(data: BaseModel, as_json: bool) -> None:
+    print(data.model_dump_json(indent=2) if as_json else data)
