@@ -1,4 +1,7 @@
 import os
+import sys
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would slow the other worker
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ if not torch.cuda.is_available():
 
 import helpers
 
+import mylib_cli
 from mylib.registry import catalog, errors
 
 
@@ -57,3 +61,21 @@ def verdict_folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr(verdicts, "_folder", lambda: tmp_path / "verdicts")
     return tmp_path / "verdicts"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `mylib` in this process and in an empty folder. Gives its exit status and output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["mylib", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            mylib_cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    yield run
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

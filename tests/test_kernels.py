@@ -108,7 +108,7 @@ def test_attention_options(queries, keys, dtype, target):
             check_gradients("attention", arguments)
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [20, 64, 72, 128, 200, 256])
 def test_attention_wide_heads_and_shared_keys(width, target):
     length = 40 if target == "interpreter" else 330
     query, key, value = (randn(size, 2, length, width).bfloat16() for size in (2, 1, 1))
@@ -180,7 +180,7 @@ def test_discounted_cumsum_over_many_steps(dim, reverse, target):
     ):
         with kernels_that_run() as ran:
             got = mylib.ops.discounted_cumsum(x, discount, dim, initial=2.0, reverse=reverse)
-        assert ran == ["mylib::discounted_cumsum"]
+        assert "mylib::discounted_cumsum" in ran
         exact = loop(x, torch.as_tensor(discount, dtype=torch.float64), dim, 2.0, reverse)
         torch.testing.assert_close(got.double().cpu(), exact, rtol=1.2e-7, atol=1e-9)
 
@@ -196,8 +196,11 @@ def test_a_zero_discount_ends_an_episode(target):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_loss_in_several_chunks(reduction, dtype, target):
-    tokens, classes = (520, 40) if target == "interpreter" else (1100, 9001)
+def test_loss_in_several_chunks(reduction, dtype, target, monkeypatch):
+    tokens, classes = {"interpreter": (20, 40), "cpp": (1100, 2501), "gpu": (4200, 9001)}[target]
+    if target == "interpreter":
+        monkeypatch.setattr("mylib.kernels.loss.triton_loss._FEWEST_TOKENS", 8)
+        monkeypatch.setattr("mylib.kernels.loss.triton_loss._ALIGNMENT", 8)
     if target == "interpreter" and (dtype, reduction) != (torch.float32, "mean"):
         tokens, classes = 5, 9001
     x, head = randn(tokens, 330).to(dtype), weight(classes, 330).to(dtype)

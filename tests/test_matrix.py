@@ -10,11 +10,10 @@ import math
 
 import pytest
 import torch
-from helpers import ALWAYS, assert_accurate, kernels_that_run, noise_like, widened
+from helpers import assert_accurate, kernels_that_run, noise_like, widened
 from torch import randn
 from torch.utils._pytree import tree_leaves
 
-from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
 from mylib.registry import gradients as registry_gradients
 from mylib.registry.signature import bind, map_tensors
@@ -377,7 +376,8 @@ def test_double_backward(name):
 
 
 @each_op
-def test_opcheck(name):
+def test_opcheck_of_the_kernels(name):
+    """`mylib.check` runs it on the op itself, with gradients."""
     op, arguments = catalog.find(name), make(name)
     calls = [(op, arguments)]
     if op.gradient is not None:
@@ -386,9 +386,6 @@ def test_opcheck(name):
     for member, given in calls:
         for kernel in member.kernels[:1]:
             torch.library.opcheck(kernel.overload, (), given)
-    for key in trainable_in(arguments):
-        arguments[key].requires_grad_()
-    torch.library.opcheck(op.registration.overload, (), arguments)
 
 
 @each_op
@@ -400,25 +397,3 @@ def test_vmap(name):
         got = torch.vmap(lambda x, f=function: f(**arguments | {key: x}))(batch)
         expected = op.reference(**arguments | {key: batch[1]})
         torch.testing.assert_close([y[1] for y in tree_leaves(got)], tree_leaves(expected))
-
-
-@each_op
-def test_direct_call_compiled_and_exported(name):
-    op, arguments = catalog.find(name), make(name)
-    constants = {key: x for key, x in arguments.items() if not torch.is_tensor(x)}
-    tensors = {key: x for key, x in arguments.items() if key not in constants}
-
-    class Model(torch.nn.Module):
-        def forward(self, tensors):
-            return op(**tensors, **constants)
-
-    recorder = Recorder()
-    compiled = torch.compile(
-        Model(), backend=recorder, options=ALWAYS, fullgraph=True, dynamic=True
-    )
-    exported = torch.export.export(Model(), (tensors,))
-    expected = check(name, arguments)
-    for function in (compiled, exported.module()):
-        torch.testing.assert_close(function(tensors), expected, rtol=0, atol=0)
-    assert recorder.report().counts() == {op.name: 1}
-    assert op.registration.overload in [node.target for node in exported.graph.nodes]

@@ -64,6 +64,13 @@ def test_generate_gives_eagers_tokens(cache):
     assert ran.count("mylib::attention") == 2 * 8
 
 
+@pytest.fixture(autouse=True)
+def checkpoints_compile(monkeypatch):
+    """With the package `kernels` installed, transformers' layers set a variable on the way."""
+    config = torch._dynamo.config
+    monkeypatch.setattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+
+
 def small_llama(checkpointed):
     sizes = GROUPED | {"vocab_size": 2048, "tie_word_embeddings": True, "use_cache": False}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).train()

@@ -227,7 +227,7 @@ LOOKALIKES = {
     "scan seen midway": (
         lambda x, w, b: ((s := x.flip(0).cumsum(0)).flip(0), s),
         SQUARE,
-        "cumsum is also used",
+        "cumsum is also returned",
     ),
     "scan of integers": (lambda x, w, b: x.long().flip(0).cumsum(0).flip(0), SQUARE, "not int64"),
     "norm of axis 0": (
@@ -241,7 +241,7 @@ LOOKALIKES = {
     "weights returned": (
         lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p),
         QKV,
-        "also used elsewhere",
+        "is also returned",
     ),
     "rope with a wrong sign": (lambda x, w, b: x * w - halves(x) * b, SQUARE, ""),
 }

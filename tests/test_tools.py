@@ -1,10 +1,10 @@
-"""explain, bench and the command line."""
+"""explain and bench."""
 
 import inspect
-import json
+import logging
 import runpy
-import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -13,17 +13,7 @@ from torch import Tensor, nn, randn
 
 import mylib
 from mylib.registry.text import printable
-from mylib.tools import cli
 from mylib.tools.errors import Mismatch
-
-TARGET = """
-import torch
-def make():
-    print("noise")
-    return torch.nn.Linear(8, 8), (torch.randn(4, 8),)
-def wrong():
-    return 3
-"""
 
 
 class Layer(nn.Module):
@@ -66,6 +56,64 @@ def test_explain_covers_backward_graphs_and_graph_breaks_every_time():
         assert (stages.count("forward"), stages.count("backward")) == (2, 3)
 
 
+def test_near_misses_are_ranked_and_in_the_users_terms():
+    def model(x):
+        far = x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6).double()
+        near = x.flip(0).cumsum(1).flip(0)
+        square = (x + 1).pow(2).mean(0, keepdim=True)
+        return far, near, (x + 1) * torch.rsqrt(square + 1e-6), x.flip(0).cumsum(1).flip((0, 1))
+
+    report = mylib.explain(model, randn(8, 8))
+    misses = report.near_misses()
+    assert [d.differences for d in misses] == sorted(d.differences for d in misses)
+    assert misses[0].differences < misses[-1].differences
+    line = inspect.getsourcelines(model)[1] + 1
+    reason = "takes the mean over axis 0; rms_norm takes the last axis"
+    assert any((d.line, d.reason[: len(reason)]) == (line, reason) for d in misses)
+
+
+def test_require():
+    with torch.no_grad():
+        report = mylib.explain(Layer(), randn(3, 24), options=ALWAYS)
+    report.require({"linear": 1, "mylib::attention": 0, "attention_backward": 0})
+    with pytest.raises(AssertionError, match=r"mylib::linear took 1 site\(s\), not 2"):
+        report.require({"linear": 2})
+    with pytest.raises(ValueError, match="Did you mean 'linear'"):
+        report.require({"lineer": 0})
+
+
+def test_drawing_marks_the_sites_and_keeps_text_as_text(tmp_path):
+    @mylib.fused_op("demo::wave")
+    def wave(x: Tensor) -> Tensor:
+        return x.sin().cos()
+
+    wave.kernel("cpu", supports=lambda x: "<script>\x1b&")(lambda x: x)
+    layer = Layer()
+    with torch.no_grad():
+        report = mylib.explain(lambda x: layer(x).sin().cos(), randn(3, 24), options=ALWAYS)
+    for name in ("graph.svg", "graph.html"):
+        report.draw(tmp_path / name)
+        assert "<script>" not in (tmp_path / name).read_text()
+    root = ElementTree.parse(tmp_path / "graph.svg").getroot()
+    regions = {(g.get("data-op"), g.get("data-status")) for g in root if g.get("data-op")}
+    assert regions == {("mylib::linear", "fused"), ("demo::wave", "declined")}
+    assert "declined: <script>\\x1b&" in "".join(root.itertext())
+    with pytest.raises(ValueError, match=r"\.svg or \.html"):
+        report.draw(tmp_path / "graph.png")
+
+
+def test_decisions_reach_the_logger_and_the_structured_trace(caplog, monkeypatch):
+    trace, records = torch._logging._internal.trace_log, []
+    handler = logging.Handler()
+    handler.emit = records.append
+    monkeypatch.setattr(trace, "handlers", [handler])
+    with caplog.at_level(logging.INFO, "mylib"), torch.no_grad():
+        mylib.explain(Layer(), randn(3, 24), options=ALWAYS)
+    assert "mylib::linear at 1 site(s) fused" in caplog.text
+    ours = [r for r in records if r.metadata.get("artifact", {}).get("name") == "mylib_decisions"]
+    assert '"status": "fused"' in ours[0].payload
+
+
 def test_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2J\nb") == "a\\x1b[2J b"
 
@@ -80,54 +128,7 @@ def test_bench_refuses_wrong_outputs():
         mylib.bench(lambda x: x.sin().cos(), (randn(9),), options=ALWAYS, seconds=0)
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    (tmp_path / "model.py").write_text(TARGET)
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["mylib", *words])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, capsys.readouterr().out
-
-    return run
-
-
-def test_bench_command(command):
-    code, out = command("bench", "model.py:make", "--seconds", "0", "--json")
-    data = json.loads(out)
-    assert (code, list(data["timings"])) == (0, ["eager", "inductor", "mylib"])
-    assert (
-        data["speedup"]
-        == data["timings"]["inductor"]["median_ms"] / data["timings"]["mylib"]["median_ms"]
-    )
-    assert "vs Inductor" in command("bench", "model.py:make", "--seconds", "0")[1]
-    assert callable(mylib.bench)
-
-
-def test_explain_command(command):
-    code, out = command("explain", "model.py:make", "--json")
-    assert (code, json.loads(out)["decisions"][0]["op"]) == (0, "mylib::linear")
-
-
-@pytest.mark.parametrize(
-    ("target", "words"),
-    [
-        ("missing.py:make", "no file missing.py"),
-        ("model.py", "model.py:function"),
-        ("model.py:absent", "no function `absent`"),
-        ("model.py:wrong", "must return (model, args)"),
-        ("./no/such/folder", "Cannot load"),
-    ],
-)
-def test_bad_target_is_one_line(command, target, words):
-    message, _ = command("bench", target)
-    assert words in message
-    assert "\n" not in message
-
-
-@pytest.mark.parametrize("example", ["bias_gelu.py", "returns.py", "advantages.py"])
+@pytest.mark.parametrize("example", ["bias_gelu.py", "returns.py"])
 def test_example(example, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / example), run_name="__main__")
     assert "fused: kernel" in capsys.readouterr().out

@@ -25,7 +25,7 @@ _LARGEST_FILE = 1 << 16
 
 
 class Verdict(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, str_max_length=1 << 20)
 
     format: Literal[1] = 1
     key: str

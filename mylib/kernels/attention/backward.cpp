@@ -1,5 +1,8 @@
 // Attention's gradients: blocks of queries against blocks of keys, with the weights computed again.
 //
+// A first sweep over the keys keeps the weights and their gradients. Each row's total and mean come
+// from those very values, so that their roundings cancel as they do in eager.
+//
 // Tiles are held as [keys, queries], as in the forward pass. A task sums its own part of the keys'
 // and values' gradients, and the parts are added in a fixed order afterwards.
 #include "../common/product.h"
@@ -30,15 +33,14 @@ class HeadBackward {
     const int64_t widest = std::max(features_, values_), wide = Block::stride_for(widest);
     const int64_t keys = head.key.rows;
     thread_local Scratch scratch;
-    float* next =
-        scratch.get((2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * kKeys) * kStride);
+    float* next = scratch.get((2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * keys) * kStride);
     const auto take = [&](int64_t rows, int64_t stride) {
       return Block{std::exchange(next, next + rows * stride), stride};
     };
     for (Block* block : {&key_, &value_}) *block = take(keys, wide);
     for (Block* block : {&query_, &upstream_, &staging_}) *block = take(kQueries, wide);
     for (Block* block : {&query_t_, &upstream_t_, &of_query_t_}) *block = take(widest, kStride);
-    for (Block* block : {&weights_, &of_scores_, &slopes_, &keep_}) *block = take(kKeys, kStride);
+    for (Block* block : {&weights_, &of_scores_, &slopes_, &keep_}) *block = take(keys, kStride);
     key_.load(head.key), value_.load(head.value);
     for (const Block& sums : {to_.key, to_.value}) {
       if (sums.data) std::fill_n(sums.data, keys * sums.stride, 0.f);
@@ -49,7 +51,16 @@ class HeadBackward {
     top_ = top, rows_ = std::min(kQueries, head_.query.rows - top);
     load_queries();
     const int64_t end = scoring_.causal ? std::min(top + rows_, head_.key.rows) : head_.key.rows;
-    for (int64_t first = 0; first < end; first += kKeys) step(first, std::min(kKeys, end - first));
+    live_.clear();
+    for (int64_t first = 0; first < end; first += kKeys)
+      live_.push_back(weigh(first, std::min(kKeys, end - first)));
+    for (int64_t q = 0; q < rows_; ++q) {
+      correction_[q] = total_[q] == 0 ? 0 : 1 / total_[q];
+      mean_[q] *= correction_[q];
+    }
+    for (size_t block = 0; block < live_.size(); ++block) {
+      if (live_[block] > 0) differentiate(block * kKeys, live_[block]);
+    }
     if (!to_.query.data) return;
     staging_.load(of_query_t_.matrix(features_, rows_).transposed());
     store_floats(staging_.data, staging_.stride, own_rows(to_.query));
@@ -62,13 +73,9 @@ class HeadBackward {
     query_.load(own_rows(head_.query)), upstream_.load(own_rows(grad_));
     query_t_.load(query_.matrix(rows_, features_).transposed());
     upstream_t_.load(upstream_.matrix(rows_, values_).transposed());
-    staging_.load(own_rows(head_.out));
-    for (float* column : {peak_, inverse_, mean_}) std::fill_n(column, kQueries, 0.f);
+    for (float* column : {peak_, inverse_, total_, correction_, mean_})
+      std::fill_n(column, kQueries, 0.f);
     for (int64_t r = 0; r < rows_; ++r) {
-      Vec sum(0.f);
-      for (int64_t d = 0; d < values_; d += kLanes)
-        sum = fmadd(load_vec(upstream_[r] + d), load_vec(staging_[r] + d), sum);
-      mean_[r] = sum_of_lanes(sum);
       peak_[r] = head_.statistics[2 * (top_ + r)];
       inverse_[r] = head_.statistics[2 * (top_ + r) + 1];
     }
@@ -86,22 +93,44 @@ class HeadBackward {
     }
   }
 
-  void step(int64_t first, int64_t count) {
-    against_queries(key_.from(first).matrix(count, features_), query_t_, weights_);
+  bool needs_scores() const { return to_.query.data || to_.key.data || to_.bias.data; }
+
+  // Returns what `to_weights` does.
+  int64_t weigh(int64_t first, int64_t count) {
+    const Block weights = weights_.from(first), of_weights = of_scores_.from(first);
+    against_queries(key_.from(first).matrix(count, features_), query_t_, weights);
     count = to_weights(first, count);
-    if (count == 0) return;
-    if (to_.value.data) {
-      multiply(weights_.matrix(count, rows_), upstream_, values_, to_.value.from(first), true);
+    if (count > 0 && needs_scores())
+      against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_weights);
+    for (int64_t q = 0; q < rows_; q += kLanes) {
+      Vec total(0.f), mean(0.f);
+      for (int64_t start = 0; start < count; start += 8) {  // in levels, to bound the rounding
+        Vec some_total(0.f), some_mean(0.f);
+        for (int64_t k = start; k < std::min(start + 8, count); ++k) {
+          const Vec weight = load_vec(weights[k] + q);
+          some_total = some_total + weight;
+          some_mean = fmadd(weight, load_vec(of_weights[k] + q), some_mean);
+        }
+        total = total + some_total, mean = mean + some_mean;
+      }
+      store_vec(total_ + q, load_vec(total_ + q) + total);
+      store_vec(mean_ + q, load_vec(mean_ + q) + mean);
     }
-    if (!to_.query.data && !to_.key.data && !to_.bias.data) return;
-    against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_scores_);
+    return count;
+  }
+
+  void differentiate(int64_t first, int64_t count) {
+    const Block weights = weights_.from(first), of_scores = of_scores_.from(first);
     to_score_gradients(first, count);
+    if (to_.value.data) {
+      multiply(weights.matrix(count, rows_), upstream_, values_, to_.value.from(first), true);
+    }
     if (to_.query.data) {
       const Matrix keys = key_.from(first).matrix(count, features_);
-      multiply(keys.transposed(), of_scores_, rows_, of_query_t_, true);
+      multiply(keys.transposed(), of_scores, rows_, of_query_t_, true);
     }
     if (to_.key.data) {
-      multiply(of_scores_.matrix(count, rows_), query_, features_, to_.key.from(first), true);
+      multiply(of_scores.matrix(count, rows_), query_, features_, to_.key.from(first), true);
     }
   }
 
@@ -109,27 +138,29 @@ class HeadBackward {
   int64_t to_weights(int64_t first, int64_t count) {
     const Scoring scoring = scoring_;
     const bool biased = head_.bias.data, masked = head_.keep.data;
-    const Block bias = of_scores_;  // free until the next product
+    const Block weights = weights_.from(first), slopes = slopes_.from(first),
+                keep = keep_.from(first);
+    const Block bias = of_scores_.from(first);  // free until the next product
     if (biased) bias.load(head_.bias.block(top_, rows_, first, count).transposed());
-    if (masked) keep_.load(head_.keep.block(top_, rows_, first, count).transposed());
+    if (masked) keep.load(head_.keep.block(top_, rows_, first, count).transposed());
     const int64_t rows = rows_, diagonal = scoring.causal ? top_ - first : count;
     int64_t live = 0;
     for (int64_t k = 0; k < count; ++k) {
       Vec any(0.f);
       for (int64_t q = 0; q < rows; q += kLanes) {
-        Vec score = in_register(scoring.scaled(load_vec(weights_[k] + q)));
+        Vec score = in_register(scoring.scaled(load_vec(weights[k] + q)));
         if (scoring.softcap) {
           const Vec bent = score / Vec(*scoring.softcap);
-          store_vec(slopes_[k] + q, Vec(1.f) - bent * bent);
+          store_vec(slopes[k] + q, Vec(1.f) - bent * bent);
         }
         if (biased) score = score + load_vec(bias[k] + q);
-        if (masked) score = scoring.masked(score, load_vec(keep_[k] + q));
+        if (masked) score = scoring.masked(score, load_vec(keep[k] + q));
         if (k > diagonal) {
           const Vec later = Vec::arange(0.f, 1.f) < Vec(k - diagonal - q);
           score = Vec::blendv(score, Vec(-kInfinity), later);
         }
         const Vec weight = exp_negative(score - load_vec(peak_ + q)) * load_vec(inverse_ + q);
-        store_vec(weights_[k] + q, weight);
+        store_vec(weights[k] + q, weight);
         any = any + weight;
       }
       if (!all_lanes(any == Vec(0.f))) live = k + 1;
@@ -141,13 +172,15 @@ class HeadBackward {
     const bool filled = head_.keep.data && scoring_.fill, capped = scoring_.softcap.has_value();
     const Vec scale(scoring_.scale);
     const int64_t rows = rows_;
-    for (int64_t k = 0; k < count; ++k) {
+    for (int64_t k = first; k < first + count; ++k) {
       float* row = of_scores_[k];
       for (int64_t q = 0; q < rows; q += kLanes) {
-        const Vec value = load_vec(weights_[k] + q) * (load_vec(row + q) - load_vec(mean_ + q));
+        const Vec weight = load_vec(weights_[k] + q) * load_vec(correction_ + q);
+        store_vec(weights_[k] + q, weight);
+        const Vec value = weight * (load_vec(row + q) - load_vec(mean_ + q));
         store_vec(row + q, filled ? value & (load_vec(keep_[k] + q) != Vec(0.f)) : value);
       }
-      for (int64_t q = 0; to_.bias.data && q < rows; ++q) to_.bias[top_ + q][first + k] = row[q];
+      for (int64_t q = 0; to_.bias.data && q < rows; ++q) to_.bias[top_ + q][k] = row[q];
       for (int64_t q = 0; q < rows; q += kLanes) {
         store_vec(row + q, load_vec(row + q) * (capped ? scale * load_vec(slopes_[k] + q) : scale));
       }
@@ -163,7 +196,9 @@ class HeadBackward {
   Block key_, value_, query_, upstream_, staging_;
   Block query_t_, upstream_t_, of_query_t_;  // [features, queries]
   Block weights_, of_scores_, slopes_, keep_;
-  float peak_[kQueries], inverse_[kQueries], mean_[kQueries];
+  std::vector<int64_t> live_;                 // for each block of keys, how many count
+  float peak_[kQueries], inverse_[kQueries];  // from the forward pass
+  float total_[kQueries], correction_[kQueries], mean_[kQueries];
 };
 
 // Each task's share of the keys' or the values' gradient.

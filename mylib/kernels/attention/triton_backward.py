@@ -39,7 +39,7 @@ def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
         return Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)
     if not has_large_shared_memory(query.device):
         return Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)
-    return Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)
+    return Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
@@ -65,8 +65,7 @@ def _of_queries(
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
     VALUES: tl.constexpr,
-    PADDED_FEATURES: tl.constexpr,
-    PADDED_VALUES: tl.constexpr,
+    PADDED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -78,9 +77,10 @@ def _of_queries(
     top = (blocks - 1 - tl.program_id(0) % blocks) * ROWS
     rows = top + tl.arange(0, ROWS)
     heads, own, present = key_head * GROUP + rows % GROUP, rows // GROUP, rows < queries * GROUP
-    upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED_VALUES)
-    result = load_rows(rows_of(out, item, heads, own), present, VALUES, PADDED_VALUES)
-    mean = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
+    upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED)
+    result = load_rows(rows_of(out, item, heads, own), present, VALUES, PADDED)
+    products = upstream.to(tl.float64 if PRECISION == "exact" else tl.float32) * result
+    mean = tl.sum(products, 1).to(tl.float32)
     at = (item.to(tl.int64) * key_heads * GROUP + heads) * queries + own
     peak, inverse = load(statistics + 2 * at, present), load(statistics + 2 * at + 1, present)
     length = tl.cdiv(queries * GROUP, 128) * 128
@@ -90,16 +90,16 @@ def _of_queries(
     tl.store(three + 2 * length, mean, present)
 
     if grad_query is not None or grad_bias is not None:
-        q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
-        sums = tl.zeros([ROWS, PADDED_FEATURES], tl.float32)
+        q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED)
+        sums = tl.zeros([ROWS, PADDED], tl.float32)
         zeros = tl.zeros([ROWS, KEYS], tl.float32)
         bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
         for EDGE in tl.static_range(2):
             for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
                 cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
                 real = (cols < keys) | (EDGE == 0)
-                k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
-                v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
+                k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED)
+                v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED)
                 raw = dot(q, k.T, zeros, PRECISION)
                 place = item, heads[:, None], own[:, None], cols[None, :]
                 exists = present[:, None]
@@ -118,6 +118,8 @@ def _of_queries(
                     PRECISION,
                 )
                 weights = exp(scores - peak[:, None]) * inverse[:, None]
+                if EDGE:  # a key with all the weight has no gradient, where this would leave noise
+                    live &= inverse[:, None] != 1
                 of_weights = dot(upstream, v.T, zeros, PRECISION)
                 of_scores = tl.where(live, weights * (of_weights - mean[:, None]), 0.0)
                 if grad_bias is not None:
@@ -149,8 +151,7 @@ def _of_keys(
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
     VALUES: tl.constexpr,
-    PADDED_FEATURES: tl.constexpr,
-    PADDED_VALUES: tl.constexpr,
+    PADDED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -164,10 +165,10 @@ def _of_keys(
         tl.multiple_of(first, KEYS) + tl.arange(0, KEYS),
     )
     real, count = cols < keys, queries * GROUP
-    k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
-    v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
-    key_sums = tl.zeros([KEYS, PADDED_FEATURES], tl.float32)
-    value_sums = tl.zeros([KEYS, PADDED_VALUES], tl.float32)
+    k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED)
+    v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED)
+    key_sums = tl.zeros([KEYS, PADDED], tl.float32)
+    value_sums = tl.zeros([KEYS, PADDED], tl.float32)
     zeros = tl.zeros([KEYS, ROWS], tl.float32)
     length = tl.cdiv(count, 128) * 128
 
@@ -182,8 +183,8 @@ def _of_keys(
             rows = tl.multiple_of(top, ROWS) + tl.arange(0, ROWS)
             heads, own = key_head * GROUP + rows % GROUP, rows // GROUP
             present = (rows < count) | (PART == 1)
-            q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
-            upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED_VALUES)
+            q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED)
+            upstream = load_rows(rows_of(grad, item, heads, own), present, VALUES, PADDED)
             three = packed + stack.to(tl.int64) * 3 * length + rows
             raw = dot(k, q.T, zeros, PRECISION)
             place = item, heads[None, :], own[None, :], cols[:, None]
@@ -208,6 +209,8 @@ def _of_keys(
                 value_sums = dot(weights.to(v.dtype), upstream, value_sums, PRECISION)
             if grad_key is not None:
                 mean = load(three + 2 * length, present)
+                if PART != 1:
+                    live &= inverse[None, :] != 1
                 of_weights = dot(v, upstream.T, zeros, PRECISION)
                 of_scores = tl.where(live, weights * (of_weights - mean[None, :]), 0.0)
                 key_sums = dot((of_scores * slope).to(k.dtype), q, key_sums, PRECISION)

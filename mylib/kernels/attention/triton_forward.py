@@ -33,7 +33,7 @@ def _tile(query: Tensor, problem: Problem) -> Tile:
         return Tile(64, 64, 4, 3)
     if not has_large_shared_memory(query.device):
         return Tile(64, 32, 4, 2 if problem.widest <= 128 else 1)
-    return Tile(128, 64, 8, 3) if problem.widest <= 128 else Tile(64, 32, 4, 2)
+    return Tile(64, 64, 4, 3) if problem.widest <= 128 else Tile(64, 32, 4, 2)
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
@@ -55,8 +55,7 @@ def _attend(
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
     VALUES: tl.constexpr,
-    PADDED_FEATURES: tl.constexpr,
-    PADDED_VALUES: tl.constexpr,
+    PADDED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -67,17 +66,17 @@ def _attend(
     top = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # under a causal mask, the longest first
     rows = top + tl.arange(0, ROWS)
     heads, own, present = key_head * GROUP + rows % GROUP, rows // GROUP, rows < queries * GROUP
-    q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED_FEATURES)
+    q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED)
 
     peak = tl.full([ROWS], LOWEST, tl.float32)  # not minus infinity: subtracting it gives no NaN
     total = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, PADDED_VALUES], tl.float32)
+    sums = tl.zeros([ROWS, PADDED], tl.float32)
     bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
     for EDGE in tl.static_range(2):
         for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
             cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
             real = (cols < keys) | (EDGE == 0)
-            k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED_FEATURES)
+            k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED)
             raw = dot(q, k.T, tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
             place = item, heads[:, None], own[:, None], cols[None, :]
             exists = present[:, None]
@@ -87,7 +86,7 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = exp(scores - higher[:, None]), exp(peak - higher)
             peak, total = higher, total * decay + tl.sum(weights, 1)
-            v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED_VALUES)
+            v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED)
             sums = dot(weights.to(v.dtype), v, sums * decay[:, None], PRECISION)
 
     inverse = 1 / total

@@ -7,6 +7,7 @@ fills a tile and reads the cache once, and a key's gradient is summed within one
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,16 +43,17 @@ def matrices(tensor: Tensor) -> Stacked | None:
     return stacked(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
 
 
-def _aligned(mask: Tensor | None, keys: int) -> Stacked | None:
+def _aligned(mask: Tensor | None, keys: int, exact: bool) -> Stacked | None:
     """With rows that can be read 16 elements at a time, past the last key too."""
     if mask is None:
         return None
     shape = [1 if step == 0 else n for n, step in zip(mask.shape[:-1], mask.stride(), strict=False)]
     steps = [step for n, step in zip(shape, mask.stride(), strict=False) if n > 1]
-    has_rows = mask.shape[-1:] == (keys,) and mask.stride(-1) == 1
+    dtype = torch.float32 if exact else mask.dtype  # see `precision`
+    has_rows = mask.shape[-1:] == (keys,) and mask.stride(-1) == 1 and mask.dtype == dtype
     if has_rows and not any(x % 16 for x in (keys, mask.storage_offset(), *steps)):
         return stacked(mask)
-    padded = mask.new_empty((*shape, ceil_div(keys, 16) * 16))
+    padded = mask.new_empty((*shape, ceil_div(keys, 16) * 16), dtype=dtype)
     padded.narrow(-1, 0, keys).copy_(mask.as_strided((*shape, *mask.shape[-1:]), mask.stride()))
     return stacked(padded)
 
@@ -65,12 +67,11 @@ class Problem:
         self.key_heads, self.keys = (1, *key.shape)[-3:-1]
         group = heads // self.key_heads
         self.rows = group * self.queries
-        padded = [max(power_of_two(n), 16) for n in (features, value.shape[-1])]
-        self.widest = max(padded)
+        # One width for keys and values: with two, Triton 3.6 gives wrong results on Hopper.
+        self.widest = power_of_two(max(features, value.shape[-1], 16))
         self.arguments = (
             *map(matrices, (query, key, value)),
-            _aligned(bias, self.keys),
-            _aligned(keep, self.keys),
+            *(_aligned(x, self.keys, precision(query.dtype) == "exact") for x in (bias, keep)),
             self.key_heads,
             self.queries,
             self.keys,
@@ -83,8 +84,7 @@ class Problem:
             "GROUP": group,
             "FEATURES": features,
             "VALUES": value.shape[-1],
-            "PADDED_FEATURES": padded[0],
-            "PADDED_VALUES": padded[1],
+            "PADDED": self.widest,
             "PRECISION": precision(query.dtype),
         }
 
@@ -135,7 +135,7 @@ def scores_of(
     readable = present & (keys < tl.cdiv(count, 16) * 16)
     scores, slope, live = raw * scale, scale, tl.full([1, 1], True, tl.int1)
     if softcap is not None:
-        bent = tanh(raw * (scale / softcap), PRECISION == "ieee")
+        bent = tanh(raw * (scale / softcap), PRECISION == "exact")
         scores, slope = bent * softcap, scale * (1 - bent * bent)
     if bias is not None:
         scores += load(rows_of(bias, item, heads, queries) + keys, readable)

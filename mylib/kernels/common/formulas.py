@@ -1,5 +1,7 @@
 """Pieces of the references."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,4 +17,4 @@ def like(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

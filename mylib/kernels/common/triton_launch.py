@@ -44,9 +44,13 @@ def _architecture(driver: Any, device: object) -> int:
 
 
 def precision(dtype: torch.dtype) -> str:
-    """How `triton_math.dot` multiplies this dtype."""
+    """How `triton_math.dot` multiplies this dtype.
+
+    "exact" is in float64. Triton 3.6 cannot compile that if it traces an operand back to a load
+    of fewer than 32 bits.
+    """
     if dtype == torch.float32:
-        return "tf32" if machine.uses_tf32() else "ieee"
+        return "tf32" if machine.uses_tf32() else "exact"
     return "widened" if triton.knobs.runtime.interpret else "native"
 
 

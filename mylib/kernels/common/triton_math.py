@@ -13,6 +13,9 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) ->
         sums = tl.dot(a, b, sums)
     elif PRECISION == "widened":  # the interpreter multiplies the bits of bfloat16
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
+    elif PRECISION == "exact":  # Triton's float32 product is one long chain of roundings
+        wide = tl.dot(a.to(tl.float64), b.to(tl.float64), sums.to(tl.float64), out_dtype=tl.float64)
+        sums = wide.to(sums.dtype)
     else:
         sums = tl.dot(a, b, sums, input_precision=PRECISION)
     return sums

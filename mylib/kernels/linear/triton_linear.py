@@ -41,7 +41,7 @@ def _tile(x: Tensor, cols: int, gated: bool) -> Tile:
         return Tile(64, 64, 64, 4, 4)
     if not has_large_shared_memory(x.device):
         return Tile(128, 128 >> gated, 64, 8, 3)
-    return Tile(128, 128, 64, 8, 4) if gated else Tile(128, 128, 64, 4, 3)
+    return Tile(128, 128 if gated or rows * cols < 128 * 256 * 100 else 256, 64, 8, 3)
 
 
 class Layer(NamedTuple):
@@ -63,20 +63,6 @@ def _tile_of(weight: tl.tensor, strides: tl.tuple, cols: tl.tensor, steps: tl.te
     return (
         weight + cols[None, :].to(tl.int64) * strides[0] + steps[:, None].to(tl.int64) * strides[1]
     )
-
-
-@triton.jit
-def _add_product(
-    a: tl.tensor, b: tl.tensor, sums: tl.tensor, lost: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tuple:
-    """Full float32 keeps what each addition lost, so the error does not grow with the depth."""
-    if PRECISION == "ieee":
-        part = dot(a, b, lost, PRECISION)
-        total = sums + part
-        lost = tl.where(total - total == 0, part - (total - sums), 0.0)
-    else:
-        total = dot(a, b, sums, PRECISION)
-    return total, lost
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -124,8 +110,8 @@ def _products(
     real = cols < features
     inputs = x[0] + rows * x[1] + steps[None, :].to(tl.int64) * x[2]
     weights = _tile_of(weight, (row_stride, col_stride), cols, steps)
-    sums = tl.zeros([ROWS, COLS], tl.float32)
-    lost, ups, up_lost = sums, sums, sums
+    sums = tl.zeros([ROWS, COLS], tl.float64 if PRECISION == "exact" else tl.float32)
+    ups = sums
     if up is not None:
         up_weights = _tile_of(up.weight, (up.row_stride, up.col_stride), cols, steps)
     for k in range(0, WIDTH, DEPTH):
@@ -138,14 +124,17 @@ def _products(
             if zero_point is not None:
                 b -= load(zero_point + group, real)[None, :]
             b *= load(scale + group, real)[None, :]
-        sums, lost = _add_product(a, b.to(a.dtype), sums, lost, PRECISION)
+        if PRECISION == "exact" and weight.dtype.element_ty == tl.int8:
+            b = tl.sum(b.to(tl.float32)[:, :, None], 2)  # hides the bytes: see `precision`
+        sums = dot(a, b if PRECISION == "widened" else b.to(a.dtype), sums, PRECISION)
         inputs += tl.cast(x[2], tl.int64) * DEPTH
         weights += tl.cast(col_stride, tl.int64) * DEPTH
         if up is not None:
             b = tl.load(up_weights, left[:, None] & real[None, :], other=0)
-            ups, up_lost = _add_product(a, b, ups, up_lost, PRECISION)
+            ups = dot(a, b, ups, PRECISION)
             up_weights += tl.cast(up.col_stride, tl.int64) * DEPTH
 
+    sums, ups = sums.to(tl.float32), ups.to(tl.float32)
     at, inside = rows * features + cols[None, :], (rows < count) & real[None, :]
     if scale is not None and GROUP is None:
         sums *= load(scale + cols, real)[None, :]

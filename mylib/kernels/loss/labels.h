@@ -92,7 +92,8 @@ class Labels {
     if (!counts(token)) return;
     const double logarithm = std::log(row.total);
     losses_[token] = hard(token) * (double(row.peak) - picked + logarithm);
-    if (settings.smoothing) losses_[token] += soft() * (row.below + everyone_ * logarithm);
+    const double below = std::isinf(everyone_) ? 0 : row.below;  // which holds infinity times zero
+    if (settings.smoothing) losses_[token] += soft() * (below + everyone_ * logarithm);
   }
 
   // The loss, and what divided it.

@@ -23,10 +23,9 @@ def cross_entropy(gather: Term) -> Iterator[Found | str]:
 
 def linear_cross_entropy(gather: Term) -> Iterator[Found]:
     for out, logits, arguments in _readings(gather):
-        if product := _product_behind(logits):
-            x = product["x"]
+        if (product := _product_behind(logits)) and _rounds_like(out, x := product["x"]):
             x = x.reshape(logits.shape[:-1] + x.shape[-1:])
-            yield Found(out, **product | {"x": x}, **arguments)
+            yield Found(out, **product | {"x": x}, **arguments | {"upcast": out.dtype != x.dtype})
 
 
 def _readings(gather: Term) -> Iterator[tuple[Term, Term, dict[str, Any]]]:
@@ -35,9 +34,14 @@ def _readings(gather: Term) -> Iterator[tuple[Term, Term, dict[str, Any]]]:
         if len(logits.shape) > 2:
             logits = logits.permute([0, *range(2, len(logits.shape)), 1])
         for source, softcap in _sources(logits):
-            if out.dtype == source.dtype or out.dtype.itemsize == 4 > source.dtype.itemsize:
+            if _rounds_like(out, source):
                 upcast = out.dtype != source.dtype
                 yield out, source, arguments | {"softcap": softcap, "upcast": upcast}
+
+
+def _rounds_like(out: Term, source: Term) -> bool:
+    """The ops give their input's dtype, or float32 for half precision."""
+    return out.dtype == source.dtype or out.dtype.itemsize == 4 > source.dtype.itemsize
 
 
 def _losses(gather: Term) -> Iterator[tuple[Term, Term, dict[str, Any]]]:

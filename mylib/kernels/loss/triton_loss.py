@@ -17,17 +17,35 @@ from mylib.kernels.loss.formulas import Settings
 
 _WIDEST = 8192
 _CHUNKS = 8
-_FEWEST_TOKENS = 512  # below this, each chunk's pass over the weight's gradient costs too much
+_ALIGNMENT = 128
+_FEWEST_TOKENS = 2048  # below this, each chunk's pass over the weight's gradient costs too much
 
 
 @triton.jit
-def _capped(logits: tl.tensor, real: tl.tensor, softcap: tl.tensor) -> tl.tuple:
-    """The logits and their derivative."""
-    values, slope = load(logits, real), 1.0
+def _capped(
+    start: tl.tensor, cols: tl.tensor, real: tl.tensor, own: tl.tuple, softcap: tl.tensor
+) -> tl.tuple:
+    """The logits and their derivative. `own` is the label and its logit."""
+    values, slope = tl.where(cols == own[0], own[1], load(start + cols, real)), 1.0
     if softcap is not None:
-        bent = tanh(values / softcap, logits.dtype.element_ty == tl.float32)
+        bent = tanh(values / softcap, start.dtype.element_ty == tl.float32)
         values, slope = bent * softcap, 1 - bent * bent
     return values, slope
+
+
+@triton.jit
+def _unrounded(
+    factors: tl.tuple, row: tl.tensor, label: tl.tensor, valid: tl.tensor, COLS: tl.constexpr
+) -> tl.tensor:
+    """The label's logit in float32. The roundings of the others average out, but not this one."""
+    x, x_stride, weight, row_stride, col_stride, width = factors
+    sums = tl.zeros([COLS], tl.float32)
+    for col in range(0, width, COLS):
+        cols = col + tl.arange(0, COLS).to(tl.int64)
+        real = valid & (cols < width)
+        weights = load(weight + label * row_stride + cols * col_stride, real)
+        sums += load(x + row * x_stride + cols, real) * weights
+    return tl.sum(sums)
 
 
 @triton.jit(do_not_specialize=["first", "ignore_index"], debug=True)
@@ -45,12 +63,14 @@ def _tokens(
     losses: tl.tensor,
     upstream: tl.tuple,
     gradient: tl.tensor,
+    factors: tl.tuple,
+    bias: tl.tensor,
     COLS: tl.constexpr,
 ) -> None:
     """One token for each program. With `losses` it writes `statistics`, and otherwise reads them.
 
     `losses` receives each token's loss and weight. `upstream` is the gradients, their stride and
-    their divisor.
+    their divisor. `factors` and `bias` are what half-precision logits were computed from.
     """
     row = tl.program_id(0).to(tl.int64)
     token, start, lanes = first + row, logits + row * stride, tl.arange(0, COLS)
@@ -58,6 +78,13 @@ def _tokens(
     counted = label != ignore_index
     valid = counted & (label >= 0) & (label < classes)
     tl.device_assert(valid | ~counted, "a target of cross_entropy is out of bounds")
+    if factors is None:
+        logit = load(start + label, valid)
+    else:
+        logit = _unrounded(factors, row, label, valid, COLS // 4)
+        if bias is not None:
+            logit += load(bias + label, valid)
+    chosen = tl.where(valid, label, -1).to(tl.int32), logit
     own = tl.where(valid, 1.0, 0.0) if class_weight is None else load(class_weight + label, valid)
     hard, everyone = own, tl.cast(classes, tl.float32)
     if smoothing is not None:
@@ -70,12 +97,12 @@ def _tokens(
     if losses is None:
         peak, total = tl.load(statistics + 2 * token), tl.load(statistics + 2 * token + 1)
     else:
-        picked = _capped(start + label, valid, softcap)[0]
+        picked = _capped(start, chosen[0], valid, chosen, softcap)[0]
         peak, total = tl.cast(LOWEST, tl.float32), tl.cast(0, tl.float32)
         seen, below = total, total
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values = _capped(start + col + lanes, real, softcap)[0]
+            values = _capped(start, col + lanes, real, chosen, softcap)[0]
             values = tl.where(real, values, -INFINITY)
             higher = tl.maximum(peak, tl.max(values))
             total = total * exp(peak - higher) + tl.sum(exp(values - higher))
@@ -89,6 +116,7 @@ def _tokens(
             peak = higher
         loss = hard * (peak - picked + tl.log(total))
         if smoothing is not None:
+            below = tl.where(tl.abs(everyone) == INFINITY, 0.0, below)  # infinity times zero
             loss += smoothing / classes * (below + everyone * tl.log(total))
         tl.store(losses + 2 * token, tl.where(counted, loss, 0.0))
         tl.store(losses + 2 * token + 1, own)
@@ -105,8 +133,8 @@ def _tokens(
         tl.debug_barrier()  # the gradient may take the place of the logits
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values, slope = _capped(start + col + lanes, real, softcap)
-            result = exp(values - peak) * mass - tl.where(col + lanes == label, hard, 0.0)
+            values, slope = _capped(start, col + lanes, real, chosen, softcap)
+            result = exp(values - peak) * mass - tl.where(col + lanes == chosen[0], hard, 0.0)
             if smoothing is not None:
                 weights = 1.0 if class_weight is None else load(class_weight + col + lanes, real)
                 result -= smoothing / classes * weights
@@ -139,9 +167,17 @@ class _Tokens:
             statistics = torch.empty_like(self._losses)
         self.statistics = statistics.contiguous()
 
-    def run(self, logits: Tensor, first: int, upstream: Any, gradient: Tensor | None) -> None:
+    def run(
+        self,
+        logits: Tensor,
+        first: int,
+        upstream: Any,
+        gradient: Tensor | None,
+        factors: Any = None,
+        bias: Tensor | None = None,
+    ) -> None:
         settings, (count, classes) = self._settings, logits.shape
-        cols = min(power_of_two(classes), _WIDEST)
+        cols = min(power_of_two(max(classes, 32)), _WIDEST)
         launch(
             _tokens,
             logits.device,
@@ -159,6 +195,8 @@ class _Tokens:
             self._losses,
             upstream,
             gradient,
+            factors,
+            dense(bias),
             cols,
             num_warps=max(cols // 512, 1),
             sanitize_overflow=False,
@@ -222,7 +260,7 @@ def _in_chunks(
         new(own.shape, dtype=torch.float32, device=x.device) if wanted else None
         for own, wanted in zip((given, weight, bias), needed, strict=True)
     ]
-    size = max(ceil_div(len(x), _CHUNKS * 128) * 128, _FEWEST_TOKENS)
+    size = max(ceil_div(len(x), _CHUNKS * _ALIGNMENT) * _ALIGNMENT, _FEWEST_TOKENS)
     buffer = x.new_empty((min(size, len(x)), len(weight)))
     for first in range(0, len(x), size):
         chunk = x.narrow(0, first, min(size, len(x) - first))
@@ -231,7 +269,9 @@ def _in_chunks(
             torch.mm(chunk, weight.T, out=logits)
         else:
             torch.addmm(bias, chunk, weight.T, out=logits)
-        tokens.run(logits, first, upstream, logits if any(needed) else None)
+        factors = chunk, chunk.stride(0), weight, *weight.stride(), x.shape[1]
+        rounded = (factors, bias) if x.dtype != torch.float32 else ()
+        tokens.run(logits, first, upstream, logits if any(needed) else None, *rounded)
         if of_x is not None:
             _add_product(of_x.view(x.shape).narrow(0, first, len(chunk)), logits, weight, True)
         if of_weight is not None:

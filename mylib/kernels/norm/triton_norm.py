@@ -138,7 +138,7 @@ def _norm_backward(
     adds = len(grads) == 2
     x = (outputs[1] if adds else inputs.x).contiguous()
     width = x.shape[-1]
-    count, tile = x.numel() // width, _tile(width, 8)
+    count, tile = x.numel() // width, _tile(width, 32)
     programs = min(ceil_div(count, tile["ROWS"]), _BACKWARD_PROGRAMS)
     wanted = needs_grad._asdict()
     whole = [torch.empty_like(x) if wanted.get(name) else None for name in ("x", "residual")]

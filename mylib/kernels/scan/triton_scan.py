@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.common.formulas import wide
 from mylib.kernels.common.triton_launch import ceil_div, launch, power_of_two
 
-_TILE = 2048
+_TILE = 512
+_RUN = 8
 _WIDEST = 32
 _ENOUGH_PROGRAMS = 256
 _SHORTEST_PART = 8  # in tiles: a split reads the input twice and costs a second launch
@@ -26,7 +28,7 @@ def _carried(factor: tl.tensor, carry: tl.tensor) -> tl.tensor:
 def _compose(
     factor: tl.tensor, total: tl.tensor, next_factor: tl.tensor, next_total: tl.tensor
 ) -> tl.tuple:
-    # `_carried` is written out, as the interpreter pays dearly for a call on each element.
+    # Here and in loops `_carried` is written out, as the interpreter pays dearly for each call.
     return next_factor * factor, next_total + tl.where(next_factor == 0, 0.0, next_factor * total)
 
 
@@ -36,6 +38,15 @@ def _last(tile: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
     return tl.sum(
         tl.where(rows == (0 if REVERSE else tile.shape[0] - 1), tile, 0.0), 0, keep_dims=True
     )
+
+
+@triton.jit
+def _before(tile: tl.tensor, carry: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
+    """For each row, the one that the scan passed before it."""
+    rows = tl.arange(0, tile.shape[0])[:, None] + (1 if REVERSE else -1)
+    inside = (rows >= 0) & (rows < tile.shape[0])
+    index = tl.broadcast_to(tl.where(inside, rows, 0), tile.shape)
+    return tl.where(inside, tl.gather(tile, index, 0), carry)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -49,12 +60,15 @@ def _scan(
     inner: tl.tensor,
     parts: tl.tensor,
     REVERSE: tl.constexpr,
-    STEPS: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """A program scans one part of a strip of columns of a contiguous [outer, length, inner].
 
-    Without `out` it only writes its part's summary: what it multiplies a carry by, and adds to it.
+    A tile has `RUNS` runs of `RUN` steps. A thread walks its run, and only the runs' totals are
+    scanned across threads. Without `out` it only writes its part's summary: what it multiplies a
+    carry by, and adds to it.
     """
     program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(inner, COLS)
     outer, part = program // strips // parts, program // strips % parts
@@ -69,23 +83,43 @@ def _scan(
                 summary = summaries + 2 * earlier * inner + cols
                 carry = _carried(tl.load(summary, real), carry) + tl.load(summary + inner, real)
 
-    # Tiles start at multiples of STEPS in either direction, which keeps their loads aligned.
-    tiles = tl.cdiv(length, STEPS)
+    # Tiles start at multiples of their length in either direction, which keeps loads aligned.
+    tiles, runs = tl.cdiv(length, RUNS * RUN), tl.arange(0, RUNS)[:, None]
     for turn in range(tiles * part // parts, tiles * (part + 1) // parts):
-        rows = (tiles - 1 - turn if REVERSE else turn) * STEPS + tl.arange(0, STEPS)[:, None]
-        at, inside = (outer * length + rows) * inner + cols, (rows < length) & real
-        values = tl.load(x + at, inside, other=0).to(tl.float32).to(tl.float64)
+        top = ((tiles - 1 - turn if REVERSE else turn) * RUNS + runs) * RUN
+        steps, sums = (), tl.zeros([RUNS, COLS], tl.float64)
+        factors = sums + 1
+        for i in tl.static_range(RUN):
+            rows = top + (RUN - 1 - i if REVERSE else i)
+            at, inside = (outer * length + rows) * inner + cols, (rows < length) & real
+            value = tl.load(x + at, inside, other=0).to(tl.float32)
+            if discount is None:
+                factor = value  # unused
+                sums += value
+            else:
+                place = outer * discount[1] + rows * discount[2] + cols * discount[3]
+                factor = tl.load(discount[0] + place, inside, other=0)
+                factor = factor if factor.dtype == tl.float64 else factor.to(tl.float32)
+                factor = tl.where(inside, factor, 1)
+                sums = value + (tl.where(factor == 0, 0.0, factor * sums) if i else sums)
+                factors *= factor
+            steps += ((at, inside, value, factor),)
         if discount is None:
-            sums = tl.cumsum(values, 0, REVERSE) + carry
+            sums = tl.cumsum(sums, 0, REVERSE) + carry
         else:
-            places = discount[0] + outer * discount[1] + rows * discount[2] + cols * discount[3]
-            factors = tl.load(places, inside, other=1).to(tl.float64)
-            factors, sums = tl.associative_scan((factors, values), 0, _compose, REVERSE)
+            factors, sums = tl.associative_scan((factors, sums), 0, _compose, REVERSE)
             sums += _carried(factors, carry)
             decay = _carried(_last(factors, REVERSE), decay)
+        if out is not None and RUN == 1:
+            tl.store(out + steps[0][0], sums.to(tl.float32), steps[0][1])
+        elif out is not None:
+            running = _before(sums, carry, REVERSE)
+            for i in tl.static_range(RUN):
+                if discount is not None:
+                    running = tl.where(steps[i][3] == 0, 0.0, steps[i][3] * running)
+                running += steps[i][2]
+                tl.store(out + steps[i][0], running.to(tl.float32), steps[i][1])
         carry = _last(sums, REVERSE)
-        if out is not None:
-            tl.store(out + at, sums.to(tl.float32), inside)
     if out is None:
         summary = summaries + 2 * (outer * parts + part) * inner + cols
         tl.store(summary, decay, real)
@@ -107,19 +141,21 @@ def discounted_cumsum(
         folded = discount.expand(shape).reshape(outer, length, inner)
         factors = folded, *folded.stride()
     if initial is not None:
-        initial = initial.expand(shape[:dim] + shape[dim + 1 :]).contiguous()
+        initial = wide(initial).expand(shape[:dim] + shape[dim + 1 :]).contiguous()
 
     cols = min(power_of_two(inner), _WIDEST)
-    while cols > 8 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
+    while cols > 8 and length > 128 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
         cols //= 2
-    steps = 16 if length <= 16 else min(_TILE // cols, 128 if length <= 128 else _TILE)
-    warps = max(steps * cols // 256, 1)
+    # Narrow strips have their steps side by side in memory, so a thread gets those anyway.
+    run, tile = (_RUN, _TILE) if cols >= 8 else (1, 2 * _TILE)
+    runs = min(tile // cols, (16 if length <= 16 else 128 if length <= 128 else tile * run) // run)
+    steps, warps = runs * run, max(runs * cols // (128 if run > 1 else 256), 1)
     programs = outer * ceil_div(inner, cols)
-    parts = max(min(2 * _ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)
+    parts = max(min(_ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)
     summaries = x.new_empty((outer, parts, 2, inner), dtype=torch.float64) if parts > 1 else None
     for result in (None, out) if parts > 1 else (out,):
         given = x, factors, initial, summaries, result, length, inner, parts
-        launch(_scan, x.device, programs * parts, *given, reverse, steps, cols, num_warps=warps)
+        launch(_scan, x.device, programs * parts, *given, reverse, runs, run, cols, num_warps=warps)
     return out
 
 

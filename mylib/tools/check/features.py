@@ -55,7 +55,9 @@ def dynamic_shapes(op: FusedOp, case: Case, device: str) -> None:
 
 def export(op: FusedOp, case: Case, device: str) -> None:
     tensors = tuple(tensors_in(case.arguments(device)))
-    shapes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors)
+    shapes = tuple(
+        {i: torch.export.Dim.AUTO for i, n in enumerate(x.shape) if n > 1} for x in tensors
+    )
     program = torch.export.export(_Call(op, op, case.values), tensors, dynamic_shapes=(shapes,))
     values.require_equal(program.module()(*tensors), values.oracle(op, case))
 

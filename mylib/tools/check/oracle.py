@@ -58,7 +58,9 @@ class Oracle:
             # Where eager overflows or has no value, either answer is right.
             wrong = ~(_same(got, exact) | _same(got, eager))
             special = wrong & ~(exact.isfinite() & got.isfinite())
-            errors, allowed, scale = special.double(), 0.0, _largest(exact)
+            # A gradient that cancels to zeros is judged at the size of the other results.
+            scale = _largest(exact) or max(map(_largest, self._exact))
+            errors, allowed = special.double(), 0.0
             if wrong.any() and not special.any():
                 errors = torch.where(wrong, _distance(got, exact), 0)
                 allowed = self._allowed(index, _largest(errors), scale)
