@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 import helpers
 
-import mylib_cli
+import mylib_entry.cli
 from mylib.registry import catalog, errors
 
 
@@ -72,7 +72,7 @@ def command(tmp_path, monkeypatch, capsys):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["mylib", *map(str, words)])
         with pytest.raises(SystemExit) as stop:
-            mylib_cli.main()
+            mylib_entry.cli.main()
         return stop.value.code, capsys.readouterr().out
 
     yield run

@@ -118,6 +118,9 @@ def test_users_pass_runs_first():
         (torch.inference_mode, {}),
         (lambda: inductor_config.patch(freezing=True), {}),
         (contextlib.nullcontext, {"mylib.mode": "max-autotune"}),
+        (contextlib.nullcontext, {"mylib.mode": "reduce-overhead"}),
+        (contextlib.nullcontext, {"mylib.mode": "max-autotune-no-cudagraphs"}),
+        (contextlib.nullcontext, {"cpp_wrapper": True}),
         (lambda: torch.autocast("cpu"), {}),
     ],
 )
@@ -127,16 +130,6 @@ def test_beside_other_settings(context, options):
         got, ran = run(compiled(layer, ALWAYS | options), *args)
         assert_accurate(got, layer(*args), layer(*widened(args)))
     assert ran == ["mylib::linear"]
-
-
-def test_function_subclass_is_declined():
-    class Marked(Tensor): ...
-
-    x, w, b = layer_args()
-    got, ran = run(compiled(layer), x.as_subclass(Marked), w, b)
-    assert type(got) is Marked
-    assert not ran
-    torch.testing.assert_close(got.as_subclass(Tensor), layer(x, w, b))
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -177,6 +170,22 @@ def test_later_compiles_see_a_changed_op():
     assert compiled(model)(x).eq(3).all()
     wave.kernel("cpu", supports=lambda x: False)(lambda x: x)
     torch.testing.assert_close(compiled(model)(x), model(x))
+
+
+def test_caches_never_serve_an_old_backward_or_fake():
+    @mylib.fused_op("demo::wave")
+    def wave(x: Tensor) -> Tensor:
+        return x.sin().cos()
+
+    wave.kernel("cpu")(wave.reference)
+    x = randn(3, 5, requires_grad=True)
+    model = compiled(lambda x: x.sin().cos())
+    for factor in (2, 3, 2):
+        wave.backward(lambda grads, *_, factor=factor: grads[0] * factor)
+        assert torch.autograd.grad(model(x).sum(), x)[0].eq(factor).all()
+    wave.kernel("cpu")(lambda x: wave.reference(x).T.contiguous().T)
+    wave.fake(lambda x: x.new_empty(x.shape[::-1]).T)
+    torch.testing.assert_close(model(x), wave.reference(x))
 
 
 def test_cache_hits_in_a_new_process_until_the_op_changes():

@@ -136,6 +136,13 @@ def test_unwritable_cache(source, compiles, monkeypatch, capsys):
     assert "set MYLIB_CACHE_DIR" in capsys.readouterr().err
 
 
+def test_full_cache(source, compiles, tmp_path, capsys):
+    full = 'case "$last" in *"the cache"*) echo "No space left on device" >&2; exit 1;; esac\n'
+    (tmp_path / "compiler").write_text(COMPILER.replace("echo half", full + "echo half"))
+    assert build(source, "").read_text() == "whole\n"
+    assert "no space left" in capsys.readouterr().err
+
+
 def test_four_first_builds_compile_once(source, compiles):
     processes = [start_build(source, 2) for _ in range(4)]
     assert len({process.communicate(timeout=300)[0] for process in processes}) == 1

@@ -42,10 +42,10 @@ def files(tmp_path):
 
 def test_help_imports_no_torch():
     code = """
-        import atexit, sys, mylib_cli
+        import atexit, sys, mylib_entry.cli
         atexit.register(lambda: print("torch" in sys.modules))
         sys.argv[1:] = ["--help"]
-        mylib_cli.main()
+        mylib_entry.cli.main()
     """
     out = python(code).stdout
     assert out.split()[-1] == "False"

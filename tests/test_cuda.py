@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients
+from test_large import NAMES, check_the_last_rows
 from test_matrix import check, each_op, floats_in, make, trainable_in
 from torch import randn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -101,7 +102,7 @@ def _(x):
     return out
 """)
     words = ["check", "demo::square", "--import", "mine.py", "--arch", "sm_86", "--json"]
-    code = f"import sys, mylib_cli as cli; sys.argv[1:] = {words}; cli.main()"
+    code = f"import sys, mylib_entry.cli as cli; sys.argv[1:] = {words}; cli.main()"
     result = python(code, cwd=tmp_path, check=False, TRITON_INTERPRET=0)
     assert result.returncode == 1, result.stderr
     broken, fits, too_large = sorted(
@@ -231,28 +232,11 @@ def test_a_label_out_of_range_stops_the_device_as_in_eager():
 
 
 @on_gpu
-@pytest.mark.parametrize(
-    "name", ["linear", "rms_norm", "glu", "rope", "cross_entropy", "attention"]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_more_than_two_to_the_31_elements(name):
-    """The last rows lie beyond what a 32-bit offset reaches."""
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
         pytest.skip("it takes much memory")
-    op, small = catalog.find(name), make(name, (16,), 128, torch.bfloat16)
-    first = next(iter(small.values()))
-    count = 2**31 // first.numel() + 2
-    repeated = {"x", "residual", "gate", "up", "logits", "target", "query"}
-    small |= {"reduction": "none"} if name == "cross_entropy" else {}
-    large = {
-        key: x.expand(count, *[1] * (name == "attention"), *x.shape).contiguous()
-        for key, x in small.items()
-        if key in repeated
-    }
-    with kernels_that_run() as ran:
-        got = op(**small | large)[-1].reshape(op(**small).shape)
-    assert op.name in ran
-    assert_accurate(got, op.reference(**small), op.reference(**widened(small)))
-    del large
+    check_the_last_rows(name)
     torch.cuda.empty_cache()
 
 

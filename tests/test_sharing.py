@@ -95,7 +95,7 @@ def test_a_verdict_applies_only_to_its_machine(verdict_folder):
 
 @contextlib.contextmanager
 def service(cache, *words):
-    command = [sys.executable, "-m", "mylib_cli", "serve", "--port", "0", *words]
+    command = [sys.executable, "-m", "mylib_entry", "serve", "--port", "0", *words]
     environment = os.environ | {"MYLIB_CACHE_DIR": str(cache)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -67,7 +67,7 @@ def test_near_misses_are_ranked_and_in_the_users_terms():
     misses = report.near_misses()
     assert [d.differences for d in misses] == sorted(d.differences for d in misses)
     assert misses[0].differences < misses[-1].differences
-    line = inspect.getsourcelines(model)[1] + 1
+    line = inspect.getsourcelines(model)[1] + 3
     reason = "takes the mean over axis 0; rms_norm takes the last axis"
     assert any((d.line, d.reason[: len(reason)]) == (line, reason) for d in misses)
 

@@ -11,6 +11,10 @@ from mylib.registry.op import FusedOp
 _PREFIX = "mylib."
 
 
+class OptionError(ValueError):
+    """The user's own mistake, so it is raised and nothing falls back."""
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -45,7 +49,7 @@ def split(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
             ours[name] = value
         else:
             valid = [_PREFIX + field for field in Options.model_fields]
-            raise ValueError(catalog.unknown("option", key, valid))
+            raise OptionError(catalog.unknown("option", key, valid))
     try:
         return Options(**ours), theirs
     except ValidationError as problem:
@@ -54,4 +58,4 @@ def split(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
         cause = (
             error["msg"].removeprefix("Value error, ").replace("valid tuple", "list of op names")
         )
-        raise ValueError(f"Option {_PREFIX}{name} is {ours[name]!r}. {cause}") from None
+        raise OptionError(f"Option {_PREFIX}{name} is {ours[name]!r}. {cause}") from None

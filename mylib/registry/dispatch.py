@@ -34,11 +34,16 @@ _ANY_DEVICE = "CompositeExplicitAutograd"
 _REMEMBERED_CALLS = 1024
 
 
-def needs_reference(arguments: Arguments) -> bool:
-    """Subclasses and `torch.func` know the ops inside the reference, but not ours."""
-    if torch_private.inside_transform():
+def needs_reference(op: str, arguments: Arguments) -> bool:
+    """Subclasses, `torch.func` and the FLOP counter know the ops in the reference, but not ours."""
+    if torch_private.inside_transform() or torch_private.counts_flops():
         return True
-    return not all(torch_private.is_plain(tensor) for tensor in tensors_in(arguments))
+    for tensor in tensors_in(arguments):
+        if not torch_private.is_plain(tensor) and not torch_private.has_own_version(
+            type(tensor), op
+        ):
+            return True
+    return False
 
 
 class Registration:
@@ -118,7 +123,7 @@ class Registration:
             return self.overload(*arguments.values())
 
     def _autograd(self, arguments: Arguments) -> Any:
-        if torch_private.inside_transform():
+        if needs_reference(self._op.name, arguments):
             return self._decompose(arguments)
         return self._packed(gradients.differentiable_call(self._op, arguments))
 

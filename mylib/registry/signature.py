@@ -1,6 +1,7 @@
 """From a reference's annotations to parameters and a schema, and calls by those parameters."""
 
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -104,13 +105,18 @@ def schema(spec: OpSpec) -> str:
     Nothing in it is keyword-only or has a default before a required parameter, because autograd
     cannot see keyword-only tensors.
     """
-    last_required = max(i for i, p in enumerate(spec.parameters) if p.required or i == 0)
+    last_required = max(i for i, p in enumerate(spec.parameters) if _lacks_default(p) or i == 0)
     declared = []
     for index, p in enumerate(spec.parameters):
         text = f"{_SCHEMA_TYPES.get(p.kind, p.kind)}{'?' * p.optional} {p.name}"
         declared.append(f"{text}={p.default!r}" if index > last_required else text)
     outputs = ", ".join(["Tensor"] * spec.outputs)
     return f"({', '.join(declared)}) -> {f'({outputs})' if spec.outputs > 1 else outputs}"
+
+
+def _lacks_default(p: ParameterSpec) -> bool:
+    """A schema cannot spell an infinite default."""
+    return p.required or (isinstance(p.default, float) and not math.isfinite(p.default))
 
 
 def bind(spec: OpSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:

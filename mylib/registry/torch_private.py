@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -15,6 +16,22 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 def is_plain(tensor: torch.Tensor) -> bool:
     """A dense tensor of no subclass, or a tracer's stand-in for one."""
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def has_own_version(kind: type, op: str) -> bool:
+    """Whether `torch.library.register_torch_dispatch` gave the subclass a rule for the op."""
+    return simple_registry.singleton.find(op).torch_dispatch_rules.find(kind) is not None
+
+
+has_own_version._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def counts_flops() -> bool:
+    """Under a `FlopCounterMode`. Importing that to give it formulas would import Triton."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def inside_transform() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def _examples() -> list[Any]:
     return [
         (query, key, value, randn(4, 19, 21), randn(2, 1, 19, 21) > -1, True, 0.2, 5.0),
         (query[:, :, :1], key, value),
+        {"query": query[:, :2], "key": key, "value": value, "fill": -math.inf},
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from pathlib import Path
 
@@ -29,6 +30,10 @@ void mylib_withdraw(void* library) { delete static_cast<torch::Library*>(library
 # The ops of a family share a file, and one build serves them all.
 _bindings: dict[tuple[Path, str], dict[str, str]] = {}
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it lacks
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 class CppFunction:

@@ -71,6 +71,9 @@ def vmap(op: FusedOp, case: Case, device: str) -> None:
 
 def pattern(op: FusedOp, spelling: Callable[..., Any], cases: list[Case], device: str) -> None:
     """A matcher need not know every variant of the reference, but must be right where it does."""
+    for case in cases:
+        outputs = as_tuple(invoke(spelling, op.spec, case.arguments()))
+        values.require_equal(outputs, values.oracle(op, case))
     reports = [_compiled(op, spelling, [case], device, dynamic=False) for case in cases]
     found = [any(d.status != "nearly matched" for d in report.decisions) for report in reports]
     if not (any(found) if op.matchers else all(found)):

@@ -1,14 +1,15 @@
-"""The `mylib` command. It stands outside the package, whose import takes seconds, for `--help`."""
+"""The `mylib` command. Only a command that runs imports torch, so `--help` answers at once."""
 
 import os
 import sys
 import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
 import typer
 
-from mylib_cli.commands import app
+from mylib_entry.cli.commands import app
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def _explained(problem: Exception) -> str:
     if type(problem).__module__.partition(".")[0] == "mylib" or isinstance(problem, OSError):
         return str(problem)
     frames = traceback.extract_tb(problem.__traceback__)
-    packages = sys.prefix, sys.base_prefix, os.path.dirname(__file__).removesuffix("_cli"), "<"
+    packages = sys.prefix, sys.base_prefix, str(Path(__file__).parents[2] / "mylib"), "<"
     users = [frame for frame in frames if not frame.filename.startswith(packages)]
     where = f"{users[-1].filename}:{users[-1].lineno}: " if users else ""
     text = str(problem).strip().partition("\n")[0]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mylib_cli.options import AsJson, show, users_code, writable
+from mylib_entry.cli.options import AsJson, show, users_code, writable
 
 app = typer.Typer()
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from mylib_cli import verdicts
-from mylib_cli.options import (
+from mylib_entry.cli import verdicts
+from mylib_entry.cli.options import (
     AsJson,
     Batch,
     Dtype,

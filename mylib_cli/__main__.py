@@ -1,3 +1,0 @@
-from mylib_cli import main
-
-main()

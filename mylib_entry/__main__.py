@@ -1,0 +1,3 @@
+from mylib_entry.cli import main
+
+main()
