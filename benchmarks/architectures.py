@@ -107,7 +107,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "timm convnext": partial(
         from_timm, "convnext_tiny", depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)
     ),
-    "timm mixer": partial(from_timm, "mixer_s16_224", img_size=32, num_blocks=1, embed_dim=64),
+    "timm mixer": partial(from_timm, "mixer_s16_224", img_size=32),
 }
 
 

@@ -62,7 +62,7 @@ TRANSFORMS = {
 def test_func_transforms(transform, function):
     args, model = layer_args(), TRANSFORMS[transform](function)
     got, ran = run(torch.compile(model, backend=Recorder(), options=ALWAYS, fullgraph=True), *args)
-    assert "mylib::linear" in ran
+    assert {"mylib::linear", "mylib::qkv_linear"} & set(ran)
     torch.testing.assert_close(got, TRANSFORMS[transform](normed)(*args), rtol=1e-4, atol=1e-4)
 
 

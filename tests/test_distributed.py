@@ -23,7 +23,7 @@ OPTIONS = {"mylib.strict": True}
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(256, 512, bias=False), nn.Linear(512, 256, bias=False)
+        self.up, self.down = nn.Linear(256, 1280, bias=False), nn.Linear(1280, 256, bias=False)
 
     def forward(self, x):
         heads = self.up(x).unflatten(-1, (-1, 32)).transpose(1, 2)
@@ -32,7 +32,7 @@ class Layer(nn.Module):
 
 
 def data_parallel(model, mesh):
-    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)  # so the graph is split
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)  # so the graph is split
     return torch.compile(wrapped, backend="mylib", options=OPTIONS)
 
 
@@ -67,8 +67,8 @@ def work(rank, store):
             whole = ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad
             torch.testing.assert_close(whole.double(), theirs.grad, rtol=1e-4, atol=1e-8)
         choices = [None, None]
-        dist.all_gather_object(choices, ran)
-        assert choices[0] == choices[1]
+        dist.all_gather_object(choices, sorted(ran))
+        assert choices[0] == choices[1], (spread, choices)
         assert {"mylib::linear", "mylib::attention_backward"} <= set(ran), (spread, ran)
 
     x, w = batches[0], randn(64, 256)

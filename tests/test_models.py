@@ -65,10 +65,10 @@ def test_generate_gives_eagers_tokens(cache):
 
 
 @pytest.fixture(autouse=True)
-def checkpoints_compile(monkeypatch):
+def checkpoints_compile():
     """With the package `kernels` installed, transformers' layers set a variable on the way."""
-    config = torch._dynamo.config
-    monkeypatch.setattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        yield
 
 
 def small_llama(checkpointed):

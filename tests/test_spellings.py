@@ -26,6 +26,12 @@ def causal(scores, fill=-math.inf):
     return scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), fill)
 
 
+def alibi_attention(q, k, v, slopes, mask):
+    scores = slopes.baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, beta=0.5, alpha=0.25)
+    weights = (scores.view(*q.shape[:-1], -1) + mask).softmax(-1)
+    return weights.flatten(0, 1).bmm(v.flatten(0, 1))
+
+
 def repeated(x):
     return x[:, :2].repeat_interleave(2, 1)
 
@@ -131,6 +137,17 @@ WHOLE = {
         [*QKV, (4, 19, 19)],
     ),
     "upcast": ("attention", lambda q, k, v: wide(q @ k.mT * 0.2).softmax(-1).to(v.dtype) @ v, QKV),
+    "two biases": (
+        "attention",
+        lambda q, k, v, b, m: (q @ k.mT / 4 + b + m).softmax(-1) @ v,
+        [*QKV, (4, 19, 19), (2, 1, 1, 19)],
+    ),
+    "alibi": ("attention", alibi_attention, [*QKV, (8, 1, 19), (2, 1, 19, 19)]),
+    "baddbmm that ignores its addend": (
+        "attention",
+        lambda q, k, v, b: (b / 0).baddbmm(q, k.mT, beta=0, alpha=0.25).softmax(-1) @ v,
+        [*[(4, 19, 16)] * 3, (4, 19, 19)],
+    ),
     "bmm": ("attention", bmm_attention, QKV),
     "one head": (
         "attention",
@@ -233,7 +250,7 @@ LOOKALIKES = {
     "norm of axis 0": (
         lambda x, w, b: x * torch.rsqrt((x * x).mean(0, True) + 1e-6),
         SQUARE,
-        "mean has dim",
+        "mean over axis 0",
     ),
     "norm without keepdim": (lambda x, w, b: x * torch.rsqrt((x * x).mean(-1) + 1e-6), SQUARE, ""),
     "norm of a changed input": (changed_midway, SQUARE, ""),

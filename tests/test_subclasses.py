@@ -39,6 +39,9 @@ WAYS = {
 each_way = pytest.mark.parametrize("way", WAYS)
 
 
+class Marked(Tensor): ...
+
+
 class Doubling(Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -52,6 +55,7 @@ class Halving(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         with torch._C._DisableTorchDispatch():
             result = func(*args, **(kwargs or {}))
@@ -64,8 +68,22 @@ def test_function_override(way):
     x, w, b = layer_args()
     with kernels_that_run() as ran:
         got = WAYS[way]()(x.as_subclass(Doubling), w, b)
-    assert (type(got), ran) == (Doubling, [])
+    assert not ran
+    assert way != "direct" or type(got) is Doubling
     torch.testing.assert_close(got.as_subclass(Tensor), 2 * layer(x, w, b))
+
+
+@pytest.mark.parametrize("kind", [Marked, Doubling])
+def test_function_subclass_has_the_type_that_inductor_gives(kind):
+    x, w, b = layer_args()
+    args = x.as_subclass(kind), w, b
+    got, expected = (
+        torch.compile(layer, backend="mylib", options=ALWAYS)(*args),
+        torch.compile(layer)(*args),
+    )
+    assert type(got) is type(expected)
+    assert kind is Doubling or type(got) is Marked
+    torch.testing.assert_close(got.as_subclass(Tensor), layer(*args).as_subclass(Tensor))
 
 
 @each_way

@@ -60,8 +60,8 @@ def test_near_misses_are_ranked_and_in_the_users_terms():
     def model(x):
         far = x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6).double()
         near = x.flip(0).cumsum(1).flip(0)
-        square = (x + 1).pow(2).mean(0, keepdim=True)
-        return far, near, (x + 1) * torch.rsqrt(square + 1e-6), x.flip(0).cumsum(1).flip((0, 1))
+        square = x.pow(2).mean(0, keepdim=True)
+        return far, near, x * torch.rsqrt(square + 1e-6), x.flip(0).cumsum(1).flip((0, 1))
 
     report = mylib.explain(model, randn(8, 8))
     misses = report.near_misses()

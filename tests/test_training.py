@@ -79,6 +79,11 @@ SITES = {
         lambda: [*QKV(), randn(19, 19)],
         "attention",
     ),
+    "two biases": (
+        lambda q, k, v, b, m: (q @ k.mT / 4 + b + m).softmax(-1) @ v,
+        lambda: [*QKV(), randn(2, 19, 19), randn(2, 1, 1, 19)],
+        "attention",
+    ),
     "changed afterwards": (changed_afterwards, QKV, "attention"),
     "scan": (lambda x: x.flip(0).cumsum(0).flip(0), shapes((33, 7)), "reverse_cumsum"),
 }
@@ -203,6 +208,8 @@ LOSSES = {
     "by token count": lambda h, w, b, y: flat(h @ w.T, y, reduction="sum") / (y >= 0).sum(),
     "soft cap": lambda h, w, b, y: flat(torch.tanh(F.linear(h, w) / 3.0) * 3.0, y),
     "shifted": lambda h, w, b, y: flat(F.linear(h, w, b)[:, :-1].contiguous(), y[:, 1:]),
+    "scaled logits": lambda h, w, b, y: flat(F.linear(h, w) * 0.3, y),
+    "bias as a row": lambda h, w, b, y: flat(F.linear(h, w) + b[None].sin(), y),
     "smoothed": lambda h, w, b, y: flat(F.linear(h, w), y, label_smoothing=0.1),
     "class weights": lambda h, w, b, y: flat(
         F.linear(h, w), y.abs(), weight=weights_like(b), label_smoothing=0.25, ignore_index=100

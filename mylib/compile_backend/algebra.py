@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.terms import Shape, Term, adds_leading_units
+from mylib.compile_backend.terms import Term, adds_leading_units, broadcast_shape
 
 _LARGEST_UNROLLED_POWER = 3
 
@@ -75,11 +75,11 @@ def _commutative(op: str, identity: int, left: Any, right: Any, dtype: torch.dty
 
 def _broadcasting(op: str, args: list[Any], dtype: torch.dtype) -> Term:
     """Drops the views of operands that broadcasting makes needless."""
-    shape = _broadcast_shape(args)
+    shape = broadcast_shape(args)
     for index in reversed(range(len(args))):
         while _only_broadcasts(arg := args[index]):
             plainer = [*args[:index], arg.args[0], *args[index + 1 :]]
-            if _broadcast_shape(plainer) != shape:
+            if broadcast_shape(plainer) != shape:
                 break
             args = plainer
     return args[0].graph.add(op, args, {}, shape, dtype)
@@ -89,13 +89,6 @@ def _only_broadcasts(arg: Any) -> bool:
     if not isinstance(arg, Term):
         return False
     return arg.op == "expand" or (arg.op == "reshape" and adds_leading_units(arg))
-
-
-def _broadcast_shape(args: list[Any]) -> Shape:
-    shapes = [arg.shape for arg in args if isinstance(arg, Term)]
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
 def _as_mean(product: Term) -> Term | None:

@@ -178,14 +178,16 @@ class NormalForm:
     def _product(
         self, node: fx.Node, given: dict[str, Any], shape: Shape, dtype: torch.dtype
     ) -> Term | None:
-        *addends, left, right = (
-            self.term_of.get(arg) for arg in node.args if isinstance(arg, fx.Node)
-        )
-        plain = given.get("alpha", 1) == given.get("beta", 1) == 1
-        if left is None or right is None or not plain or left.dtype != dtype:
+        *addends, left, right = (self.term_of[x] for x in node.args if isinstance(x, fx.Node))
+        alpha, beta = given.get("alpha", 1), given.get("beta", 1)
+        scalable = len(shape) == 3 and all(isinstance(x, int | float) for x in (alpha, beta))
+        if left.dtype != dtype or not (alpha == beta == 1 or (scalable and alpha != 0)):
             return None
         product = self.terms.add("matmul", (left, right.unbroadcast()), {}, shape, dtype)
-        return algebra.add(product, addends[0], dtype) if addends else product
+        product = algebra.mul(product, alpha, dtype)
+        if not addends or beta == 0:  # then not even a NaN gets through
+            return product
+        return algebra.add(product, algebra.mul(addends[0], beta, dtype), dtype)
 
     def _piece(self, node: fx.Node, shape: Shape) -> Term | None:
         """One result of a split is a slice."""

@@ -49,7 +49,7 @@ def derived_from(term: Term) -> list[Term]:
     """The terms from which a cheap step gives this one."""
     if term.source is not None:
         return [term.source]
-    if term.op in ("reshape", "permute", "expand", "not") or (
+    if term.op in ("reshape", "permute", "expand", "not", "new add", "new mul") or (
         term.op in ("cast", "slice") and not term.node
     ):
         return term.operands
@@ -82,7 +82,9 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return Step(prims.convert_element_type.default, (*sources, term.dtype))
     if term.op == "not":
         return Step(aten.logical_not.default, tuple(sources))
-    return Step(aten.mm.default, tuple(sources))
+    if term.op == "new mul":
+        return Step(aten.mul.Tensor, (*sources, term.attrs["factor"]))
+    return Step(aten.add.Tensor if term.op == "new add" else aten.mm.default, tuple(sources))
 
 
 def blank(term: Term, form: NormalForm) -> torch.Tensor:

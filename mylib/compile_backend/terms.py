@@ -56,6 +56,13 @@ class Term(matcher.Term):
     def __invert__(self) -> Term:
         return self.args[0] if self.op == "not" else self._shared("not", {}, self.shape)
 
+    def __add__(self, other: Any) -> Term:
+        shape, dtype = broadcast_shape([self, other]), torch.promote_types(self.dtype, other.dtype)
+        return self.graph.add("new add", (self, other), {}, shape, dtype)
+
+    def __mul__(self, factor: float) -> Term:
+        return self._shared("new mul", {"factor": factor}, self.shape)
+
     def cast(self, dtype: torch.dtype) -> Term:
         if dtype == self.dtype:
             return self
@@ -192,6 +199,13 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     if not (wide.is_floating_point and narrow.is_floating_point):
         return False
     return wide == narrow or wide.itemsize > narrow.itemsize > 1
+
+
+def broadcast_shape(args: list[Any]) -> Shape:
+    shapes = [arg.shape for arg in args if isinstance(arg, Term)]
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
 def adds_leading_units(view: Term) -> bool:

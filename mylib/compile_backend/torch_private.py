@@ -325,7 +325,13 @@ def lower_to_python(module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> 
             if ours is not None:
                 ours(inner.graph)
             inner.recompile()
-    return make_boxed_func(module.forward)
+
+    def run(*args: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # Dynamo has traced the overrides already
+            plain = [x.as_subclass(Tensor) if overrides_functions(x) else x for x in args]
+            return module.forward(*plain)
+
+    return make_boxed_func(run)
 
 
 def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:

@@ -55,6 +55,14 @@ class Term(ABC):
         """The negation of a boolean value."""
 
     @abstractmethod
+    def __add__(self, other: Term) -> Term:
+        """A sum that is computed before the op, if a match is taken."""
+
+    @abstractmethod
+    def __mul__(self, factor: float) -> Term:
+        """As `__add__`."""
+
+    @abstractmethod
     def then(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Term | None:
         """The term that holds `function(self)`, however the graph spells it.
 

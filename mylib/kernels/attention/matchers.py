@@ -103,12 +103,12 @@ def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:
 
 
 def _scores(term: Term) -> dict[str, Any] | None:
-    """Walks back from the softmax: fill, bias, soft cap, scale, product."""
+    """Walks back from the softmax: fill, biases, soft cap, scale, product."""
     arguments: dict[str, Any] = {"fill": -math.inf}
-    dtypes = [term.dtype]
+    dtypes, shape = [term.dtype], term.shape
 
     def uncast(term: Term) -> Term:
-        while term.op == "cast" and term.args[0].dtype.is_floating_point:
+        while _keeps_the_scores(term):
             term = term.args[0]
             dtypes.append(term.dtype)
         return term
@@ -124,28 +124,56 @@ def _scores(term: Term) -> dict[str, Any] | None:
         condition, chosen, otherwise = term.args
         kept = isinstance(chosen, Term)
         arguments |= {
-            "keep": condition if kept else ~condition,
+            "keep": _in_batch(condition if kept else ~condition, term, shape),
             "fill": float(otherwise if kept else chosen),
         }
         term = uncast(chosen if kept else otherwise)
-    if term.op == "add" and isinstance(term.args[1], Term):
-        scores = next((arg for arg in term.args if _leads_to_product(arg)), None)
-        if scores is None:
+        if arguments["keep"] is None:
             return None
-        term, arguments["bias"] = scores, term.other(scores)
+    while term.op == "add" and isinstance(term.args[1], Term):
+        scores = next((arg for arg in term.args if _leads_to_product(arg)), None)
+        if scores is None or (bias := _in_batch(term.other(scores), term, shape)) is None:
+            return None
+        arguments["bias"] = bias + arguments["bias"] if "bias" in arguments else bias
+        term = uncast(scores)
     term, scale = unscaled(term)
     if term.op == "tanh" and scale:
         arguments["softcap"] = scale
         term, inner = unscaled(term.args[0])
         scale *= inner
+    if term.op == "matmul" and len(term.shape) != len(shape):
+        if math.prod(term.shape) != math.prod(shape):
+            return None
+        term = term.reshape(shape)
     if term.op != "matmul" or any(dtype.itemsize < term.dtype.itemsize for dtype in dtypes):
         return None
     return arguments | {"query": term.args[0], "key": term.args[1].mT, "scale": float(scale)}
 
 
-def _leads_to_product(term: Term) -> bool:
-    while term.op in ("cast", "tanh") or (term.op == "mul" and not isinstance(term.args[1], Term)):
+def _keeps_the_scores(term: Term) -> bool:
+    """A cast between floats, or a reshape of the batch axes, as between bmm and a mask."""
+    if term.op == "reshape":
+        return term.args[0].shape[-2:] == term.shape[-2:]
+    return term.op == "cast" and term.args[0].dtype.is_floating_point
+
+
+def _in_batch(mask: Term, masked: Term, shape: tuple[Any, ...]) -> Term | None:
+    """The mask for `masked`, once that has the softmax's shape."""
+    if masked.shape == shape or len(mask.shape) <= 2:
+        return mask
+    fits = mask.shape[:-2] == masked.shape[:-2] and math.prod(masked.shape) == math.prod(shape)
+    return mask.reshape(shape[:-2] + mask.shape[-2:]) if fits else None
+
+
+def _leads_to_product(term: Term, sums: int = 2) -> bool:
+    while (
+        term.op == "tanh"
+        or _keeps_the_scores(term)
+        or (term.op == "mul" and not isinstance(term.args[1], Term))
+    ):
         term = term.args[0]
+    if term.op == "add" and sums and isinstance(term.args[1], Term):
+        return any(_leads_to_product(arg, sums - 1) for arg in term.args)
     return term.op == "matmul"
 
 

@@ -3,6 +3,7 @@
 The walks only propose arguments. `Term.equals` then holds each proposal against PyTorch's own loss.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -140,9 +141,16 @@ def _product_behind(logits: Term) -> dict[str, Term] | None:
     if term.op == "add" and isinstance(term.args[1], Term):
         for product in term.args:
             bias = term.other(product)
-            if product.op == "matmul" and bias.shape == term.shape[-1:] == product.shape[-1:]:
+            is_row = bias.shape[-1:] == term.shape[-1:] and set(bias.shape[:-1]) <= {1}
+            if product.op == "matmul" and is_row and product.shape == term.shape:
                 found = _product_behind(product)
-                return found and found | {"bias": bias}
+                return found and found | {"bias": bias.reshape(bias.shape[-1:])}
+    if term.op == "mul" and not isinstance(factor := term.args[1], Term):
+        found = _product_behind(term.args[0])
+        # In half precision, only a power of two moves to the input without a further rounding.
+        exact = abs(math.frexp(factor)[0]) == 0.5
+        if found and "bias" not in found and (exact or found["x"].dtype.itemsize >= 4):
+            return found | {"x": found["x"] * factor}
     if term.op == "matmul" and len(term.args[1].shape) == 2:
         return {"x": term.args[0], "weight": term.args[1].mT}
     return None
