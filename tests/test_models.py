@@ -88,7 +88,8 @@ def loss_of(model, autocast):
 
 
 def loss_curve(model, loss, batches):
-    optimizer, curve = torch.optim.AdamW(model.parameters(), 3e-3), []
+    # At higher rates the run is chaotic: eager's own curves for two dtypes part ways.
+    optimizer, curve = torch.optim.AdamW(model.parameters(), 5e-4), []
     for step in range(50):
         optimizer.zero_grad()
         curve.append(loss(batches[step % len(batches)]))
@@ -109,8 +110,8 @@ def test_training_follows_eagers_loss_curve(autocast, checkpointed):
         loss_curve(model, loss, batches),
         loss_curve(twin, loss_of(twin, autocast), batches),
     )
-    assert expected[-1] < expected[0] / 2
-    torch.testing.assert_close(got, expected, rtol=1e-2 if autocast else 1e-4, atol=0)
+    assert expected[-1] < expected[0] - 1.5
+    torch.testing.assert_close(got, expected, rtol=2e-3 if autocast else 1e-4, atol=0)
     with kernels_that_run() as ran:
         loss(batches[0]).backward()
     for op in ("attention", "linear_cross_entropy", "gated_linear", "rope"):

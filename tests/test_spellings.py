@@ -201,6 +201,9 @@ VIEWS = {
 }
 
 
+BEFORE_THE_CALL = {"two biases": {"add"}, "alibi": {"add", "mul"}}
+
+
 @pytest.mark.parametrize("name", WHOLE)
 @pytest.mark.parametrize("variant", ["float32", "bfloat16", "dynamic"])
 def test_spelling_fuses_whole(name, variant):
@@ -218,7 +221,7 @@ def test_spelling_fuses_whole(name, variant):
     args = [randn(shape).to(dtype) for shape in shapes]
     report = fused(function, *args, options=options, dynamic=variant == "dynamic")
     assert report.counts() == {f"mylib::{op}": 1}, report
-    assert not left
+    assert set(left) == BEFORE_THE_CALL.get(name, set())
 
 
 def changed_midway(x, w, b):

@@ -187,7 +187,7 @@ class NormalForm:
         product = algebra.mul(product, alpha, dtype)
         if not addends or beta == 0:  # then not even a NaN gets through
             return product
-        return algebra.add(product, algebra.mul(addends[0], beta, dtype), dtype)
+        return algebra.add(product, addends[0] if beta == 1 else addends[0] * beta, dtype)
 
     def _piece(self, node: fx.Node, shape: Shape) -> Term | None:
         """One result of a split is a slice."""
