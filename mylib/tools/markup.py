@@ -1,5 +1,6 @@
 """HTML and SVG in which text stays text: only what `element` made is taken as markup."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -44,4 +45,4 @@ def page(title: str, *body: Markup) -> Markup:
 
 
 def _text(value: object) -> str:
-    return escape(printable(str(value)))
+    return escape(" ".join(map(printable, re.split(r"\s", str(value)))))

@@ -68,7 +68,7 @@ def serve(host: str, port: int) -> None:
 def _page(ops: Catalogue, bundle: Bundle) -> Markup:
     files = ("ops", "verdicts", "openapi.json")
     links = [x for name in files for x in (Markup(" "), element("a", f"/{name}", href=name))]
-    names = [(element("a", op.name, href=f"#{op.name}"), op.summary) for op in ops.ops]
+    names = [(element("a", op.name, href=f"#{op.name}"), _prose(op.summary)) for op in ops.ops]
     return markup.page(
         "mylib",
         element("p", "As JSON:", *links),
@@ -85,6 +85,12 @@ def _section(op: OpEntry) -> Markup:
         "section",
         element("h3", op.name, id=op.name),
         element("p", element("code", op.signature)),
-        *(element("p", text) for text in (*op.doc.split("\n\n"), op.facts)),
+        *(element("p", _prose(text)) for text in (*op.doc.split("\n\n"), op.facts)),
         markup.table(catalogue.KERNEL_COLUMNS, (kernel.row() for kernel in op.kernels)),
     )
+
+
+def _prose(text: str) -> Markup:
+    """What a docstring has in backquotes becomes code."""
+    pieces = enumerate(text.split("`"))
+    return element("span", *(element("code", piece) if i % 2 else piece for i, piece in pieces))

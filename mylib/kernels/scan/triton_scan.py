@@ -87,7 +87,8 @@ def _scan(
     tiles, runs = tl.cdiv(length, RUNS * RUN), tl.arange(0, RUNS)[:, None]
     for turn in range(tiles * part // parts, tiles * (part + 1) // parts):
         top = ((tiles - 1 - turn if REVERSE else turn) * RUNS + runs) * RUN
-        steps, sums = (), tl.zeros([RUNS, COLS], tl.float64)
+        steps = ()  # type: tuple[Any, ...]
+        sums = tl.zeros([RUNS, COLS], tl.float64)
         factors = sums + 1
         for i in tl.static_range(RUN):
             rows = top + (RUN - 1 - i if REVERSE else i)
