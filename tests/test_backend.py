@@ -50,6 +50,7 @@ def test_bad_options(options, words):
         compiled(layer, options)(*layer_args())
 
 
+@pytest.mark.core
 def test_dynamic_shapes_compile_once():
     block = Block(32, 2).eval()
     model = compiled(block, dynamic=True, fullgraph=True)
@@ -63,6 +64,7 @@ def test_dynamic_shapes_compile_once():
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_training(checkpointed):
     def model(x, w, b):
@@ -96,6 +98,7 @@ def test_weights_are_never_stale():
             assert ran == ["mylib::linear"]
 
 
+@pytest.mark.core
 def test_options_choose_ops_and_inductor_is_untouched():
     args, before = layer_args(), inductor_config.get_config_copy()
     assert run(compiled(layer), *args)[1] == ["mylib::linear"]
@@ -105,6 +108,7 @@ def test_options_choose_ops_and_inductor_is_untouched():
     assert inductor_config.get_config_copy() == before
 
 
+@pytest.mark.core
 def test_users_pass_runs_first():
     seen = []
     options = ALWAYS | {"joint_custom_pre_pass": lambda graph: seen.append(str(graph))}
@@ -132,6 +136,7 @@ def test_beside_other_settings(context, options):
     assert ran == ["mylib::linear"]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("training", [False, True])
 def test_failure_warns_once_and_is_not_cached(monkeypatch, training):
     def broken(*args):
@@ -156,6 +161,7 @@ def test_failure_warns_once_and_is_not_cached(monkeypatch, training):
     assert "mylib::linear" in ran
 
 
+@pytest.mark.core
 def test_later_compiles_see_a_changed_op():
     @mylib.fused_op("demo::wave")
     def wave(x: Tensor) -> Tensor:

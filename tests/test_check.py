@@ -57,6 +57,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("kind", "given", "kernel"), FAULTS)
 def test_planted_fault_is_named(kind, given, kernel):
     op = declare()
@@ -71,6 +72,7 @@ def test_planted_fault_is_named(kind, given, kernel):
     assert f"kernel planted: {kind}" in str(result)
 
 
+@pytest.mark.core
 def test_a_right_kernel_passes_every_part():
     op = declare()
     op.kernel("cpu")(right)

@@ -19,6 +19,7 @@ def branching(x, w, b):
     return torch.cond(x.sum() > 0, layer, lambda x, w, b: F.linear(x, w).relu(), (x, w, b))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("sign", [1, -1])
 def test_cond(sign):
     x, w, b = layer_args()

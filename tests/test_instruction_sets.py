@@ -12,7 +12,9 @@ NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}
 
 @pytest.mark.parametrize("capability", NARROWER.get(machine.instruction_set(), []))
 def test_kernels(capability):
-    chosen = "(test_kernels or size or layouts or finite or choice) and not triton"
+    chosen = (
+        "(by_size or test_sizes or finite or choice or blocks or range or groups) and not triton"
+    )
     code = f"""
         import pytest, torch
         assert torch.backends.cpu.get_cpu_capability() == {capability.upper()!r}

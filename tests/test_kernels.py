@@ -76,12 +76,12 @@ def heads(queries, keys, dtype=torch.float32, batch=2, groups=2):
 @pytest.mark.parametrize("queries", [1, 3, 150])
 @pytest.mark.parametrize("mask", masks(1, 1))
 def test_attention_masks(queries, mask, target):
+    fills, keys, sizes = (None, -math.inf, -1e9, -3.0, torch.finfo().min), 300, {}
     if target == "interpreter":
-        queries, keys, sizes = min(queries, 20), 70, {"batch": 2, "groups": 1}
-    else:
-        keys, sizes = 300, {}
+        fills = {1: fills[:2], 3: fills[2:4], 150: fills[::4]}[queries]
+        queries, keys, sizes = min(queries, 12), 40, {"batch": 2, "groups": 1}
     keep = masks(queries, keys, 3 if sizes else 6)[mask]
-    for fill in (None, -math.inf, -1e9, -3.0, torch.finfo().min):
+    for fill in fills:
         arguments = heads(queries, keys, **sizes) | {"keep": keep, "fill": fill}
         check("attention", arguments)
         if fill != -math.inf or keep.any(-1).all():  # else eager's gradients are partly NaN

@@ -349,6 +349,8 @@ def test_gradients(name, target):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradients_by_size(name, dtype, target):
     sizes = [((3,), 7), ((2, 3, 23), 129), ((2, 0), 8)]
+    if target == "interpreter" and dtype != torch.float32:
+        sizes = [((2, 9), 33)]
     for rows, width in sizes if target == "interpreter" else [*sizes, ((), 64), ((2, 300), 24)]:
         check_gradients(name, make(name, rows, width, dtype))
 

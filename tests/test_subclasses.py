@@ -96,6 +96,7 @@ def test_dispatch_subclass(way):
         torch.testing.assert_close(got.clone(), layer(x, w, b) / 2)
 
 
+@pytest.mark.core
 @each_way
 @pytest.mark.parametrize("training", [False, True])
 def test_traceable_wrapper_is_fused_after_unwrapping(way, training):

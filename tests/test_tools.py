@@ -25,6 +25,7 @@ class Layer(nn.Module):
         return self.linear(x).relu()
 
 
+@pytest.mark.core
 def test_equal_layers_make_one_row_at_the_users_line():
     with torch.no_grad():
         report = mylib.explain(

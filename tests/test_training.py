@@ -95,6 +95,7 @@ def test_site(name, target):
     assert trained(function, *args()).counts().keys() == both(op)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", ["norm", "late weight", "causal", "gated"])
 def test_site_with_dynamic_shapes_or_checkpointed(name):
     function, args, op = SITES[name]
