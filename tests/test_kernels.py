@@ -199,7 +199,7 @@ def test_a_zero_discount_ends_an_episode(target):
 def test_loss_in_several_chunks(reduction, dtype, target, monkeypatch):
     tokens, classes = {"interpreter": (20, 40), "cpp": (1100, 2501), "gpu": (4200, 9001)}[target]
     if target == "interpreter":
-        monkeypatch.setattr("mylib.kernels.loss.triton_loss._FEWEST_TOKENS", 8)
+        monkeypatch.setattr("mylib.kernels.loss.triton_loss.TOKENS_ON_CUDA", 8)
         monkeypatch.setattr("mylib.kernels.loss.triton_loss._ALIGNMENT", 8)
     if target == "interpreter" and (dtype, reduction) != (torch.float32, "mean"):
         tokens, classes = 5, 9001

@@ -33,10 +33,11 @@ def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
     if query.dtype == torch.float32:
         tile = Tile(32, 32, 4, 1) if problem.widest <= 64 else Tile(16, 16, 4, 1)
         return tile, tile
+    if problem.widest > 128 or problem.is_odd:
+        tile = Tile(32, 32, 8 if problem.widest > 128 else 4, 1)
+        return tile, tile
     if problem.widest <= 64:
         return Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)
-    if problem.widest > 128:
-        return Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)
     if not has_large_shared_memory(query.device):
         return Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)
     return Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)

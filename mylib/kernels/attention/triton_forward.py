@@ -27,7 +27,7 @@ def _tile(query: Tensor, problem: Problem) -> Tile:
     """Chosen on an H100."""
     if query.dtype == torch.float32:
         return Tile(16 if problem.rows <= 16 or problem.widest > 64 else 32, 32, 4, 1)
-    if problem.rows <= 16:
+    if problem.rows <= 16 or problem.is_odd:
         return Tile(16, 64 if problem.widest <= 128 else 32, 4, 2)
     if problem.widest <= 64:
         return Tile(64, 64, 4, 3)

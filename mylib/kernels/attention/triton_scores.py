@@ -67,8 +67,10 @@ class Problem:
         self.key_heads, self.keys = (1, *key.shape)[-3:-1]
         group = heads // self.key_heads
         self.rows = group * self.queries
-        # One width for keys and values: with two, Triton 3.6 gives wrong results on Hopper.
         self.widest = power_of_two(max(features, value.shape[-1], 16))
+        # With heads of 40 and 24 features, Triton 3.6 gives wrong results on Hopper for tiles of 64
+        # rows, which use its warpgroup instructions. So odd heads get small tiles.
+        self.is_odd = features != value.shape[-1] or features % 16 != 0
         self.arguments = (
             *map(matrices, (query, key, value)),
             *(_aligned(x, self.keys, precision(query.dtype) == "exact") for x in (bias, keep)),

@@ -10,9 +10,10 @@ from mylib.kernels.loss.formulas import Settings
 from mylib.registry import machine
 from mylib.registry.kernel import Rule
 
+TOKENS_ON_CUDA = 2048  # in smaller chunks, the passes over the weight's gradient cost too much
 _FEWEST_CLASSES = 256
 _FEWEST_LOGITS = 1 << 16
-# On an H100, the launches cost more than fewer logits do, and their memory is no concern.
+# Fewer logits take under 256 MB, so their memory is no reason to pay for more launches.
 _FEWEST_LOGITS_ON_CUDA = 1 << 26
 
 
@@ -59,6 +60,8 @@ def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
 
 
 def large_head_on_cuda(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
+    if x.numel() // x.shape[-1] < 2 * TOKENS_ON_CUDA:
+        return "one chunk holds most of the logits, so little memory is saved"
     return _are_many(x, weight.shape[0], _FEWEST_LOGITS_ON_CUDA)
 
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from mylib.kernels.common.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
 from mylib.kernels.common.triton_math import INFINITY, LOWEST, exp, load, tanh
 from mylib.kernels.loss.formulas import Settings
+from mylib.kernels.loss.rules import TOKENS_ON_CUDA
 
 _WIDEST = 8192
 _CHUNKS = 8
 _ALIGNMENT = 128
-_FEWEST_TOKENS = 2048  # below this, each chunk's pass over the weight's gradient costs too much
 
 
 @triton.jit
@@ -260,7 +260,7 @@ def _in_chunks(
         new(own.shape, dtype=torch.float32, device=x.device) if wanted else None
         for own, wanted in zip((given, weight, bias), needed, strict=True)
     ]
-    size = max(ceil_div(len(x), _CHUNKS * _ALIGNMENT) * _ALIGNMENT, _FEWEST_TOKENS)
+    size = max(ceil_div(len(x), _CHUNKS * _ALIGNMENT) * _ALIGNMENT, TOKENS_ON_CUDA)
     buffer = x.new_empty((min(size, len(x)), len(weight)))
     for first in range(0, len(x), size):
         chunk = x.narrow(0, first, min(size, len(x) - first))
