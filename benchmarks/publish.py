@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks import models, ops
+from benchmarks import models, ops, training
 from benchmarks.peers import PEERS
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +32,8 @@ def table(rows: Rows) -> str:
         share = f"{row['limit_ms'] / milliseconds(row, 'mylib'):.0%}" if row["limit_ms"] else ""
         others = [who for who in row["timings"] if who not in ("inductor", "mylib")]
         listed = ", ".join(f"{who} {milliseconds(row, who):.4g}" for who in others)
+        if peaks := row.get("peak_mb"):
+            listed += ". Peak MB: " + ", ".join(f"{who} {size:.0f}" for who, size in peaks.items())
         times = f"{spread(row, 'inductor')} | {spread(row, 'mylib')}"
         lines.append(f"| {name} | {times} | {row['speedup']:.2f}x | {share} | {listed} |")
     return "\n".join(lines)
@@ -60,7 +62,8 @@ def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
     page = ROOT / "docs" / "performance.md"
     text = page.read_text()
-    for marker, cases in (("ops", ops.CASES), ("models", models.CASES)):
+    groups = {"ops": ops.CASES, "training": training.CASES, "models": models.CASES}
+    for marker, cases in groups.items():
         rows = {name: results[name] for name in cases if name in results}
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{table(rows)}\n\2", text)
     page.write_text(text)

@@ -61,9 +61,7 @@ class Pool:
 
     def _filled(self, count: int, like: Tensor) -> Tensor:
         if like.dtype == torch.bool:
-            return torch.ones(
-                count, dtype=torch.bool, device=like.device
-            )  # a mask that hides nothing
+            return torch.ones(count, dtype=torch.bool, device=like.device)  # it hides nothing
         if not like.is_floating_point() and like.dtype != torch.int8:
             return torch.zeros(count, dtype=like.dtype, device=like.device)  # valid as an index
         # Drawing is slow, so a prime number of values repeats.

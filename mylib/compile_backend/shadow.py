@@ -110,9 +110,7 @@ class Shadow:
         self.writes += sorted(filter(torch_private.mutates, added))
         if reason := dynamo_nodes.why_gradient_differs(node):
             self.unsafe[node] = reason
-        elif any(
-            op_name(copy) == "clamp_min" for copy in added
-        ):  # which the normal form calls relu
+        elif "clamp_min" in map(op_name, added):  # which the normal form calls relu
             self.unsafe[node] = "clamp and relu differ in their gradients at zero"
         if isinstance(result, fx.Node) and result in sources:
             result = self._derived(aten.alias.default, result)

@@ -41,9 +41,8 @@ _known: dict[FusedOp, tuple[str, list[Sketch]]] = {}
 
 
 def sketches(op: FusedOp) -> list[Sketch]:
-    spellings = (
-        op.spellings[1:] if op.matchers else op.spellings
-    )  # a matcher replaces the reference
+    # A matcher replaces the reference.
+    spellings = op.spellings[1:] if op.matchers else op.spellings
     if not spellings:
         return []
     version = fingerprint(*spellings)  # a reference may read a global that has changed

@@ -12,6 +12,12 @@ inline bool is_float(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+inline const at::Tensor& check_input(const at::Tensor& x) {
+  TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
+              "the input must be float32, bfloat16 or float16, with at least one feature");
+  return x;
+}
+
 // Calls `body` with a value of the C++ type for `dtype`.
 template <class Body>
 MYLIB_INLINE void with_float_type(at::ScalarType dtype, const Body& body) {

@@ -43,7 +43,7 @@ bool multiply_in_pairs(Matrix x, std::vector<Problem> problems) {
 // Collects the outputs that share the input `x`, and keeps their operands alive.
 class Call {
  public:
-  explicit Call(const at::Tensor& x) : x_(checked(x)), rows_(x) {}
+  explicit Call(const at::Tensor& x) : x_(check_input(x)), rows_(x) {}
 
   at::Tensor add(const at::Tensor& weight, const Optional& bias, std::string_view activation,
                  const Optional& residual, at::ScalarType weight_dtype) {
@@ -114,12 +114,6 @@ class Call {
   }
 
  private:
-  static const at::Tensor& checked(const at::Tensor& x) {
-    TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
-                "the input must be float32, bfloat16 or float16, with at least one feature");
-    return x;
-  }
-
   Matrix weight_matrix(const at::Tensor& weight, at::ScalarType dtype) const {
     TORCH_CHECK(weight.dim() == 2 && weight.size(1) == rows_.cols && weight.scalar_type() == dtype,
                 "the weight must be a ", dtype, " matrix with ", rows_.cols, " columns");

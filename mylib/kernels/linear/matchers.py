@@ -56,9 +56,8 @@ def int8_linear(product: Term) -> Iterator[Found]:
     if len(weight.shape) != 2:
         return
     features = weight.shape[1]
-    if stored := _int8_behind(
-        weight.mT
-    ):  # scaled after the product, or in a backward pass before it
+    if stored := _int8_behind(weight.mT):
+        # It is scaled after the product, or in a backward pass before it.
         yield from _epilogues(product, {"x": x, "weight": stored})
         for out in (user for user in product.users if user.op == "mul"):
             if _is_row(scale := out.other(product), features):

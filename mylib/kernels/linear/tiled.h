@@ -92,8 +92,8 @@ class TiledProduct {
     const int64_t block = task / columns_.count();
     const int64_t first = first_panel(block), last = first_panel(block + 1);
     const int64_t top = row_of(first), height = row_of(last) - top;
-    const int64_t stride =
-        height + kLanes;  // never a power of two, which would crowd one cache set
+    // Never a power of two, which would crowd one cache set.
+    const int64_t stride = height + kLanes;
     thread_local Scratch output;
     float* sums = output.get(2 * kBlockCols * stride);
 

@@ -6,15 +6,9 @@
 namespace mylib {
 namespace {
 
-int64_t checked_classes(const at::Tensor& logits) {
-  TORCH_CHECK(logits.dim() >= 1 && logits.size(-1) > 0 && is_float(logits.scalar_type()),
-              "the input must be float32, bfloat16 or float16, with at least one feature");
-  return logits.size(-1);
-}
-
 int64_t checked_classes(const at::Tensor& x, const at::Tensor& weight, const Optional& bias) {
-  TORCH_CHECK(weight.dim() == 2 && weight.size(0) > 0 && weight.size(1) == checked_classes(x) &&
-                  weight.dtype() == x.dtype(),
+  TORCH_CHECK(weight.dim() == 2 && weight.size(0) > 0 &&
+                  weight.size(1) == check_input(x).size(-1) && weight.dtype() == x.dtype(),
               "the weight must be a matrix with the input's dtype and width");
   TORCH_CHECK(
       !bias || (bias->dim() == 1 && bias->size(0) == weight.size(0) && bias->dtype() == x.dtype()),
@@ -57,7 +51,7 @@ Tensors<3> cross_entropy_saving(const at::Tensor& logits, const at::Tensor& targ
                                 std::string_view reduction, double label_smoothing,
                                 std::optional<double> softcap, bool upcast, int64_t) {
   using namespace mylib;
-  Labels labels(target, logits, checked_classes(logits),
+  Labels labels(target, logits, check_input(logits).size(-1),
                 {class_weight, ignore_index, reduction, label_smoothing, softcap, upcast});
   c10::SmallVector<int64_t, 5> shape(logits.sizes());
   shape.back() = 2;
@@ -82,7 +76,7 @@ Tensors<3> cross_entropy_backward(const at::Tensor& grad, const at::Tensor& logi
                                   bool upcast, const Optional& statistics, const Optional& divisor,
                                   int64_t) {
   using namespace mylib;
-  Labels labels(target, logits, checked_classes(logits),
+  Labels labels(target, logits, check_input(logits).size(-1),
                 {class_weight, ignore_index, reduction, label_smoothing, softcap, upcast});
   const at::Tensor saved = statistics.value().contiguous();
   TORCH_CHECK(saved.numel() == 2 * labels.count, "there must be two statistics for each token");

@@ -48,11 +48,6 @@ struct Standard {
   MYLIB_INLINE Vec operator()(int64_t c) const { return centred(c) * inverse; }
 };
 
-void check_input(const at::Tensor& x) {
-  TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
-              "the input must be float32, bfloat16 or float16, with at least one feature");
-}
-
 // A weight or bias as floats, or `fallback` in every place.
 void load_parameter(const Optional& tensor, float fallback, int64_t width, float* to) {
   if (!tensor) return std::fill(to, to + round_up(width, kLanes), fallback);

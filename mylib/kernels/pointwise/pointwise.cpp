@@ -5,11 +5,6 @@
 namespace mylib {
 namespace {
 
-void check_input(const at::Tensor& x) {
-  TORCH_CHECK(x.dim() >= 1 && x.size(-1) > 0 && is_float(x.scalar_type()),
-              "the input must be float32, bfloat16 or float16, with at least one feature");
-}
-
 // The rows of a tensor that is broadcast to `shape`, with no copy unless its last axis is strided.
 template <class T>
 class BroadcastRows {
