@@ -61,8 +61,11 @@ def work(rank, store):
         x = batches.flatten(0, 1)
         oracle(x.double()).square().mean().backward()
         parallel = spread(model, mesh)
-        with kernels_that_run() as ran:
-            parallel(x if spread is tensor_parallel else batches[rank]).square().mean().backward()
+        for _ in range(2):  # a kernel's first call is recorded twice if it loads the library
+            model.zero_grad()
+            with kernels_that_run() as ran:
+                out = parallel(x if spread is tensor_parallel else batches[rank])
+                out.square().mean().backward()
         for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
             whole = ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad
             torch.testing.assert_close(whole.double(), theirs.grad, rtol=1e-4, atol=1e-8)
