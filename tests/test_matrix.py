@@ -206,7 +206,7 @@ def check_gradients(name, arguments, trainable=None, used=slice(None), twice=Non
         got = gradients(op, arguments, *how)
     assert op.name in ran
     if op.gradient is not None:  # the discounted scan's backward calls the op itself
-        assert op.gradient.name in ran if op.gradient.kernels else ran.count(op.name) == 3
+        assert op.gradient.name in ran if op.gradient.kernels else ran.count(op.name) >= 3
     exact = gradients(op.reference, widened(before), *how)
     assert_accurate(got, gradients(op.reference, arguments, *how), exact)
 

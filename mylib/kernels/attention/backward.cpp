@@ -15,6 +15,23 @@ namespace {
 constexpr int64_t kQueries = round_up(64, kTileRows), kKeys = 96,
                   kStride = Block::stride_for(kQueries);
 
+// As `multiply`, but rounded once. For a few queries, eager's products
+// are far more accurate than a chain of float additions.
+constexpr int64_t kFewQueries = 4;
+
+void multiply_in_double(const Matrix& left, Block right, int64_t width, Block out,
+                        bool accumulate) {
+  for (int64_t r = 0; r < left.rows; ++r) {
+    const float* row = static_cast<const float*>(left.data) + r * left.row_stride;
+    for (int64_t c = 0; c < round_up(width, kLanes); ++c) {
+      double sum = accumulate ? out[r][c] : 0;
+      for (int64_t k = 0; c < width && k < left.cols; ++k)
+        sum += double(row[k * left.col_stride]) * right[k][c];
+      out[r][c] = sum;
+    }
+  }
+}
+
 // Where one task's results go. Those that are not needed have no data.
 struct Targets {
   Matrix query;
@@ -84,6 +101,8 @@ class HeadBackward {
 
   // [keys, queries] from an operand of the keys and a transposed one of the queries.
   void against_queries(const Matrix& keys, Block queries, Block out) const {
+    if (head_.query.rows <= kFewQueries)
+      return multiply_in_double(keys, queries, rows_, out, false);
     // The exponential magnifies a score's rounding, so sums are short. For few queries, eager's are
     // shorter still.
     const int64_t deepest = head_.query.rows < 16 ? 8 : 32;
@@ -127,7 +146,11 @@ class HeadBackward {
     }
     if (to_.query.data) {
       const Matrix keys = key_.from(first).matrix(count, features_);
-      multiply(keys.transposed(), of_scores, rows_, of_query_t_, true);
+      if (head_.query.rows <= kFewQueries) {
+        multiply_in_double(keys.transposed(), of_scores, rows_, of_query_t_, true);
+      } else {
+        multiply(keys.transposed(), of_scores, rows_, of_query_t_, true);
+      }
     }
     if (to_.key.data) {
       multiply(of_scores.matrix(count, rows_), query_, features_, to_.key.from(first), true);

@@ -13,6 +13,8 @@ from mylib.registry.signature import Axis
 
 # Below this a call costs more than it saves, on Zen 4.
 _FEWEST_ELEMENTS = 2048
+# On an H100 the kernel is no slower than Inductor at 2^21 elements, and loses at 2^26.
+_MOST_ELEMENTS_ON_CUDA = 1 << 22
 CUDA_SHAPES = [(1 << 16, 1), (100, 1 << 14), (1 << 12, 64)]
 
 
@@ -33,6 +35,12 @@ def _is_large(*arguments: Any) -> bool | str:
     return arguments[0].numel() >= _FEWEST_ELEMENTS or "the input is too small to gain from"
 
 
+def _wins_on_cuda(x: Tensor, dim: int) -> bool | str:
+    return (
+        _is_large(x) if x.numel() <= _MOST_ELEMENTS_ON_CUDA else "Inductor is faster at this size"
+    )
+
+
 def _cuda_examples() -> list[Any]:
     return [(randn(shape), 0) for shape in CUDA_SHAPES]
 
@@ -41,5 +49,5 @@ reverse_cumsum.cpp_kernel("scan.cpp", dtypes=FLOATS, profitable=_is_large)
 reverse_cumsum_backward.cpp_kernel("scan.cpp", dtypes=FLOATS, profitable=lambda *_: True)
 
 
-triton_kernel(reverse_cumsum, "scan.triton_scan", profitable=_is_large, examples=_cuda_examples)
+triton_kernel(reverse_cumsum, "scan.triton_scan", profitable=_wins_on_cuda, examples=_cuda_examples)
 triton_kernel(reverse_cumsum_backward, "scan.triton_scan", examples=_cuda_examples)
