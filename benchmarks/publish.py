@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md and its chart from benchmarks/results.json."""
+"""Rewrites the tables of docs/performance.md and its chart from results.json and gpu.json."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def table(rows: Rows) -> str:
         "| --- | --- | --- | --- | --- | --- |",
     ]
     for name, row in rows.items():
-        share = f"{row['limit_ms'] / milliseconds(row, 'mylib'):.0%}" if row["limit_ms"] else ""
+        share = f"{row['limit_ms'] / milliseconds(row, 'mylib'):.0%}" if row.get("limit_ms") else ""
         others = [who for who in row["timings"] if who not in ("inductor", "mylib")]
         listed = ", ".join(f"{who} {milliseconds(row, who):.4g}" for who in others)
         if peaks := row.get("peak_mb"):
@@ -62,12 +62,17 @@ def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
     page = ROOT / "docs" / "performance.md"
     text = page.read_text()
+    gpu = json.loads((ROOT / "benchmarks" / "gpu.json").read_text())["rows"]
     groups = {"ops": ops.CASES, "training": training.CASES, "models": models.CASES}
-    for marker, cases in groups.items():
-        rows = {name: results[name] for name in cases if name in results}
+    tables = {
+        marker: {name: results[name] for name in cases if name in results}
+        for marker, cases in groups.items()
+    }
+    tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
+    for marker, rows in tables.items():
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{table(rows)}\n\2", text)
     page.write_text(text)
-    chart(rows)
+    chart(tables["models"])
 
 
 main()
