@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import fused, kernels_that_run
-from test_matrix import each_op
+from matrix import each_op
 from torch import Tensor, randn
 
 import mylib

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients
+from matrix import check, each_op, floats_in, make, trainable_in
 from test_large import NAMES, check_the_last_rows
-from test_matrix import check, each_op, floats_in, make, trainable_in
 from torch import randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 

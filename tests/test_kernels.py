@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_accurate, kernels_that_run, widened, with_gradients
-from test_matrix import DTYPES, check, check_gradients, labels, make, weight
+from matrix import DTYPES, check, check_gradients, labels, load, make, weight
 from torch import randn
 
 import mylib
+from mylib.registry import catalog
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -174,13 +175,14 @@ def loop(x, discount, dim, initial, reverse):
 def test_discounted_cumsum_over_many_steps(dim, reverse, target):
     length, width = (8200, 1) if target == "interpreter" else (9001, 35)
     x = (randn(length, width) + 1).movedim(0, dim).contiguous()
+    load(catalog.find("discounted_cumsum"))
     ends = 0.999 * (torch.rand_like(x) > 0.001)
     for discount in (
         [ends] if target == "interpreter" else [0.9999, 1, 0, ends, ends[:1], ends[:, :1]]
     ):
         with kernels_that_run() as ran:
             got = mylib.ops.discounted_cumsum(x, discount, dim, initial=2.0, reverse=reverse)
-        assert "mylib::discounted_cumsum" in ran
+        assert ran == ["mylib::discounted_cumsum"]
         exact = loop(x, torch.as_tensor(discount, dtype=torch.float64), dim, 2.0, reverse)
         torch.testing.assert_close(got.double().cpu(), exact, rtol=1.2e-7, atol=1e-9)
 

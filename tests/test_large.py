@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import assert_accurate, kernels_that_run, widened
-from test_matrix import make
+from matrix import make
 
 from mylib.registry import catalog
 

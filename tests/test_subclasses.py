@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ALWAYS, kernels_that_run
+from matrix import each_op, make
 from test_backend import layer, layer_args
-from test_matrix import each_op, make
 from torch import Tensor, nn, randn
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ALWAYS, assert_accurate, fused, kernels_that_run, trained, with_gradients
-from test_matrix import labels, weight
+from matrix import labels, weight
 from torch import Tensor, randn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 

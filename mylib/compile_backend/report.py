@@ -19,6 +19,7 @@ from mylib.registry.text import table
 Status = Literal["fused", "declined", "nearly matched"]
 Stage = Literal["inference", "before autograd", "forward", "backward"]
 
+COLUMNS = ("where", "graph", "op", "sites", "result")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = tuple(
     f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent)
@@ -70,7 +71,7 @@ class Report:
     def __str__(self) -> str:
         if not self.decisions:
             return "No registered op was found."
-        return table([("where", "graph", "op", "sites", "result"), *self.rows()])
+        return table([COLUMNS, *self.rows()])
 
     def rows(self) -> list[tuple[str, ...]]:
         """Equal layers make one row. Near misses come last."""

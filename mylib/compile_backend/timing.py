@@ -69,7 +69,7 @@ class Trial:
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
         device = tensors_in(arguments)[0].device
-        reference = _reference_of(op)
+        reference = positional_reference(op)
         correct = _agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
         if correct and calls:
@@ -100,7 +100,7 @@ class Step:
         with torch_private.outside_tracing():
             ours = self._with_gradients(self.op.registration.overload)
             args = Pool().call(ours, [*self.fakes.values()], {}, [0] * len(self.fakes)).args()
-            reference = self._with_gradients(_reference_of(self.op))
+            reference = self._with_gradients(positional_reference(self.op))
             correct, seconds = _agrees(ours, reference, args), [0.0, 0.0]
             if correct:
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]
@@ -122,7 +122,7 @@ class Step:
         return step
 
 
-def _reference_of(op: FusedOp) -> Callable[..., Any]:
+def positional_reference(op: FusedOp) -> Callable[..., Any]:
     """With every argument by position, as in the schema."""
     return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
 

@@ -11,7 +11,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.journal import Journal
 from mylib.compile_backend.options import split
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.report import Report
+from mylib.compile_backend.report import COLUMNS, Report
 from mylib.tools import drawing, markup
 
 
@@ -26,7 +26,7 @@ class Explanation(Report):
         """Writes the graphs, with each site marked, to an .svg file or with the table to .html."""
         text = drawing.svg(self._snapshots)
         if drawing.format_of(file) == ".html":
-            sites = markup.table(("where", "graph", "op", "sites", "result"), self.rows())
+            sites = markup.table(COLUMNS, self.rows())
             text = markup.page("What mylib fused", sites, markup.element("figure", text))
         Path(file).write_text(text, "utf-8")
 

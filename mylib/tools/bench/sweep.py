@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel
 
+from mylib.compile_backend.timing import positional_reference
 from mylib.registry import examples, torch_private
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind, invoke, map_tensors, tensors_in
+from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.text import table
 from mylib.tools import catalogue
 from mylib.tools.bench import compare
@@ -93,11 +94,10 @@ def _race(op: FusedOp, arguments: Arguments, seconds: float) -> Benchmark:
         why = "; ".join(filter(None, reasons)) or "it has none for this device"
         raise BadInput(f"No kernel of {op.name} takes {name}: {why}.")
 
-    def reference(*args: Any) -> Any:
-        return invoke(op.reference, op.spec, bind(op.spec, args, {}))
-
     def direct(*args: Any) -> Any:
         return op(*args)
 
     options = {"mylib.strict": True, "mylib.only": [op.name]}
-    return compare(name, reference, direct, [*arguments.values()], {}, options, seconds)
+    return compare(
+        name, positional_reference(op), direct, [*arguments.values()], {}, options, seconds
+    )

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -15,6 +16,7 @@ from rich.progress import track
 from mylib.registry import catalog, examples, machine
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import Companion, FusedOp
+from mylib.registry.signature import tensors_in
 from mylib.tools.check import backward, features, values
 from mylib.tools.check.inputs import Case, derived
 from mylib.tools.check.results import Checked, CheckedOps, Declined, Fault, summary
@@ -94,14 +96,9 @@ class _Checker:
         types = [getattr(torch, name) for name in dtypes]
         floats = [dtype for dtype in types if dtype.is_floating_point]
         for example in self._examples:
-            first = next(x for x in example.values.values() if isinstance(x, torch.Tensor))
+            first = tensors_in(example.values)[0]
             if first.is_floating_point() and floats and first.dtype not in floats:
-                example = Case(
-                    example.spec,
-                    "none",
-                    example.label,
-                    examples.converted(example.values, floats[0]),
-                )
+                example = replace(example, values=examples.converted(example.values, floats[0]))
             failures = sum(failure.count for failure in self._result.failures)
             test(subject, example)
             if failures == sum(failure.count for failure in self._result.failures):
