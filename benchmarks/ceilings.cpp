@@ -3,21 +3,26 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <atomic>
+
 using Vec = at::vec::Vectorized<float>;
 
-// Does `flops` operations, shared among the threads.
+// Does `flops` operations. Threads take them piece by piece, so a slow core holds up no other.
 at::Tensor multiply_adds(const at::Tensor& seed, int64_t flops) {
   constexpr int kChains = 12;
   const int64_t threads = at::get_num_threads();
-  const int64_t steps = flops / (2 * kChains * Vec::size() * threads);
+  const int64_t pieces = 200 * threads, steps = flops / (2 * kChains * Vec::size() * pieces);
+  std::atomic<int64_t> taken = 0;
   at::Tensor out = seed.new_zeros({threads, Vec::size()});
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
     const Vec factor = Vec::loadu(seed.const_data_ptr<float>());
     Vec sums[kChains];
     for (int i = 0; i < kChains; ++i) sums[i] = Vec(i);
-    for (int64_t step = 0; step < steps; ++step) {
+    while (taken++ < pieces) {
+      for (int64_t step = 0; step < steps; ++step) {
 #pragma GCC unroll 12
-      for (Vec& sum : sums) sum = at::vec::fmadd(sum, factor, factor);
+        for (Vec& sum : sums) sum = at::vec::fmadd(sum, factor, factor);
+      }
     }
 #pragma GCC unroll 12
     for (int i = 1; i < kChains; ++i) sums[0] = sums[0] + sums[i];

@@ -9,13 +9,15 @@ namespace {
 
 void prefill(const Operands& in, const Stacked& out, float* statistics, int64_t threads) {
   const int64_t vectors = ceil_div(in.queries(), kLanes), panels = ceil_div(vectors, kTileVectors);
+  const int64_t call = new_call_number();
   run_tasks(in.batch() * in.heads() * panels, threads, [&](int64_t task) {
     const int64_t panel = panels - 1 - task % panels;  // under a causal mask, the longest first
     const int64_t top = vectors * panel / panels * kLanes;
     const int64_t bottom = std::min(vectors * (panel + 1) / panels * kLanes, in.queries());
     const Head head =
         in.head(task / panels / in.heads(), task / panels % in.heads(), out, statistics);
-    Panel(head, in.scoring, top, bottom - top).run();
+    Keys& keys = Keys::of(head, call, panels * in.group() > 1);
+    Panel(head, keys, in.scoring, top, bottom - top).run();
   });
 }
 

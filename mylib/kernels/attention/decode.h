@@ -23,7 +23,7 @@ class Decoding {
         key_(rows[0].head.key),
         value_(rows[0].head.value),
         features_(round_up(std::max(key_.cols, value_.cols), kLanes)),
-        length_(round_up(key_.rows, kKeys) + kDotSlack) {
+        length_(round_up(key_.rows, kKeys) + kLanes) {
     thread_local Scratch scratch;
     queries_ = scratch.get(rows.size() * (2 * features_ + length_));
     sums_ = queries_ + rows.size() * features_;

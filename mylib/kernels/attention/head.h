@@ -51,7 +51,7 @@ struct Scoring {
 
 struct MaskSummary {
   int64_t first = 0, last = 0;  // the columns outside [first, last) are false in every row
-  bool all_true = false;        // within those columns
+  int64_t mixed = 0;            // those in [first, mixed) are true in every row
 };
 
 // For at most `Widest` columns.
@@ -74,8 +74,7 @@ MaskSummary summarize(const Matrix& keep) {
   MaskSummary summary{0, keep.cols};
   while (summary.last > 0 && !any[summary.last - 1]) --summary.last;
   while (summary.first < summary.last && !any[summary.first]) ++summary.first;
-  summary.all_true =
-      std::all_of(all + summary.first, all + summary.last, [](uint8_t f) { return f; });
+  summary.mixed = std::find(all + summary.first, all + summary.last, 0) - all;
   return summary;
 }
 

@@ -5,14 +5,15 @@
 #pragma once
 
 #include "../common/tile.h"
-#include "head.h"
+#include "keys.h"
 
 namespace mylib {
 
 class Panel {
  public:
-  Panel(const Head& head, const Scoring& scoring, int64_t top, int64_t rows)
+  Panel(const Head& head, Keys& keys, const Scoring& scoring, int64_t top, int64_t rows)
       : head_(head),
+        keys_(keys),
         scoring_(scoring),
         top_(top),
         rows_(rows),
@@ -33,18 +34,16 @@ class Panel {
   void run() {
     copy_to_floats(queries().transposed(), queries_, width_);
     head_.out.block(top_, rows_, 0, head_.out.cols).prefetcher(1).step();
-    std::fill_n(sums_, head_.value.cols * width_, 0.f);
-    int64_t end = head_.key.rows;
-    if (scoring_.causal && top_ + rows_ < end && is_finite(keys(head_.value, top_ + rows_, end))) {
-      end = top_ + rows_;
-    }
+    std::fill_n(sums_, keys_.value.cols * width_, 0.f);
+    int64_t end = keys_.key.rows;
+    if (scoring_.causal && top_ + rows_ < end && keys_.are_finite()) end = top_ + rows_;
     for (int64_t first = 0; first < end; first += kKeys)
       attend(first, std::min(first + kKeys, end));
     write();
   }
 
  private:
-  static constexpr int64_t kKeys = 128, kDeepest = 128;
+  static constexpr int64_t kKeys = kManyRegisters ? 128 : 192, kDeepest = 128;
 
   Matrix queries() const { return head_.query.block(top_, rows_, 0, head_.query.cols); }
   static Matrix keys(const Matrix& m, int64_t first, int64_t last) {
@@ -55,31 +54,33 @@ class Panel {
   }
 
   void attend(int64_t first, int64_t last) {
-    bool masked = head_.keep.data;
-    if (masked) {
+    int64_t first_masked = last;
+    if (head_.keep.data) {
       const MaskSummary mask = summarize<kKeys>(part(head_.keep, first, last));
-      const bool whole = mask.last - mask.first == last - first;
-      if (whole || (scoring_.mask_erases(least_peak()) &&
-                    narrow(first, last, first + mask.first, first + mask.last))) {
-        masked = !mask.all_true;
-      }
+      const int64_t from = first + mask.first, to = first + mask.last, mixed = first + mask.mixed;
+      if ((from > first || to < last) && scoring_.mask_erases(least_peak()) && can_skip())
+        first = from, last = to;
+      first_masked = first == from ? mixed : first;
     }
     if (head_.bias.data && first < last) {
       load_mask(part(head_.bias, first, last), bias_);
-      narrow(first, last, first, first + live_bias_columns(last - first));
+      const int64_t live = live_bias_columns(last - first);
+      if (first + live < last && can_skip()) last = first + live;
     }
     if (first == last) return;
-    if (masked) load_mask(part(head_.keep, first, last), keep_);
+    const int64_t unmasked = std::min(first_masked, last) - first;
+    if (first_masked < last)
+      load_mask(part(head_.keep, first_masked, last), keep_ + unmasked * width_);
 
     score(first, last);
-    with_constant<kTileVectors>(vectors_,
-                                [&](auto v) { to_weights<v.value>(first, last - first, masked); });
+    with_constant<kTileVectors>(
+        vectors_, [&](auto v) { to_weights<v.value>(first, last - first, unmasked); });
     add_values(first, last);
   }
 
   void score(int64_t first, int64_t last) {
-    Prefetcher values = prefetcher(keys(head_.value, first, last), last - first, head_.key.cols);
-    const Matrix key = as_floats(keys(head_.key, first, last));
+    Prefetcher values = prefetcher(keys(keys_.value, first, last), last - first, keys_.key.cols);
+    const Matrix key = as_floats(keys(keys_.key, first, last));
     for (int64_t d = 0; d < key.cols; d += kDeepest) {
       const Tile tile{queries_ + d * width_,
                       width_,
@@ -95,9 +96,9 @@ class Panel {
   }
 
   void add_values(int64_t first, int64_t last) {
-    const Matrix next_keys = keys(head_.key, last, std::min(last + kKeys, head_.key.rows));
-    Prefetcher next = prefetcher(next_keys, head_.value.cols, last - first);
-    const Matrix value = as_floats(keys(head_.value, first, last));
+    const Matrix next_keys = keys(keys_.key, last, std::min(last + kKeys, keys_.key.rows));
+    Prefetcher next = prefetcher(next_keys, keys_.value.cols, last - first);
+    const Matrix value = as_floats(keys(keys_.value, first, last));
     const Tile tile{scores_,    width_, floats(value), 1,   value.row_stride,
                     value.rows, sums_,  width_,        true};
     multiply_panel(tile, vectors_, value.cols, next);
@@ -106,20 +107,17 @@ class Panel {
   // To fetch `m` during a product of these sizes. A head's last panel runs first, and leaves keys
   // and values in the cache for the others if they fit.
   Prefetcher prefetcher(const Matrix& m, int64_t cols, int64_t depth) const {
-    const int64_t bytes = head_.key.rows * (head_.key.cols + head_.value.cols) * m.item_size();
+    const int64_t bytes = keys_.key.rows * (keys_.key.cols + keys_.value.cols) * m.item_size();
     if (top_ + rows_ < head_.query.rows && bytes <= second_level_cache_bytes() / 2) return {};
     return m.prefetcher(ceil_div(cols, kTileCols) * ceil_div(depth, kStepsPerPrefetch));
   }
 
-  // Shrinks [first, last) to [from, to), unless leaving out the rest would hide a NaN.
-  bool narrow(int64_t& first, int64_t& last, int64_t from, int64_t to) const {
-    if (from == first && to == last) return true;
-    for (const Matrix* m : {&head_.key, &head_.value}) {
-      if (!is_finite(keys(*m, first, from)) || !is_finite(keys(*m, to, last))) return false;
-    }
-    if (!is_finite(queries())) return false;
-    first = from, last = to;
-    return true;
+  // Whether leaving out masked keys would hide no NaN.
+  bool can_skip() {
+    if (!can_skip_)
+      can_skip_ =
+          keys_.are_finite() && is_finite({queries_, at::kFloat, 1, keys_.key.cols * width_, 0, 1});
+    return *can_skip_;
   }
 
   float least_peak() const {
@@ -151,30 +149,28 @@ class Panel {
     });
   }
 
-  // Rows far apart would crowd a few cache sets, so those are copied too.
-  Matrix as_floats(const Matrix& m) const {
-    if (m.dtype == at::kFloat && m.row_stride <= 2 * m.cols) return m;
-    const int64_t stride = round_up(m.cols, kLanes);
-    copy_to_floats(m, staging_, stride);
-    return {staging_, at::kFloat, m.rows, m.cols, stride, 1};
-  }
+  Matrix as_floats(const Matrix& m) const { return is_compact(m) ? m : compact_copy(m, staging_); }
 
   static const float* floats(const Matrix& m) { return static_cast<const float*>(m.data); }
 
   // Turns the block's raw scores into weights, and rescales what earlier blocks have summed.
   template <int Vectors>
-  void to_weights(int64_t first, int64_t count, bool masked) {
+  void to_weights(int64_t first, int64_t count, int64_t unmasked) {
     constexpr int64_t kWidth = Vectors * kLanes;
     const Scoring scoring = scoring_;
     float *const scores = scores_, *const sums = sums_;
-    const float *const bias = head_.bias.data ? bias_ : nullptr, *const keep =
-                                                                     masked ? keep_ : nullptr;
+    const float *const bias = head_.bias.data ? bias_ : nullptr, *const keep = keep_;
     const int64_t diagonal = scoring.causal ? top_ - first : count;
     Vec peak[Vectors], total[Vectors];
 
+    const float scale = scoring.softcap.value_or(scoring.scale);
+    if (scoring.softcap) {
+      const Vec inner(scoring.scale / scale);
+      for (float* at = scores; at < scores + count * kWidth; at += kLanes)
+        store_vec(at, tanh(load_vec(at) * inner));
+    }
     // Where nothing but the scale applies, it can wait until the maximum is subtracted.
-    const bool only_scaled = !bias && !keep && !scoring.softcap && scoring.scale > 0;
-    const int64_t plain = only_scaled ? std::clamp<int64_t>(diagonal + 1, 0, count) : 0;
+    const int64_t plain = !bias && scale > 0 ? std::clamp<int64_t>(diagonal + 1, 0, unmasked) : 0;
     std::fill_n(peak, Vectors, Vec(-kInfinity));
     for (int64_t k = 0; k < plain; ++k) {
       MYLIB_UNROLL
@@ -182,14 +178,14 @@ class Panel {
         peak[v] = clamp_min(load_vec(scores + k * kWidth + v * kLanes), peak[v]);
     }
     for (int v = 0; v < Vectors; ++v)
-      peak[v] = clamp_min(plain ? scoring.scaled(peak[v]) : peak[v], peak_[v]);
+      peak[v] = clamp_min(plain ? peak[v] * Vec(scale) : peak[v], peak_[v]);
     for (int64_t k = plain; k < count; ++k) {
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         const int64_t at = k * kWidth + v * kLanes;
-        Vec score = scoring.scaled(load_vec(scores + at));
+        Vec score = load_vec(scores + at) * Vec(scale);
         if (bias) score = score + load_vec(bias + at);
-        if (keep) score = scoring.masked(score, load_vec(keep + at));
+        if (k >= unmasked) score = scoring.masked(score, load_vec(keep + at));
         if (k > diagonal) {
           const Vec later = Vec::arange(0.f, 1.f) < Vec(k - diagonal - v * kLanes);
           score = Vec::blendv(score, Vec(-kInfinity), later);
@@ -204,7 +200,7 @@ class Panel {
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) part[v] = Vec(0.f);
       for (int64_t k = start; k < std::min(start + 16, count); ++k) {
-        const Vec factor(k < plain ? scoring.scale : 1.f);
+        const Vec factor(k < plain ? scale : 1.f);
         MYLIB_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           float* at = scores + k * kWidth + v * kLanes;
@@ -221,14 +217,14 @@ class Panel {
       const Vec decay = exp_negative(peak_[v] - peak[v]);
       peak_[v] = peak[v];
       total_[v] = fmadd(total_[v], decay, total[v]);
-      for (int64_t d = 0; first > 0 && d < head_.value.cols; ++d) {
+      for (int64_t d = 0; first > 0 && d < keys_.value.cols; ++d) {
         store_vec(sums + d * kWidth + v * kLanes, load_vec(sums + d * kWidth + v * kLanes) * decay);
       }
     }
   }
 
   void write() const {
-    const int64_t features = head_.value.cols, stride = round_up(features, kLanes);
+    const int64_t features = keys_.value.cols, stride = round_up(features, kLanes);
     for (int64_t v = 0; v < vectors_; ++v) {
       const Vec inverse = scoring_.inverse(total_[v]);
       float* column = sums_ + v * kLanes;
@@ -247,9 +243,11 @@ class Panel {
   }
 
   const Head& head_;
+  Keys& keys_;
   const Scoring& scoring_;
   const int64_t top_, rows_, vectors_, width_;
   float *queries_, *sums_, *scores_, *bias_, *keep_, *staging_;
+  std::optional<bool> can_skip_;
   Vec peak_[kTileVectors], total_[kTileVectors];
 };
 

@@ -8,9 +8,7 @@
 namespace mylib {
 
 constexpr int64_t kFewRows = 8;
-constexpr int kRowsAtOnce = kManyRegisters ? 8 : 4;
-constexpr int64_t kDotSlack = kLanes;
-constexpr int64_t kDotCols = 12;  // a multiple of the columns that any dot kernel takes at once
+constexpr int kRowsAtOnce = kManyRegisters ? 8 : 4;  // so there are at most two passes
 
 // Floats, with each row padded with zeros to whole vectors.
 struct FewRows {
@@ -39,85 +37,93 @@ struct Scales {
   }
 };
 
-// The sums of `Rows` rows of x against `Cols` rows of a weight, with vectors along the depth.
-template <int Rows, int Cols>
-struct Dots {
-  Vec sums[Rows][Cols];
-
-  MYLIB_INLINE void add(const float* x, int64_t x_stride, const Vec (&weights)[Cols]) {
-    MYLIB_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Vec value = in_register(load_vec(x + r * x_stride));
-      MYLIB_UNROLL
-      for (int c = 0; c < Cols; ++c) sums[r][c] = fmadd(value, weights[c], sums[r][c]);
-    }
-  }
+// A tile prefetches from `start` bytes after each of its rows, at 1 / passes of its own pace.
+struct Lookahead {
+  int64_t start, passes;
 };
 
-// Writes four columns of each row of `out`, whatever `Cols` is.
+// `Rows` rows of x against the rows `first + c * band` of the weight, with vectors along the depth.
+// Past the weight's edge, its last row repeats.
 template <int Rows, int Cols, bool Grouped, class T>
-__attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const T* w,
-                                        const Matrix& shape, int64_t cols, const Scales& scales,
-                                        float* out, int64_t out_stride) {
-  const int64_t depth = shape.cols, whole = depth / kLanes * kLanes;
+__attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const Matrix& w,
+                                        int64_t first, int64_t band, const Scales& scales,
+                                        Lookahead ahead, float* out, int64_t out_stride) {
+  const int64_t depth = w.cols, whole = depth / kLanes * kLanes;
   int64_t rows[Cols];
-  Vec weights[Cols];
+  const T* from[Cols];
+  Register sums[Rows][Cols], weights[Cols];
   MYLIB_UNROLL
   for (int c = 0; c < Cols; ++c) {
-    rows[c] = std::min<int64_t>(c, cols - 1);  // past the edge, the last row repeats
-    weights[c] =
-        whole < depth ? load_vec(w + rows[c] * shape.row_stride + whole, depth - whole) : Vec(0.f);
+    rows[c] = std::min(first + c * band, w.rows - 1);
+    from[c] = static_cast<const T*>(w.data) + rows[c] * w.row_stride;
+    weights[c] = whole < depth ? load_vec(from[c] + whole, depth - whole) : Vec(0.f);
   }
-  Dots<Rows, Cols> dots;
   MYLIB_UNROLL
-  for (int i = 0; i < Rows * Cols; ++i) dots.sums[i / Cols][i % Cols] = Vec(0.f);
-  if (whole < depth) dots.add(x + whole, x_stride, weights);
+  for (int i = 0; i < Rows * Cols; ++i) sums[i / Cols][i % Cols] = Vec(0.f);
+  const auto add = [&](int64_t k) __attribute__((always_inline)) {
+    MYLIB_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec value = in_register(load_vec(x + r * x_stride + k));
+      MYLIB_UNROLL
+      for (int c = 0; c < Cols; ++c) sums[r][c] = add_product(sums[r][c], value, weights[c]);
+    }
+  };
+  if (whole < depth) add(whole);
 
-  // The next rows are fetched as one stream, and only as far as the second-level cache: on Zen 4
-  // that is half as fast again as fetching into the first.
-  constexpr int64_t kStepBytes = Cols * kLanes * sizeof(T), kLead = 4096;
-  const int64_t row_stride = shape.row_stride, group = Grouped ? scales.group : whole;
-  const char* ahead = reinterpret_cast<const char*>(w + Cols * row_stride) + kLead;
-  for (int64_t k = 0, index = 0; k < whole; ++index) {
+  const int64_t group = Grouped ? scales.group : whole;
+  const int64_t between_lines = ahead.passes * kCacheLine / sizeof(T);
+  for (int64_t k = 0, index = 0, lead = ahead.start; k < whole; ++index) {
     Decoder decoders[Cols];
     MYLIB_UNROLL
     for (int c = 0; c < Cols * Grouped; ++c)
       decoders[c] = scales.decoder(rows[c] * scales.row_stride + index);
-    for (const int64_t end = k + group; k < end; k += kLanes, ahead += kStepBytes) {
-      MYLIB_UNROLL
-      for (int64_t b = 0; b < kStepBytes; b += kCacheLine) __builtin_prefetch(ahead + b, 0, 2);
+    for (const int64_t end = k + group; k < end; k += kLanes) {
+      if ((k & (between_lines - 1)) == 0) {
+        MYLIB_UNROLL
+        for (int c = 0; c < Cols; ++c)
+          __builtin_prefetch(reinterpret_cast<const char*>(from[c]) + lead, 0, 2);
+        lead += kCacheLine;
+      }
       MYLIB_UNROLL
       for (int c = 0; c < Cols; ++c) {
-        const Vec stored = load_vec(w + rows[c] * row_stride + k);
-        weights[c] = in_register(Grouped ? decoders[c](stored) : stored);
+        const Vec stored = load_vec(from[c] + k);
+        weights[c] = Grouped ? decoders[c](stored) : stored;
       }
-      dots.add(x + k, x_stride, weights);
+      add(k);
     }
   }
   MYLIB_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    sums_of_lanes(dots.sums[r][0], dots.sums[r][1], dots.sums[r][2], dots.sums[r][Cols - 1],
-                  out + r * out_stride);
+    float totals[4];
+    sums_of_lanes(sums[r][0], sums[r][1], sums[r][2], sums[r][Cols - 1], totals);
+    MYLIB_UNROLL
+    for (int c = 0; c < Cols; ++c) out[r * out_stride + rows[c]] = totals[c];
   }
 }
 
-// out[r][n] = x[r] . w[n], for `w` with contiguous rows. It may write kDotSlack columns too many.
+// out[r][n] = x[r] . w[n], for `w` with contiguous rows.
+//
+// The weight is read as a few bands side by side: on Zen 3 one stream gets 60% of their rate.
 inline void dot_rows(FewRows x, const Matrix& w, Scales scales, float* out, int64_t out_stride) {
-  w.visit([&]<class T>(const T* data) {
-    constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
-    for (int64_t n = 0; n < w.rows; n += kDotCols) {
-      for (int64_t r = 0; r < x.rows; r += kRowsAtOnce) {
-        with_constant<kRowsAtOnce>(x.rows - r, [&](auto rows) {
-          constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
-          const auto tile = scales.data ? dot_tile<rows.value, kCols, kIsInt8, T>
-                                        : dot_tile<rows.value, kCols, false, T>;
-          for (int64_t c = n; c < std::min(n + kDotCols, w.rows); c += kCols) {
-            tile(x.data + r * x.stride, x.stride, data + c * w.row_stride, w, w.rows - c,
-                 scales.from_row(c), out + r * out_stride + c, out_stride);
-          }
-        });
+  constexpr int64_t kLead = 512;
+  const int64_t passes = ceil_div(x.rows, kRowsAtOnce), most = ceil_div(x.rows, passes);
+  const int64_t row_bytes = w.row_stride * w.item_size();
+  w.visit([&]<class T>(const T*) {
+    with_constant<kRowsAtOnce>(most, [&](auto rows) {
+      constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
+      const auto tile = scales.data ? dot_tile<rows.value, kCols, std::is_same_v<T, int8_t>, T>
+                                    : dot_tile<rows.value, kCols, false, T>;
+      const int64_t band = ceil_div(w.rows, kCols);
+      for (int64_t n = 0; n < band; ++n) {
+        // Each pass fetches its share of the next rows, so that memory never rests.
+        for (int64_t pass = 0; pass < passes; ++pass) {
+          const int64_t r = pass * (x.rows - most);
+          const int64_t start = passes == 1 ? kLead : row_bytes + pass * row_bytes / passes;
+          tile(x.data + r * x.stride, x.stride, w, n, band, scales, {start, passes},
+               out + r * out_stride, out_stride);
+        }
       }
-    }
+    });
   });
 }
 
@@ -126,24 +132,31 @@ __attribute__((noinline)) void combine_tile(const float* x, int64_t x_stride, co
                                             const Matrix& shape, float* out, int64_t out_stride) {
   const int64_t depth = shape.rows, stride = shape.row_stride;
   const auto strip = [&](int64_t n, auto vectors, const auto& read) __attribute__((always_inline)) {
-    Vec sums[Rows][vectors.value];
+    constexpr int kVectors = vectors.value;
+    Register sums[Rows][kVectors];
     MYLIB_UNROLL
-    for (int i = 0; i < Rows * vectors; ++i) sums[i / vectors][i % vectors] = Vec(0.f);
+    for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec(0.f);
     for (int64_t k = 0; k < depth; ++k) {
+      const T* from = w + k * stride + n;
+      Register weights[kVectors];
       MYLIB_UNROLL
-      for (int v = 0; v < vectors; ++v) {
-        const T* from = w + k * stride + n + v * kLanes;
-        __builtin_prefetch(from + depth * stride, 0, 2);
-        const Vec weight = read(from);
+      for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes * sizeof(T) % kCacheLine == 0)
+          __builtin_prefetch(from + v * kLanes + depth * stride, 0, 2);
+        weights[v] = read(from + v * kLanes);
+      }
+      MYLIB_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec element(x[r * x_stride + k]);
         MYLIB_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          sums[r][v] = fmadd(Vec(x[r * x_stride + k]), weight, sums[r][v]);
+        for (int v = 0; v < kVectors; ++v)
+          sums[r][v] = add_product(sums[r][v], element, weights[v]);
       }
     }
     MYLIB_UNROLL
-    for (int i = 0; i < Rows * vectors; ++i) {
-      float* to = out + i / vectors * out_stride + n + i % vectors * kLanes;
-      store_vec(to, load_vec(to) + sums[i / vectors][i % vectors]);
+    for (int i = 0; i < Rows * kVectors; ++i) {
+      float* to = out + i / kVectors * out_stride + n + i % kVectors * kLanes;
+      store_vec(to, load_vec(to) + Vec(sums[i / kVectors][i % kVectors]));
     }
   };
   constexpr int kWide = kManyRegisters ? 4 : 2;

@@ -78,33 +78,31 @@ void copy_rows(const T* from, const Matrix m, float* to, int64_t stride) {
   }
 }
 
+// One square, of which only `height` rows of `width` elements need exist.
+template <class T>
+MYLIB_INLINE void copy_square(const T* from, int64_t from_stride, float* to, int64_t to_stride,
+                              int64_t height, int64_t width) {
+  Register square[kLanes];
+  MYLIB_UNROLL
+  for (int i = 0; i < kLanes; ++i)
+    square[i] = i < height ? load_vec(from + i * from_stride, width) : Vec(0.f);
+  transpose(square);
+  MYLIB_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < width) store_vec(to + i * to_stride, square[i]);
+  }
+}
+
 // `from` is the transpose of what is wanted, and its rows are contiguous.
 template <class T>
 void copy_transposing(const T* from, const Matrix m, float* to, int64_t stride) {
-  for (int64_t row = 0; row < m.rows; row += kLanes) {
-    for (int64_t col = 0; col < m.cols; col += kLanes) {
-      const T* corner = from + row * m.row_stride + col;
-      const int64_t height = m.rows - row, width = m.cols - col;
-      Vec square[kLanes];
-      if (height >= kLanes && width >= kLanes) [[likely]] {
-        MYLIB_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = load_vec(corner + i * m.row_stride);
-          if (m.rows - row > kLanes) __builtin_prefetch(corner + (i + kLanes) * m.row_stride, 0, 2);
-        }
-        transpose(square);
-        MYLIB_UNROLL
-        for (int i = 0; i < kLanes; ++i) store_vec(to + (col + i) * stride + row, square[i]);
-        continue;
-      }
-      Vec edge[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        edge[i] = i < height ? load_vec(corner + i * m.row_stride, width) : Vec(0.f);
-      }
-      transpose(edge);
-      for (int i = 0; i < std::min(width, kLanes); ++i)
-        store_vec(to + (col + i) * stride + row, edge[i]);
-    }
+  for (int64_t row = 0; row < m.rows; row += kLanes, from += kLanes * m.row_stride) {
+    const int64_t height = m.rows - row;
+    int64_t col = 0;
+    for (; height >= kLanes && col + kLanes <= m.cols; col += kLanes)
+      copy_square(from + col, m.row_stride, to + col * stride + row, stride, kLanes, kLanes);
+    for (; col < m.cols; col += kLanes)
+      copy_square(from + col, m.row_stride, to + col * stride + row, stride, height, m.cols - col);
   }
 }
 
@@ -120,12 +118,13 @@ inline void copy_to_floats(const Matrix& m, float* to, int64_t stride) {
 }
 
 // The way back, to a matrix with contiguous rows.
-inline void store_floats(const float* from, int64_t stride, const Matrix& m) {
+inline void store_floats(const float* from, int64_t stride, const Matrix m) {
   with_float_type(m.dtype, [&](auto type) {
     auto* to = static_cast<decltype(type)*>(const_cast<void*>(m.data));
     for (int64_t r = 0; r < m.rows; ++r, to += m.row_stride, from += stride) {
-      for (int64_t c = 0; c < m.cols; c += kLanes)
-        store_vec(to + c, load_vec(from + c), m.cols - c);
+      int64_t c = 0;
+      for (; c + kLanes <= m.cols; c += kLanes) store_vec(to + c, load_vec(from + c));
+      if (c < m.cols) store_vec(to + c, load_vec(from + c), m.cols - c);
     }
   });
 }
@@ -134,14 +133,14 @@ inline void store_floats(const float* from, int64_t stride, const Matrix& m) {
 inline bool is_finite(const Matrix& m) {
   bool finite = true;
   m.visit([&](auto* data) {
-    Vec poison[2] = {Vec(0.f), Vec(0.f)};
+    const int64_t cols = m.cols, whole = cols / kLanes * kLanes;
+    Vec poison(0.f);
+    const auto add = [&](Vec value) { poison = poison | value * Vec(0.f); };
     for (int64_t r = 0; r < m.rows; ++r, data += m.row_stride) {
-      Vec own(0.f);
-      for (int64_t c = 0; c < m.cols; c += kLanes)
-        own = fmadd(load_vec(data + c, m.cols - c), Vec(0.f), own);
-      poison[r % 2] = poison[r % 2] + own;
+      for (int64_t c = 0; c < whole; c += kLanes) add(load_vec(data + c));
+      if (whole < cols) add(load_vec(data + whole, cols - whole));
     }
-    finite = sum_of_lanes(poison[0] + poison[1]) == 0.f;
+    finite = sum_of_lanes(poison) == 0.f;
   });
   return finite;
 }

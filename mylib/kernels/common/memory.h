@@ -58,25 +58,32 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   Prefetcher(const void* start, int64_t runs, int64_t run_bytes, int64_t stride, int64_t steps)
-      : run_(static_cast<const char*>(start)),
-        run_bytes_(run_bytes + kCacheLine - 1),
-        stride_(stride),
-        runs_(runs),
-        per_step_(ceil_div(runs * ceil_div(run_bytes_, kCacheLine), std::max<int64_t>(steps, 1))) {}
+      : line_(static_cast<const char*>(start)), stride_(stride), runs_(runs) {
+    if (run_bytes == stride && runs > 0) run_bytes *= std::exchange(runs_, 1);
+    const bool aligned = (reinterpret_cast<intptr_t>(start) | stride) % kCacheLine == 0;
+    span_ = round_up(run_bytes + (aligned ? 0 : kCacheLine - 1), kCacheLine);
+    end_ = line_ + span_;
+    per_step_ = ceil_div(runs_ * span_ / kCacheLine, std::max<int64_t>(steps, 1));
+    if (span_ <= 0) runs_ = 0;
+  }
 
   bool done() const { return runs_ <= 0; }
 
   MYLIB_INLINE void step() {
-    for (int64_t line = 0; line < per_step_ && runs_ > 0; ++line) {
-      __builtin_prefetch(run_ + offset_, 0, 2);
-      offset_ += kCacheLine;
-      if (offset_ >= run_bytes_) offset_ = 0, run_ += stride_, --runs_;
+    if (done()) return;
+    const char *line = line_, *end = end_;
+    for (int64_t left = per_step_; left > 0; --left) {
+      __builtin_prefetch(line, 0, 2);
+      if ((line += kCacheLine) != end) continue;
+      if (--runs_ == 0) return;
+      end += stride_, line = end - span_;
     }
+    line_ = line, end_ = end;
   }
 
  private:
-  const char* run_ = nullptr;
-  int64_t offset_ = 0, run_bytes_ = 0, stride_ = 0, runs_ = 0, per_step_ = 0;
+  const char *line_ = nullptr, *end_ = nullptr;
+  int64_t span_ = 0, stride_ = 0, runs_ = 0, per_step_ = 0;
 };
 
 }  // namespace mylib

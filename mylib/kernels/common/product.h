@@ -22,6 +22,35 @@ struct Block {
   void load(const Matrix& m) const { copy_to_floats(m, data, stride); }
 };
 
+// A matrix cut into panels of kTileRows columns, each of which lies without gaps.
+struct Panels {
+  float* data;
+  int64_t rows, cols;
+
+  // The panel that starts at `col`.
+  Block at(int64_t col) const {
+    return {data + col * rows, std::min(kTileRows, round_up(cols - col, kLanes))};
+  }
+
+  Panels part(int64_t col, int64_t width) const { return {data + col * rows, rows, width}; }
+
+  // Goes along the rows where it can: coming back to a far row would miss the caches again.
+  void load(const Matrix& m, int64_t first_row = 0) const {
+    const int64_t whole = m.col_stride == 1 ? cols / kTileRows * kTileRows : 0;
+    m.visit([&, self = *this, m](auto* from) {
+      for (int64_t r = first_row; whole && r < first_row + m.rows; ++r, from += m.row_stride) {
+        float* to = self.data + r * kTileRows;
+        for (int64_t col = 0; col < whole; col += kTileRows, to += self.rows * kTileRows) {
+          MYLIB_UNROLL
+          for (int c = 0; c < kTileRows; c += kLanes) store_vec(to + c, load_vec(from + col + c));
+        }
+      }
+    });
+    for (int64_t col = whole; col < cols; col += kTileRows)
+      at(col).from(first_row).load(m.block(0, m.rows, col, std::min(kTileRows, cols - col)));
+  }
+};
+
 // out (+)= left @ right, where `right` has `width` columns and `left` holds floats.
 inline void multiply(const Matrix& left, Block right, int64_t width, Block out, bool accumulate,
                      Prefetcher& prefetcher) {
@@ -30,6 +59,14 @@ inline void multiply(const Matrix& left, Block right, int64_t width, Block out, 
                     left.row_stride,  left.col_stride, left.cols,
                     out.data + col,   out.stride,      accumulate};
     multiply_panel(tile, ceil_div(std::min(kTileRows, width - col), kLanes), left.rows, prefetcher);
+  }
+}
+
+inline void multiply(const Matrix& left, const Panels& right, Block out, bool accumulate,
+                     Prefetcher& prefetcher) {
+  for (int64_t col = 0; col < right.cols; col += kTileRows) {
+    const int64_t width = std::min(kTileRows, right.cols - col);
+    multiply(left, right.at(col), width, out.from(0, col), accumulate, prefetcher);
   }
 }
 

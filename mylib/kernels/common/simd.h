@@ -22,7 +22,7 @@ namespace mylib {
 using Vec = at::vec::Vectorized<float>;
 using at::vec::fmadd;
 
-// For arrays that must stay in registers. GCC also writes an array of Vec to the stack.
+// For arrays that must stay in registers. GCC writes an array of Vec to the stack, and zeroes it.
 #ifdef MYLIB_X86
 using Register = MYLIB_X86(__m512, __m256);
 #else
@@ -111,6 +111,16 @@ MYLIB_INLINE Vec in_register(Vec value) {
 #endif
 }
 
+// sum + a * b, in the register of `sum`. In an unrolled loop GCC would shuffle and spill the sums.
+MYLIB_INLINE Register add_product(Register sum, Vec a, Vec b) {
+#ifdef MYLIB_X86
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(Register(a)), "v"(Register(b)));
+#else
+  sum = fmadd(a, b, sum);
+#endif
+  return sum;
+}
+
 #ifdef MYLIB_X86
 // Within each 128 bits: (a0, b0, a1, b1) and (a2, b2, a3, b3).
 MYLIB_INLINE Vec low_pairs(Vec a, Vec b) {
@@ -162,10 +172,10 @@ MYLIB_INLINE void sums_of_lanes(Vec a, Vec b, Vec c, Vec d, float* to) {
 }
 
 // Transposes a square of kLanes vectors.
-MYLIB_INLINE void transpose(Vec (&rows)[kLanes]) {
+MYLIB_INLINE void transpose(Register (&rows)[kLanes]) {
 #ifdef MYLIB_X86
   // Squares of four within each 128 bits first, then those quarters or halves among the vectors.
-  Vec q[kLanes];
+  Register q[kLanes];
   MYLIB_UNROLL
   for (int i = 0; i < kLanes; i += 4) {
     const Vec a = low_pairs(rows[i], rows[i + 2]), b = low_pairs(rows[i + 1], rows[i + 3]);

@@ -18,6 +18,12 @@ inline int64_t threads_for(int64_t work) {
   return std::clamp<int64_t>(work / kParallelWork, 1, at::get_num_threads());
 }
 
+// Tells a thread whether what it prepared for an earlier task belongs to the present call.
+inline int64_t new_call_number() {
+  static std::atomic<int64_t> calls;
+  return ++calls;
+}
+
 // Each thread runs its own stretch of tasks in order and then helps with the others', since cores
 // rarely run at one speed. A task's result must not depend on which thread runs it.
 template <class Body>

@@ -11,11 +11,10 @@
 
 namespace mylib {
 
-// 24 sums in 32 registers, or 12 in 16. Of the shapes with 12, three vectors by four columns needs
-// the fewest loads, which counts where a core is shared. So few columns stay within the ways of one
-// L1 set, even when their stride is a multiple of the page size.
-constexpr int kTileVectors = kManyRegisters ? 4 : 3;
-constexpr int kTileCols = kManyRegisters ? 6 : 4;
+// 24 sums in 32 registers, or 12 in 16. Either leaves a register spare, without which GCC spills.
+// So few columns stay within the ways of one L1 set, even at a stride of whole pages.
+constexpr int kTileVectors = kManyRegisters ? 4 : 2;
+constexpr int kTileCols = 6;
 constexpr int64_t kTileRows = kTileVectors * kLanes;
 constexpr int64_t kStepsPerPrefetch = 16;
 
@@ -31,45 +30,57 @@ struct Tile {
 };
 
 struct FloatProduct {
-  static MYLIB_INLINE Vec add(Vec a, Vec b, Vec sum) { return fmadd(a, b, sum); }
+  static MYLIB_INLINE Register add(Register sum, Vec a, Vec b) { return add_product(sum, a, b); }
 };
 
 #ifdef __AVX512BF16__
 // Each 32-bit word holds two bfloat16 neighbours along k.
 struct PairProduct {
-  static MYLIB_INLINE Vec add(Vec a, Vec b, Vec sum) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)(__m512)a, (__m512bh)(__m512)b);
+  static MYLIB_INLINE Register add(Register sum, Vec a, Vec b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Register(a)), "v"(Register(b)));
+    return sum;
   }
 };
 #endif
 
-template <class Product, int Vectors, int Cols>
+// Which stride of `other` is 1, in a tile whose panel has no gaps. Known strides become offsets in
+// the instructions, and a core that another thread shares is bound by the count of instructions.
+enum class Unit { kUnknown, kDepth, kCols };
+
+template <class Product, int Vectors, int Cols, Unit Known>
 __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefetcher) {
   Register sums[Cols][Vectors];
   MYLIB_UNROLL
   for (int i = 0; i < Cols * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec(0.f);
 
   const float *packed = tile.packed, *other = tile.other;
-  const int64_t packed_stride = tile.packed_stride;
-  const int64_t col_stride = tile.col_stride, depth_stride = tile.depth_stride;
-  const float* const last = packed + tile.depth * packed_stride;
-  do {
+  const int64_t packed_stride = Known == Unit::kUnknown ? tile.packed_stride : Vectors * kLanes;
+  const int64_t col_stride = Known == Unit::kCols ? 1 : tile.col_stride;
+  const int64_t depth_stride = Known == Unit::kDepth ? 1 : tile.depth_stride;
+  const auto step = [&]() __attribute__((always_inline)) {
+    Register rows[Vectors];
+    MYLIB_UNROLL
+    for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));
+    MYLIB_UNROLL
+    for (int c = 0; c < Cols; ++c) {
+      const Vec element(other[c * col_stride]);
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(sums[c][v], rows[v], element);
+    }
+    packed += packed_stride, other += depth_stride;
+  };
+  constexpr int64_t kUnrolled = Known == Unit::kUnknown ? 1 : 4;
+  const float* const last = packed + tile.depth / kUnrolled * kUnrolled * packed_stride;
+  while (packed != last) {
     prefetcher.step();
     const float* const end =
         prefetcher.done() ? last : std::min(last, packed + kStepsPerPrefetch * packed_stride);
     do {
-      Register rows[Vectors];
       MYLIB_UNROLL
-      for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));
-      MYLIB_UNROLL
-      for (int c = 0; c < Cols; ++c) {
-        const Vec element(other[c * col_stride]);
-        MYLIB_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(rows[v], element, sums[c][v]);
-      }
-      packed += packed_stride, other += depth_stride;
+      for (int i = 0; i < kUnrolled; ++i) step();
     } while (packed != end);
-  } while (packed != last);
+  }
+  _Pragma("GCC unroll 1") for (int64_t left = tile.depth % kUnrolled; left > 0; --left) step();
 
   // Adding at the end sums in two levels, which keeps the error of a long product small.
   float* const out = tile.out;
@@ -93,8 +104,14 @@ void multiply_panel(
   for (; cols > 0; cols -= kTileCols) {
     before_tile();
     with_constant<kTileVectors>(vectors, [&](auto v) {
-      with_constant<kTileCols>(
-          cols, [&](auto c) { multiply_tile<Product, v.value, c.value>(tile, prefetcher); });
+      const bool usual = cols >= kTileCols && tile.packed_stride == v.value * kLanes;
+      if (usual && tile.depth_stride == 1)
+        return multiply_tile<Product, v.value, kTileCols, Unit::kDepth>(tile, prefetcher);
+      if (usual && tile.col_stride == 1)
+        return multiply_tile<Product, v.value, kTileCols, Unit::kCols>(tile, prefetcher);
+      with_constant<kTileCols>(cols, [&](auto c) {
+        multiply_tile<Product, v.value, c.value, Unit::kUnknown>(tile, prefetcher);
+      });
     });
     tile.other += kTileCols * tile.col_stride;
     tile.out += kTileCols * tile.out_stride;

@@ -26,14 +26,14 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
   constexpr int64_t kUnit = 48, kWidest = 32 * kUnit;
   const int64_t total = weight_rows(problems), threads = threads_for(total * x.cols);
   const bool in_strips = problems[0].weights[0].col_stride != 1;
-  const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 8));
+  const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 4));
   const int64_t width = std::min(round_up(wanted, kUnit), in_strips ? kWidest : 4 * kUnit);
   const ColumnBlocks blocks(problems, width);
 
   run_tasks(blocks.count(), threads, [&](int64_t task) {
     const auto [problem, col, cols] = blocks[task];
     thread_local Scratch output;
-    const int64_t pitch = width + kDotSlack, size = x.rows * pitch;
+    const int64_t pitch = width + kLanes, size = x.rows * pitch;
     float* sums = output.get(2 * size);
     std::fill_n(sums, problem->count() * size, 0.f);
     for (int i = 0; i < problem->count(); ++i) {

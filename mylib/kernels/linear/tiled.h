@@ -19,14 +19,11 @@ class TiledProduct {
         threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
         vectors_(ceil_div(x.rows, kLanes)),
         panels_(ceil_div(vectors_, kTileVectors)),
-        columns_(problems, block_width(problems, x.rows, threads_)) {
+        columns_(problems, kBlockCols) {
     // More row blocks read the weight more often, so there are only as many as the threads need.
     const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
     row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, kBlockRows), to_share));
-    const int64_t height = ceil_div(panels_, row_blocks_) * kTileRows;
-    const int64_t fitting = second_level_cache_bytes() * 3 / 8 / (height * sizeof(float));
-    const int64_t slices = ceil_div(x.cols, std::clamp<int64_t>(fitting, 128, kDeepest));
-    slice_ = round_up(ceil_div(x.cols, slices), 32);
+    slice_ = round_up(ceil_div(x.cols, ceil_div(x.cols, kDeepest)), 32);
   }
 
   void run() {
@@ -34,8 +31,7 @@ class TiledProduct {
     thread_local Scratch input;
     if (tasks * columns_.width() >= kColsToPackAlone * threads_ && x_.cols <= kDepthToPackAlone) {
       // Each thread packs for itself. That costs less than passing the copy between cores.
-      static std::atomic<int64_t> calls;
-      const int64_t call = ++calls;
+      const int64_t call = new_call_number();
       return run_tasks(tasks, threads_, [&](int64_t task) {
         thread_local std::pair<int64_t, int64_t> held;
         const int64_t block = task / columns_.count();
@@ -61,15 +57,9 @@ class TiledProduct {
   }
 
  private:
-  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 96, kDeepest = 384;
+  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 48, kDeepest = 384;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
-
-  static int64_t block_width(std::span<const Problem> problems, int64_t rows, int64_t threads) {
-    const bool plenty =
-        weight_rows(problems) * ceil_div(rows, kBlockRows) >= 12 * threads * kBlockCols;
-    return plenty && problems[0].count() == 1 ? kBlockCols : kBlockCols / 2;
-  }
 
   // Panels share the rows evenly, so that none is too thin to keep the units busy.
   int64_t row_of(int64_t panel) const { return vectors_ * panel / panels_ * kLanes; }
@@ -92,10 +82,8 @@ class TiledProduct {
     const int64_t block = task / columns_.count();
     const int64_t first = first_panel(block), last = first_panel(block + 1);
     const int64_t top = row_of(first), height = row_of(last) - top;
-    // Never a power of two, which would crowd one cache set.
-    const int64_t stride = height + kLanes;
     thread_local Scratch output;
-    float* sums = output.get(2 * kBlockCols * stride);
+    float* const all_sums = output.get(2 * kBlockCols * height);
 
     for (int64_t k = 0; k < x_.cols; k += slice_) {
       for (int which = 0; which < problem->count(); ++which) {
@@ -106,28 +94,29 @@ class TiledProduct {
         Prefetcher prefetcher = next.prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
         const Matrix weight = as_floats(weight_slice(task, which, k), problem->scales, col, k);
         for (int64_t panel = first; panel < last; ++panel) {
+          float* const sums = all_sums + (row_of(panel) - top) * problem->count() * width;
           const Tile tile{packed + (row_of(panel) - top) * x_.cols + k * height_of(panel),
                           height_of(panel),
                           static_cast<const float*>(weight.data),
                           weight.row_stride,
                           weight.col_stride,
                           weight.cols,
-                          sums + which * kBlockCols * stride + row_of(panel) - top,
-                          stride,
+                          sums + which * width * height_of(panel),
+                          height_of(panel),
                           k > 0};
           // The last slice also fetches the lines of the output, a few rows before each tile.
           int64_t row = row_of(panel);
-          const int64_t end =
-              k + slice_ < x_.cols || which > 0 ? row : std::min(row_of(panel + 1), x_.rows);
+          const bool complete = k + slice_ >= x_.cols && which + 1 == problem->count();
+          const int64_t end = complete ? std::min(row_of(panel + 1), x_.rows) : row;
           const int64_t rows = ceil_div(end - row, ceil_div(width, kTileCols));
           multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
             problem->epilogue.prefetch(first_row_ + row, std::min(rows, end - row), col, width);
             row += rows;
           });
+          if (complete) finish(*problem, panel, col, width, sums);
         }
       }
     }
-    finish(*problem, top, std::min(height, x_.rows - top), col, width, sums, stride);
   }
 
   // Float rows are read in place. Anything else goes through a buffer, one slice at a time.
@@ -161,20 +150,16 @@ class TiledProduct {
     }
   }
 
-  void finish(const Problem& problem, int64_t top, int64_t height, int64_t col, int64_t width,
-              const float* sums, int64_t stride) const {
-    alignas(kCacheLine) float upright[2][kLanes * kBlockCols];
-    for (int64_t r = 0; r < height; r += kLanes) {
-      const int64_t row = first_row_ + top + r, rows = std::min(kLanes, height - r);
-
-      for (int which = 0; which < problem.count(); ++which) {
-        const Matrix part{
-            sums + which * kBlockCols * stride + r, at::kFloat, kLanes, width, 1, stride};
-        copy_to_floats(part, upright[which], kBlockCols);
-      }
-      problem.epilogue.finish(row, rows, col, width, upright[0],
-                              problem.count() > 1 ? upright[1] : nullptr, kBlockCols);
+  void finish(const Problem& problem, int64_t panel, int64_t col, int64_t width,
+              const float* sums) const {
+    alignas(kCacheLine) float upright[2][kTileRows * kBlockCols];
+    const int64_t top = row_of(panel), height = height_of(panel);
+    for (int which = 0; which < problem.count(); ++which) {
+      const Matrix part{sums + which * width * height, at::kFloat, height, width, 1, height};
+      copy_to_floats(part, upright[which], kBlockCols);
     }
+    problem.epilogue.finish(first_row_ + top, std::min(height, x_.rows - top), col, width,
+                            upright[0], problem.count() > 1 ? upright[1] : nullptr, kBlockCols);
   }
 
   const Matrix x_;

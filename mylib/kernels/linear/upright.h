@@ -51,7 +51,7 @@ class UprightProduct {
 
  private:
   static constexpr int64_t kBlockRows = 256, kBlockCols = kManyRegisters ? 128 : 96;
-  static constexpr int64_t kDeepest = kManyRegisters ? 192 : 256;
+  static constexpr int64_t kDeepest = kManyRegisters ? 192 : 384;
 
   Matrix weight_slice(int64_t task, int64_t k) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
@@ -75,24 +75,18 @@ class UprightProduct {
       const bool last = k + slice_ >= x_.cols;
       const Matrix next = last ? weight_slice(task + 1, 0) : weight_slice(task, k + slice_);
       Prefetcher prefetcher = next.prefetcher(prefetch_steps(left, width));
-      for (int64_t c = 0; c < width; c += kTileRows) {
-        const int64_t cols = std::min(kTileRows, width - c);
-        const Block panel{panels + c * kDeepest, kTileRows};
-        panel.load(weight.block(0, weight.rows, c, cols));
-        const Tile tile{panel.data,      panel.stride,    static_cast<const float*>(left.data),
-                        left.row_stride, left.col_stride, left.cols,
-                        sums.data + c,   sums.stride,     k > 0};
-        // Each tile fetches the lines of the output that a later one, or the epilogue, will write.
-        int64_t row = first_row_ + top + (direct ? kTileCols : 0);
-        multiply_panel(tile, ceil_div(cols, kLanes), rows, prefetcher, [&] {
-          if (direct ? k == 0 : last) epilogue.prefetch(row, kTileCols, col + c, cols);
-          row += kTileCols;
-        });
+      const Panels right{panels, weight.rows, width};
+      right.load(weight);
+      for (int64_t r = 0; r < rows; r += kTileCols) {
+        const Matrix band = left.block(r, std::min<int64_t>(kTileCols, rows - r), 0, left.cols);
+        // The lines of the output that the next band, or the epilogue, will write.
+        if (direct ? k == 0 : last)
+          epilogue.prefetch(first_row_ + top + r + direct * kTileCols, kTileCols, col, width);
+        multiply(band, right, sums.from(r), k > 0, prefetcher);
+        if (last && !direct)
+          epilogue.finish(first_row_ + top + r, band.rows, col, width, sums[r], nullptr,
+                          sums.stride);
       }
-    }
-    for (int64_t r = 0; !direct && r < rows; r += 16) {
-      epilogue.finish(first_row_ + top + r, std::min<int64_t>(16, rows - r), col, width, sums[r],
-                      nullptr, sums.stride);
     }
   }
 

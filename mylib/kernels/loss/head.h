@@ -37,7 +37,7 @@ class Head {
     const std::vector<int64_t> tokens = tokens_that_matter();
     const int64_t count = tokens.size(), chunks = ceil_div(count, kTokens);
     const int64_t size = chunks ? round_up(ceil_div(count, chunks), kLanes) : 0;
-    const int64_t across = round_up(width_, kTileRows) * size;
+    const int64_t across = padded_ * size;
     const auto floats = [](int64_t rows, int64_t cols) {
       return new_output({rows, cols}, at::kFloat);
     };
@@ -72,7 +72,8 @@ class Head {
   }
 
  private:
-  static constexpr int64_t kTokens = 256, kClasses = 192, kDeepest = 320;
+  static constexpr int64_t kTokens = 256, kClasses = 96, kDeepest = 384,
+                           kStrip = round_up(96, kTileRows);
 
   // An ignored token still matters if it holds a NaN, which eager spreads to the gradients.
   std::vector<int64_t> tokens_that_matter() const {
@@ -86,11 +87,9 @@ class Head {
 
   // Panels of tokens as [features, tokens], and panels of features as [tokens, features].
   Block token_panel(int64_t token) const { return {by_feature_ + token * padded_, kTileRows}; }
-  Block feature_panel(float* panels, int64_t feature) const {
-    return {panels + feature * count_, kTileRows};
-  }
-  float* x_part(int64_t stretch) const {
-    return x_parts_ + stretch * round_up(width_, kTileRows) * count_;
+  Panels by_token() const { return {by_token_, count_, width_}; }
+  Panels x_part(int64_t stretch) const {
+    return {x_parts_ + stretch * padded_ * count_, count_, width_};
   }
   int64_t first_class(int64_t stretch) const {
     return std::min(blocks_ * stretch / stretches_ * kClasses, labels_.classes);
@@ -100,7 +99,7 @@ class Head {
   void pack_inputs() const {
     run_ranges(ceil_div(width_, kTileRows), kTileRows * count_, [&](int64_t begin, int64_t end) {
       for (int64_t d = begin * kTileRows; d < end * kTileRows; d += kTileRows) {
-        const Block panel = feature_panel(by_token_, d);
+        const Block panel = by_token().at(d);
         for (int64_t t = 0; t < count_; ++t)
           panel.from(t).load(x_.block(tokens_[t], 1, d, features_at(d)));
         for (int64_t t = 0; t < count_; t += kTileRows) {
@@ -212,37 +211,54 @@ class Head {
 
   void differentiate(int64_t stretch, bool accumulate) const {
     thread_local Scratch scratch;
-    const Block gradient{scratch.get(kClasses * (stride_ + kTileRows)), stride_};
-    const Block weights{gradient[kClasses], kTileRows};
+    const Block gradient{scratch.get(kClasses * (stride_ + kStrip)), stride_};
     for (int64_t first = first_class(stretch); first < first_class(stretch + 1);
          first += kClasses) {
       const int64_t classes = std::min(kClasses, labels_.classes - first);
       to_gradient({logits_ + first * stride_, stride_}, first, classes, gradient);
-      const Matrix by_class = gradient.matrix(classes, count_), by_token = by_class.transposed();
+      const Matrix by_class = gradient.matrix(classes, count_);
       for (int64_t c = 0; sums_.bias.defined() && c < classes; ++c) {
         sums_.bias.data_ptr<float>()[first + c] +=
             std::accumulate(gradient[c], gradient[c] + count_, 0.0);
       }
-      for (int64_t d = 0; d < width_; d += kTileRows) {
-        const int64_t features = features_at(d);
-        const bool last = d + kTileRows >= width_;
-        const int64_t next_class = last ? first + classes : first, next = last ? 0 : d + kTileRows;
+      for (int64_t d = 0; d < width_; d += kStrip) {
+        const int64_t features = std::min(kStrip, width_ - d);
+        const bool last = d + kStrip >= width_;
         if (sums_.x.defined()) {
+          const Panels weights{gradient[kClasses], classes, features};
           weights.load(weight_.block(first, classes, d, features));
-          Prefetcher ahead = weight_.block(next_class, kClasses, next, kTileRows)
-                                 .prefetcher(prefetch_steps(by_token, features));
-          multiply(by_token, weights, features, feature_panel(x_part(stretch), d),
-                   first > first_class(stretch), ahead);
+          const Matrix next = weight_.block(last ? first + classes : first, kClasses,
+                                            last ? 0 : d + kStrip, kStrip);
+          add_to_x(by_class.transposed(), weights, x_part(stretch).part(d, features),
+                   first > first_class(stretch), next);
         }
         if (sums_.weight.defined()) {
           const Block out{sums_.weight.data_ptr<float>(), padded_};
-          Prefetcher ahead = out.from(next_class, next)
-                                 .matrix(kClasses, kTileRows)
-                                 .prefetcher(prefetch_steps(by_class, features));
-          multiply(by_class, feature_panel(by_token_, d), features, out.from(first, d), accumulate,
-                   ahead);
+          add_to_weight(by_class, by_token().part(d, features), out.from(first, d), accumulate);
         }
       }
+    }
+  }
+
+  static void add_to_x(const Matrix& gradient, const Panels& weights, const Panels& out,
+                       bool accumulate, const Matrix& next) {
+    Prefetcher ahead = next.prefetcher(prefetch_steps(gradient, weights.cols));
+    for (int64_t d = 0; d < weights.cols; d += kTileRows) {
+      const int64_t width = std::min(kTileRows, weights.cols - d);
+      multiply(gradient, weights.at(d), width, out.at(d), accumulate, ahead);
+    }
+  }
+
+  // A few classes at a time, so that each far row of the result is visited once.
+  static void add_to_weight(const Matrix& gradient, const Panels& inputs, Block out,
+                            bool accumulate) {
+    for (int64_t c = 0; c < gradient.rows; c += kTileCols) {
+      const Matrix band =
+          gradient.block(c, std::min<int64_t>(kTileCols, gradient.rows - c), 0, gradient.cols);
+      Prefetcher ahead = out.from(c + kTileCols)
+                             .matrix(kTileCols, inputs.cols)
+                             .prefetcher(prefetch_steps(band, inputs.cols));
+      multiply(band, inputs, out.from(c), accumulate, ahead);
     }
   }
 
@@ -254,7 +270,7 @@ class Head {
           const int64_t within = d % kTileRows;
           Vec sum(0.f);
           for (int64_t stretch = 0; stretch < stretches_; ++stretch)
-            sum = sum + load_vec(feature_panel(x_part(stretch), d - within)[t] + within);
+            sum = sum + load_vec(x_part(stretch).at(d - within)[t] + within);
           store_vec(out[tokens_[t]] + d, sum);
         }
       }

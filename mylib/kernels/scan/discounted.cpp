@@ -121,7 +121,7 @@ struct Scan {
         __builtin_prefetch(from + ahead + done * kLanes + i, 0, 2);
         __builtin_prefetch(to + ahead + done * kLanes + i, 1, 2);
       }
-      Vec values[kLanes], discounts[kLanes];
+      Register values[kLanes], discounts[kLanes];
       if constexpr (Discount::kVaries) {
         MYLIB_UNROLL
         for (int r = 0; r < kLanes; ++r)
