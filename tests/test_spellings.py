@@ -1,6 +1,7 @@
 """Ways to write the built-in ops, which must fuse, and lookalikes, which must not."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -327,3 +328,29 @@ def test_int8_weights(rows, dtype):
             function, randn(1, rows, 64).to(dtype), q, randn(24, 2) / 99, zero, randn(24).to(dtype)
         )
         assert report.counts() == {"mylib::int8_linear": 1}
+
+
+def test_int8_layers_that_share_an_input_get_no_float_copy():
+    def layer(x, q, scale):
+        return x @ q.t().to(x.dtype) * scale
+
+    def decoded(x, q, scale):
+        return F.linear(x, q.to(x.dtype) * scale[:, None])
+
+    def block(linear, x, q, scale):
+        a, b, c = (linear(x, q[i], scale[i]) for i in range(3))
+        x = a * b * c
+        return F.silu(linear(x, q[3], scale[3])) * linear(x, q[4], scale[4])
+
+    q = torch.randint(-60, 60, (5, 64, 64), dtype=torch.int8)
+    for linear in (layer, decoded):
+        report = fused(partial(block, linear), randn(19, 64), q, randn(5, 64) / 99)
+        assert report.counts() == {"mylib::int8_linear": 5}
+
+
+def test_a_residual_with_more_unit_axes_is_fused():
+    def function(x, w, r):
+        return F.linear(x, w).view(1, 1, 24) + r
+
+    report = fused(function, randn(1, 40), randn(24, 40), randn(1, 1, 24))
+    assert [len(d.nodes) for d in report.decisions if d.status == "fused"] == [2]

@@ -17,13 +17,18 @@ def linear(product: Term) -> Iterator[Found]:
 
 def gated_linear(product: Term) -> Iterator[Found]:
     x, weight = product.args
-    if len(weight.shape) != 2:
+    if not _has_float_weight(product):
         return
     for gate, gate_bias in _biased(product):
         for activation, gated in activations_of(gate):
             for out in (user for user in gated.users if user.op == "mul"):
                 up, up_bias = _without_bias(out.other(gated))
-                if up is not None and up.args[0] is x and up.args[1].shape == weight.shape:
+                if (
+                    up is not None
+                    and up.args[0] is x
+                    and up.args[1].shape == weight.shape
+                    and _has_float_weight(up)
+                ):
                     yield Found(
                         out,
                         x=x,
@@ -37,9 +42,7 @@ def gated_linear(product: Term) -> Iterator[Found]:
 
 def qkv_linear(product: Term) -> Iterator[Found]:
     x = product.args[0]
-    siblings = [
-        u for u in x.users if u.op == "matmul" and u.args[0] is x and len(u.args[1].shape) == 2
-    ]
+    siblings = [u for u in x.users if u.op == "matmul" and u.args[0] is x and _has_float_weight(u)]
     if len(siblings) != 3 or product is not siblings[0]:
         return
     outputs = []
@@ -66,6 +69,12 @@ def int8_linear(product: Term) -> Iterator[Found]:
         yield from _epilogues(product, {"x": x, **decoded})
 
 
+def _has_float_weight(product: Term) -> bool:
+    """An int8 weight is left to `int8_linear`: any other op would need a float copy of it."""
+    weight = product.args[1]
+    return len(weight.shape) == 2 and not (_int8_behind(weight.mT) or _decoded(weight.mT))
+
+
 def _epilogues(out: Term, arguments: dict[str, Any]) -> Iterator[Found]:
     """The product alone, and with each further step: bias, activation, residual."""
     x = arguments["x"]
@@ -82,12 +91,12 @@ def _epilogues(out: Term, arguments: dict[str, Any]) -> Iterator[Found]:
             yield from _epilogues(user, arguments)
         elif (
             user.op == "add"
-            and user.shape == out.shape
+            and user.shape == (1,) * (len(user.shape) - len(out.shape)) + out.shape
             and isinstance(addend := user.other(out), Term)
         ):
             if _is_row(addend, out.shape[-1]) and not arguments.keys() & {"bias", "activation"}:
                 yield from _epilogues(user, arguments | {"bias": addend})
-            elif addend.shape == out.shape and addend is not out and "residual" not in arguments:
+            elif addend.shape == user.shape and addend is not out and "residual" not in arguments:
                 yield from _epilogues(user, arguments | {"residual": addend})
 
 
