@@ -24,6 +24,8 @@ from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_
 
 # Inductor hands these to a library and generates loops for everything else.
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
+# In a loop on the CPU, each of these costs as much as a sigmoid at least.
+_SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -74,10 +76,8 @@ class Trial:
         seconds = [0.0, 0.0]
         if correct and calls:
             parts = [pool.call(*call) for call in calls]
-            has_loop = self.site.size > len(calls) + sum(
-                op_name(n) == "sdpa" for n in self.site.work
-            )
-            seconds = race([ours, functools.partial(_run_baseline, parts, has_loop)], device)
+            baseline = functools.partial(_run_baseline, parts, _passes(self.site, device))
+            seconds = race([ours, baseline], device)
         elif correct:
             compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
             seconds = race([ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], device)
@@ -146,11 +146,19 @@ def _describe_all(fakes: Arguments) -> str:
     return _describe(list(fakes.values()))
 
 
-def _run_baseline(calls: Sequence[Call], has_loop: bool) -> None:
-    """Inductor's loops cost at least one pass over the largest intermediate result."""
+def _passes(site: Site, device: torch.device) -> list[Callable[[Tensor], Tensor]]:
+    """What stands in for Inductor's loops at a site: one pass at least, if it needs any."""
+    names = [op_name(node) for node in site.work]
+    if site.size <= len(library_calls(site)) + names.count("sdpa"):
+        return []
+    slow = len(_SLOW_STEPS.intersection(names)) if device.type == "cpu" else 0
+    return [Tensor.sigmoid_] * slow or [Tensor.neg_]
+
+
+def _run_baseline(calls: Sequence[Call], passes: Sequence[Callable[[Tensor], Tensor]]) -> None:
     results = [as_tuple(call())[0] for call in calls]
-    if has_loop:
-        max(results, key=Tensor.numel).neg_()
+    for step in passes:
+        step(max(results, key=Tensor.numel))
 
 
 def _agrees(ours: Callable[..., Any], reference: Callable[..., Any], args: list[Any]) -> bool:
