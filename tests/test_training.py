@@ -239,6 +239,18 @@ def test_loss_without_gradients_and_with_dynamic_shapes(name):
     assert report.counts().keys() == both("linear_cross_entropy")
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_only_a_scalar_loss_has_its_backward_inlined(reduction, dynamic):
+    def function(h, w, b, y):
+        return mylib.ops.linear_cross_entropy(h, w, y, b, reduction=reduction)
+
+    options = {"mylib.select": "rules", "mylib.strict": True}
+    report = trained(function, *head(), options=options, dynamic=dynamic)
+    assert ("mylib::linear_cross_entropy_backward" in report.counts()) == (reduction == "none")
+    assert ("inlined" in str(report)) == (reduction == "mean")
+
+
 def test_loss_under_autocast(target):
     def function(h, w, b, y):
         with torch.autocast(h.device.type, torch.bfloat16, enabled=h.dtype != torch.float64):

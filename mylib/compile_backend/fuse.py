@@ -52,6 +52,8 @@ def fuse(
             choice = Choice(None, reason) if reason else choose(site)
             if choice.kernel is None:
                 refused[site.op, site.work] = choice.reason
+                if choice.inlined:
+                    rewriter.inline(site)
             else:
                 rewriter.replace(site, choice.kernel)
                 taken |= site.work

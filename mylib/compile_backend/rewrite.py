@@ -1,7 +1,8 @@
-"""Replacing a site with a call of one kernel."""
+"""Replacing a site with a call of one kernel, or a direct call with its reference's steps."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import fx
 from mylib.compile_backend import operands, torch_private
 from mylib.compile_backend.sites import Site, early_users
 from mylib.registry.kernel import Kernel
+from mylib.registry.signature import as_tuple, invoke
 
 aten = torch.ops.aten
 
@@ -46,15 +48,7 @@ class Rewriter:
         self._assumed += site.assumed
         late = early_users(site.outputs, last_input, site.work)
         position = max(min(site.outputs), last_input.next)
-        origin = max(site.outputs).meta
-
-        def call(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-            with self.graph.inserting_before(position):
-                node = self.graph.call_function(target, args, kwargs)
-            node.meta.update({key: origin[key] for key in _INHERITED if key in origin})
-            torch_private.propagate(node)
-            return node
-
+        call = functools.partial(self._insert, position, max(site.outputs))
         args = operands.evaluate(list(site.recipes.values()), self.current, call)
         result = call(self.target(site, kernel), *args)
         results = [result]
@@ -72,6 +66,32 @@ class Rewriter:
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
 
+    def inline(self, site: Site) -> None:
+        """The call stays if its reference holds a tensor constant, which has no node to copy."""
+        op, (old,) = site.op, site.outputs
+        given = {name: x for name, x in site.recipes.items() if isinstance(x, fx.Node)}
+
+        def reference(*values: Any) -> Any:
+            arguments = site.recipes | dict(zip(given, values, strict=True))
+            return as_tuple(invoke(op.reference, op.spec, arguments))
+
+        with torch_private.fake_mode_of(site.work):
+            steps = torch_private.trace_to_aten(reference, [x.meta["val"] for x in given.values()])
+        if steps.graph.find_nodes(op="get_attr"):
+            return
+        call = functools.partial(self._insert, old, old)
+        placeholders = steps.graph.find_nodes(op="placeholder")
+        copies = dict(zip(placeholders, map(self.current, given.values()), strict=True))
+        for step in steps.graph.nodes:
+            if step.op == "call_function":
+                args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+                copies[step] = call(step.target, *args, **kwargs)
+        results: Any = steps.graph.output_node().args[0]
+        for part in [*old.users] if op.spec.outputs > 1 else [old]:
+            new = copies[results[0 if part is old else part.args[1]]]
+            self._replacements[part] = _laid_out_as(part, new, call)
+            part.replace_all_uses_with(self._replacements[part])
+
     def commit_guards(self) -> None:
         torch_private.specialize(self._assumed)  # all at once, as it may restart the compile
 
@@ -82,6 +102,15 @@ class Rewriter:
 
     def current(self, node: fx.Node) -> fx.Node:
         return self._replacements.get(node, node)
+
+    def _insert(
+        self, position: fx.Node, origin: fx.Node, target: Any, /, *args: Any, **kwargs: Any
+    ) -> fx.Node:
+        with self.graph.inserting_before(position):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
+        torch_private.propagate(node)
+        return node
 
     def _inputs(self, site: Site) -> list[fx.Node]:
         return [

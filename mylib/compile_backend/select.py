@@ -21,6 +21,8 @@ from mylib.registry.signature import Arguments, map_tensors, tensors_in
 class Choice:
     kernel: Kernel | None
     reason: str
+    inlined: bool = False
+    """Whether Inductor gets the reference's steps in place of a direct call."""
 
 
 class Selector:
@@ -76,6 +78,8 @@ class Selector:
         return Choice(first if verdict.wins else None, reason)
 
     def _choose(self, site: Site, fakes: Arguments) -> Choice:
+        if site.direct and self._policy != "always" and site.op.is_inlined(fakes):
+            return Choice(None, "its steps are inlined, for Inductor to fuse", inlined=True)
         device = tensors_in(fakes)[0].device
         refusals = []
         accepted: list[tuple[float, Choice]] = []

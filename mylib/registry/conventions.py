@@ -69,7 +69,16 @@ class Backward:
     It has one output for each tensor parameter of the op.
     """
 
-    def __init__(self, op: OpSpec, saved: int, ignores: Collection[str | int]) -> None:
+    def __init__(
+        self,
+        op: OpSpec,
+        saved: int,
+        ignores: Collection[str | int],
+        inline: Callable[[Any], bool] | None,
+    ) -> None:
+        if inline is not None and not callable(inline):
+            raise DeclarationError(f"{op.name}: `inline` must be a function of the inputs.")
+        self.inline = inline
         self._op = op
         self._tensors = [i for i, p in enumerate(op.parameters) if p.kind == "tensor"]
         valid = [*(op.parameters[i].name for i in self._tensors), *range(op.outputs)]
@@ -110,9 +119,14 @@ class Backward:
         def group(names: list[str]) -> tuple[Any, ...]:
             return tuple(map(arguments.get, names))
 
-        inputs = _named(self._op, (arguments.get(p.name) for p in self._op.parameters))
-        flags = _flags(self._op, arguments[NEEDS_GRAD])
+        inputs, flags = self._inputs(arguments), _flags(self._op, arguments[NEEDS_GRAD])
         return function(group(self._grads), inputs, group(self._outputs), group(self._saved), flags)
+
+    def is_inlined(self, arguments: Arguments) -> bool:
+        return self.inline is not None and self.inline(self._inputs(arguments))
+
+    def _inputs(self, arguments: Arguments) -> Any:
+        return _named(self._op, (arguments.get(p.name) for p in self._op.parameters))
 
     def outputs(self, result: Any, arguments: Arguments) -> tuple[Tensor, ...]:
         """`result` has an entry for each parameter. Those of trailing numbers may be left out."""
@@ -123,7 +137,7 @@ class Backward:
                 f"{self.spec.name} gave {len(found)} gradient(s) for {len(needed)} parameters. "
                 "Return one entry for each parameter, with None where there is no gradient."
             )
-        inputs = [arguments.get(p.name) for p in self._op.parameters]
+        inputs = self._inputs(arguments)
         fitted = [_fitted(found[i], inputs[i]) if needed[i] else None for i in self._tensors]
         return _present(fitted, arguments)
 

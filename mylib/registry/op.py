@@ -190,17 +190,23 @@ class FusedOp:
         return self.saving
 
     def backward(
-        self, function: Callable[..., Any] | None = None, *, ignores: Collection[str | int] = ()
+        self,
+        function: Callable[..., Any] | None = None,
+        *,
+        ignores: Collection[str | int] = (),
+        inline: Callable[[Any], bool] | None = None,
     ) -> Any:
         """Declares the op `<name>_backward` by its reference, and returns it.
 
         `function(grads, inputs, outputs, saved, needs_grad)` gives one entry for each input. The
         parameters and output positions in `ignores` are not kept for it, and arrive as None.
+        Where `inline(inputs)` holds, a compiled backward pass has the function's own steps in place
+        of the op, so that Inductor can fuse them and reuse the memory of saved tensors.
         """
         if function is None:
-            return functools.partial(self.backward, ignores=ignores)
+            return functools.partial(self.backward, ignores=ignores, inline=inline)
         convention = Backward(
-            self.spec, self.saving.convention.count if self.saving else 0, ignores
+            self.spec, self.saving.convention.count if self.saving else 0, ignores, inline
         )
         convention.require_fit(function, f"{self.name}: the backward")
         self._withdraw(self.gradient)
@@ -227,8 +233,13 @@ class FusedOp:
             self.autocast_function,
             self._make_examples,
             self.saving and self.saving.convention.function,
+            self.gradient and self.gradient.convention.inline,
             *(op.fingerprint() for op in self.family()[1:]),
         )
+
+    def is_inlined(self, arguments: Arguments) -> bool:
+        """Whether a compiled graph should hold the reference's steps in place of this call."""
+        return False
 
     def _accept(self, function: Any, what: str, gives_outputs: bool = True) -> Callable[..., Any]:
         """Checks a function's signature, and gives it the one of the schema."""
@@ -287,6 +298,9 @@ class Companion(FusedOp, Generic[Convention]):
             return super().__call__(*args, **kwargs)
         outputs = self.dispatch(self.convention.arguments(*args, **kwargs))
         return self.convention.gradients(outputs)
+
+    def is_inlined(self, arguments: Arguments) -> bool:
+        return isinstance(self.convention, Backward) and self.convention.is_inlined(arguments)
 
     def _accept(self, function: Any, what: str, gives_outputs: bool = True) -> Callable[..., Any]:
         self.convention.require_fit(function, f"{self.name}: {what}")

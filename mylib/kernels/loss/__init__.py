@@ -106,7 +106,8 @@ def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tenso
     return divisor, *formulas.of_product(gradient, x, weight, needs_grad)
 
 
-@linear_cross_entropy.backward(ignores=(0,))
+# A scalar loss only scales what it saved. Inductor does that in place, where a kernel must copy.
+@linear_cross_entropy.backward(ignores=(0,), inline=lambda inputs: inputs.reduction != "none")
 def linear_cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Any:
