@@ -353,4 +353,4 @@ def test_a_residual_with_more_unit_axes_is_fused():
         return F.linear(x, w).view(1, 1, 24) + r
 
     report = fused(function, randn(1, 40), randn(24, 40), randn(1, 1, 24))
-    assert [len(d.nodes) for d in report.decisions if d.status == "fused"] == [2]
+    assert [d.nodes[-1] for d in report.decisions if d.status == "fused"] == ["add"]

@@ -393,6 +393,8 @@ def test_bad_declarations_of_a_backward():
         op.saves(lambda x, w, eps: x)
     with pytest.raises(mylib.DeclarationError, match="ignores 'y'"):
         op.backward(lambda *_: None, ignores=["y"])
+    with pytest.raises(mylib.DeclarationError, match="`inline` must be a function"):
+        op.backward(lambda *_: None, inline=True)
     with pytest.raises(mylib.DeclarationError, match="grads, inputs, outputs"):
         backward.kernel("cpu")(lambda grad, x: grad)
     op.backward(lambda grads, *_: grads[0])

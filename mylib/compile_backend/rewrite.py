@@ -109,7 +109,8 @@ class Rewriter:
         with self.graph.inserting_before(position):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
-        torch_private.propagate(node)
+        with torch_private.fake_mode_of([origin]):  # a constant has no input to take it from
+            torch_private.propagate(node)
         return node
 
     def _inputs(self, site: Site) -> list[fx.Node]:

@@ -49,5 +49,5 @@ def of_inputs(rule: Rule) -> Rule:
 
 
 def left_to_inductor(*arguments: object) -> str:
-    """Whole models are no faster with the norms, gating or RoPE as calls."""
+    """Whole models are no faster with the norms or gating as calls."""
     return "Inductor runs this at memory speed, and can fuse it with its neighbours"

@@ -16,7 +16,7 @@ namespace mylib {
 constexpr int kTileVectors = kManyRegisters ? 4 : 2;
 constexpr int kTileCols = 6;
 constexpr int64_t kTileRows = kTileVectors * kLanes;
-constexpr int64_t kStepsPerPrefetch = 16;
+constexpr int64_t kStepsPerPrefetch = 32;
 
 struct Tile {
   const float* packed;
@@ -69,7 +69,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
     }
     packed += packed_stride, other += depth_stride;
   };
-  constexpr int64_t kUnrolled = Known == Unit::kUnknown ? 1 : 4;
+  constexpr int64_t kUnrolled = Known == Unit::kUnknown ? 1 : 8;
   const float* const last = packed + tile.depth / kUnrolled * kUnrolled * packed_stride;
   while (packed != last) {
     prefetcher.step();

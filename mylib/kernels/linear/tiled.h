@@ -1,7 +1,7 @@
 // Products of many rows, with vectors along the rows of the input.
 //
 // The input is packed once. A task is one block of rows by one block of columns: it walks down the
-// depth in slices, prefetching the next slice of the weight while it multiplies the present one.
+// depth in slices, and prefetches the weight's next block meanwhile.
 #pragma once
 
 #include "../common/tasks.h"
@@ -22,7 +22,9 @@ class TiledProduct {
         columns_(problems, kBlockCols) {
     // More row blocks read the weight more often, so there are only as many as the threads need.
     const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
-    row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, kBlockRows), to_share));
+    // Under a narrow weight, packing the input on every thread costs more than that.
+    const int64_t most_rows = weight_rows(problems) < kWideWeight ? kBlockRows / 2 : kBlockRows;
+    row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, most_rows), to_share));
     slice_ = round_up(ceil_div(x.cols, ceil_div(x.cols, kDeepest)), 32);
   }
 
@@ -58,6 +60,7 @@ class TiledProduct {
 
  private:
   static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 48, kDeepest = 384;
+  static constexpr int64_t kWideWeight = 2048;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
 
@@ -77,6 +80,19 @@ class TiledProduct {
     return problem->weights[which].block(col, width, k, depth_at(k));
   }
 
+  // What to fetch while this slice is multiplied. Whole rows of the next block arrive faster than
+  // pieces of rows, so each slice fetches a share of those.
+  Matrix upcoming(int64_t task, int which, int64_t k) const {
+    const Problem& problem = *columns_[task % columns_.count()].problem;
+    const auto [next, col, width] = columns_[(task + 1) % columns_.count()];
+    if (next->weights[which].col_stride == 1) {
+      const int64_t from = width * k / x_.cols, to = width * (k + depth_at(k)) / x_.cols;
+      return next->weights[which].block(col + from, to - from, 0, x_.cols);
+    }
+    if (which + 1 < problem.count()) return weight_slice(task, which + 1, k);
+    return k + slice_ < x_.cols ? weight_slice(task, 0, k + slice_) : weight_slice(task + 1, 0, 0);
+  }
+
   void multiply_block(int64_t task, const float* packed) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
     const int64_t block = task / columns_.count();
@@ -87,11 +103,9 @@ class TiledProduct {
 
     for (int64_t k = 0; k < x_.cols; k += slice_) {
       for (int which = 0; which < problem->count(); ++which) {
-        const Matrix next = which + 1 < problem->count() ? weight_slice(task, which + 1, k)
-                            : k + slice_ < x_.cols       ? weight_slice(task, 0, k + slice_)
-                                                         : weight_slice(task + 1, 0, 0);
         const int64_t tiles = ceil_div(width, kTileCols) * (last - first);
-        Prefetcher prefetcher = next.prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
+        Prefetcher prefetcher =
+            upcoming(task, which, k).prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
         const Matrix weight = as_floats(weight_slice(task, which, k), problem->scales, col, k);
         for (int64_t panel = first; panel < last; ++panel) {
           float* const sums = all_sums + (row_of(panel) - top) * problem->count() * width;

@@ -19,8 +19,10 @@ from mylib.kernels.common.rules import (
     why_no_features,
     why_not_like,
 )
+from mylib.registry import machine
 from mylib.registry.op import fused_op
 
+_FEWEST_ROTATED = 1 << 15
 _WIDEST_ON_CUDA = 4096
 
 
@@ -102,17 +104,29 @@ def _supports_rope_backward(
     return _supports_rope(grads[0], *inputs[1:])
 
 
+def _rope_pays(x: Tensor, cos: Tensor, *_: Any) -> bool | str:
+    """Inductor would compute the sines anew in every layer: 4% of SmolLM2's prefill on Zen 3."""
+    if machine.instruction_set() not in ("AVX2", "AVX512") or x.numel() == cos.numel():
+        return left_to_inductor()
+    return x.numel() >= _FEWEST_ROTATED or "there are too few elements to pay for a call"
+
+
 def _fits_registers(x: Tensor, *_: Any) -> bool | str:
     return x.shape[-1] <= _WIDEST_ON_CUDA or f"a row has more than {_WIDEST_ON_CUDA} features"
 
 
-for _op, _supports, _on_cuda in (
-    (glu, _supports_glu, lambda *_: True),
-    (glu_backward, of_inputs(_supports_glu), lambda *_: True),
-    (rope, _supports_rope, _fits_registers),
-    (rope_backward, _supports_rope_backward, lambda grads, *_: _fits_registers(grads[0])),
+for _op, _supports, _pays, _on_cuda in (
+    (glu, _supports_glu, left_to_inductor, lambda *_: True),
+    (glu_backward, of_inputs(_supports_glu), left_to_inductor, lambda *_: True),
+    (rope, _supports_rope, _rope_pays, _fits_registers),
+    (
+        rope_backward,
+        _supports_rope_backward,
+        lambda grads, inputs, *_: _rope_pays(grads[0], inputs.cos),
+        lambda grads, *_: _fits_registers(grads[0]),
+    ),
 ):
-    _op.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports, profitable=left_to_inductor)
+    _op.cpp_kernel("pointwise.cpp", dtypes=FLOATS, supports=_supports, profitable=_pays)
     triton_kernel(
         _op,
         "pointwise.triton_pointwise",

@@ -1,8 +1,11 @@
 // How a scan reads its input: as [outer, length, inner], in strips of columns where inner > 1.
 #pragma once
 
+#include <vector>
+
 #include "../common/matrix.h"
 #include "../common/tasks.h"
+#include "doubles.h"
 
 namespace mylib {
 
@@ -31,5 +34,39 @@ struct Extents {
     });
   }
 };
+
+constexpr int kStripRows = 4;
+
+// One strip, in which each lane owns a column and rows stream past, a few at a time.
+//
+// `advance(total, value, row, col, count)` takes a vector of `count` elements into its total.
+template <class T, class Advance>
+void scan_strip(const T* x, T* out, int64_t length, int64_t stride, int64_t width, bool reverse,
+                const double* initial, const Advance advance) {
+  std::vector<Wide> totals(ceil_div(width, kLanes));
+  if (initial) std::memcpy(totals.data(), initial, width * sizeof(double));
+  const int64_t direction = reverse ? -1 : 1, ahead = kStripRows * direction * stride;
+  const auto walk = [&](int64_t first, int rows) __attribute__((always_inline)) {
+    const auto column = [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+      Wide total = totals[col / kLanes];
+      MYLIB_UNROLL
+      for (int r = 0; r < rows; ++r) {
+        const int64_t row = first + r * direction, at = row * stride + col;
+        __builtin_prefetch(x + at + ahead, 0, 2);
+        __builtin_prefetch(out + at + ahead, 1, 2);
+        advance(total, load_vec(x + at, count), row, col, count);
+        store_vec(out + at, total.rounded(), count);
+      }
+      totals[col / kLanes] = total;
+    };
+    int64_t col = 0;
+    for (; col + kLanes <= width; col += kLanes) column(col, kLanes);
+    if (col < width) column(col, width - col);
+  };
+  int64_t done = 0;
+  for (; done + kStripRows <= length; done += kStripRows)
+    walk(reverse ? length - 1 - done : done, kStripRows);
+  for (; done < length; ++done) walk(reverse ? length - 1 - done : done, 1);
+}
 
 }  // namespace mylib

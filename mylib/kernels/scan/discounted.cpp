@@ -1,9 +1,7 @@
 // Discounted cumulative sums. They run in double, so that a long horizon loses nothing.
 #include <optional>
-#include <vector>
 
 #include "columns.h"
-#include "doubles.h"
 
 namespace mylib {
 namespace {
@@ -37,6 +35,7 @@ struct Varying {
   }
   MYLIB_INLINE Vec step(Wide& carry, Vec value, Vec discounts) const {
     const Wide wide = Wide::of(value), factors = Wide::of(discounts);
+    MYLIB_UNROLL
     for (int i = 0; i < 2; ++i) {
       const Doubles kept = factors.halves[i] == 0 ? Doubles{} : carry.halves[i];
       carry.halves[i] = kept * factors.halves[i] + wide.halves[i];
@@ -61,29 +60,20 @@ struct Scan {
     });
   }
 
-  // Each lane owns one column, and rows stream past.
-  void columns(int64_t item, int64_t col, int64_t width) const {
-    const Scan own = *this;  // stores through `out` could otherwise change the members
-    std::vector<Wide> carries(ceil_div(width, kLanes));
-    if (initial) std::memcpy(carries.data(), initial + item * size.inner + col, width * 8);
-    const int64_t ahead = reverse ? -2 * size.inner : 2 * size.inner;
-    for (int64_t i = 0; i < size.length; ++i) {
-      const int64_t step = reverse ? size.length - 1 - i : i;
-      const int64_t row = (item * size.length + step) * size.inner + col;
-      Wide* carry = carries.data();
-      for (int64_t c = 0; c < width; c += kLanes, ++carry) {
-        __builtin_prefetch(own.x + row + ahead + c, 0, 3);
-        __builtin_prefetch(own.out + row + ahead + c, 1, 3);
-        Vec discounts(0.f);
-        if constexpr (Discount::kVaries) {
-          const float* from = own.discount.place(item, step, col + c);
-          __builtin_prefetch(from + (reverse ? -2 : 2) * own.discount.strides[1], 0, 3);
-          discounts = own.discount.load(2, from, width - c);
-        }
-        const Vec value = load_vec(own.x + row + c, width - c);
-        store_vec(own.out + row + c, own.discount.step(*carry, value, discounts), width - c);
+  void columns(int64_t item, int64_t first, int64_t width) const {
+    const int64_t at = item * size.length * size.inner + first,
+                  ahead = reverse ? -kStripRows : kStripRows;
+    const auto advance = [=, own = discount](Wide& carry, Vec value, int64_t step, int64_t col,
+                                             int64_t count) __attribute__((always_inline)) {
+      Vec discounts(0.f);
+      if constexpr (Discount::kVaries) {
+        __builtin_prefetch(own.place(item, step + ahead, first + col), 0, 2);
+        discounts = own.load(2, own.place(item, step, first + col), count);
       }
-    }
+      own.step(carry, value, discounts);
+    };
+    scan_strip(x + at, out + at, size.length, size.inner, width, reverse,
+               initial ? initial + item * size.inner + first : nullptr, advance);
   }
 
   // Along the last axis, squares are transposed so that each lane owns one row.

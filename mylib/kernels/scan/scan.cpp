@@ -1,30 +1,10 @@
 // Cumulative sums along any axis, in either direction.
 //
 // Sums of float32 run in double, as eager's do, so that long scans lose nothing.
-#include <vector>
-
 #include "columns.h"
-#include "doubles.h"
 
 namespace mylib {
 namespace {
-
-// The axis is not the last: each lane owns one column and rows stream past.
-template <class T>
-void scan_columns(const T* x, T* out, int64_t length, int64_t stride, int64_t width, bool reverse) {
-  std::vector<Wide> totals(ceil_div(width, kLanes));
-  const int64_t step = reverse ? -stride : stride;
-  for (int64_t i = 0, row = reverse ? (length - 1) * stride : 0; i < length; ++i, row += step) {
-    for (int64_t c = 0; c < width; c += kLanes) {
-      __builtin_prefetch(x + row + 2 * step + c, 0, 3);
-      __builtin_prefetch(out + row + 2 * step + c, 1, 3);
-      Wide& total = totals[c / kLanes];
-      const Wide value = Wide::of(load_vec(x + row + c, width - c));
-      for (int half = 0; half < 2; ++half) total.halves[half] += value.halves[half];
-      store_vec(out + row + c, total.rounded(), width - c);
-    }
-  }
-}
 
 // Lane i receives lane i + By, or i - By, or zero.
 template <int By, bool Reverse, size_t... Lane>
@@ -96,7 +76,11 @@ at::Tensor scan(const at::Tensor& input, int64_t dim, bool reverse) {
     }
     size.for_each_strip([&](int64_t item, int64_t col, int64_t width) {
       const int64_t at = item * length * inner + col;
-      scan_columns(from + at, to + at, length, inner, width, reverse);
+      scan_strip(from + at, to + at, length, inner, width, reverse, nullptr,
+                 [](Wide& total, Vec value, auto...) __attribute__((always_inline)) {
+                   const Wide wide = Wide::of(value);
+                   for (int i = 0; i < 2; ++i) total.halves[i] += wide.halves[i];
+                 });
     });
   });
   return out;
