@@ -11,6 +11,7 @@ from matrix import DTYPES, check, check_gradients, labels, load, make, weight
 from torch import randn
 
 import mylib
+from benchmarks.memory import peak_bytes
 from mylib.registry import catalog
 
 
@@ -242,6 +243,26 @@ def test_loss_keeps_a_nan_of_an_ignored_token(target):
     arguments = make("linear_cross_entropy", (8,))
     arguments["x"][3, 0] = math.nan
     check_gradients("linear_cross_entropy", arguments)
+
+
+def test_large_outputs_are_recycled_only_once_they_are_freed():
+    x, w = randn(2100, 8), randn(4096, 8)
+    with kernels_that_run() as ran:
+        kept, freed = mylib.ops.linear(x, w), mylib.ops.linear(2 * x, w)
+        address = freed.data_ptr()
+        del freed
+        again = mylib.ops.linear(-x, w)
+    assert ran == ["mylib::linear"] * 3
+    assert again.data_ptr() == address != kept.data_ptr()
+    assert_accurate(kept, F.linear(x, w), F.linear(x.double(), w.double()))
+    assert torch.equal(again, -kept)
+    assert torch.equal(again.resize_(4200, 4096)[:2100], -kept)
+
+
+def test_the_profiler_sees_recycled_memory():
+    x, w = randn(2100, 8), randn(4096, 8)
+    size = mylib.ops.linear(x, w).nbytes
+    assert peak_bytes(lambda: mylib.ops.linear(x, w)[0, 0].item()) >= size
 
 
 def test_kernels_check_their_own_arguments():

@@ -1,16 +1,11 @@
-// Outputs, scratch space and prefetching.
+// Scratch space and prefetching.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <c10/core/CPUAllocator.h>
-
 #ifdef __linux__
-#include <sys/mman.h>
 #include <unistd.h>
 #endif
 
-#include "simd.h"
+#include "outputs.h"
 
 namespace mylib {
 
@@ -20,19 +15,6 @@ inline int64_t second_level_cache_bytes() {
   if (bytes > 0) return bytes;
 #endif
   return 512 << 10;
-}
-
-inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
-  at::Tensor output(at::detail::empty_cpu(shape, dtype));
-#ifdef MADV_HUGEPAGE
-  // malloc maps a block this large afresh on every call, and each small page of it would fault.
-  constexpr uintptr_t kAlwaysMapped = 32 << 20, kPage = 4096;
-  if (output.nbytes() >= kAlwaysMapped) {
-    const uintptr_t start = round_up(reinterpret_cast<uintptr_t>(output.data_ptr()), kPage);
-    madvise(reinterpret_cast<void*>(start), output.nbytes() - kPage, MADV_HUGEPAGE);
-  }
-#endif
-  return output;
 }
 
 // Floats for one call. Declare it `thread_local`, so that its pages stay mapped between calls.

@@ -1,0 +1,93 @@
+// The memory of outputs.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <atomic>
+
+#ifdef __linux__
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+#include "simd.h"
+
+namespace mylib {
+
+#if defined(MADV_FREE) && defined(MADV_HUGEPAGE)
+// For blocks that malloc would map afresh on every call, at a fault for each page: a tenth of the
+// time of a language model's head.
+//
+// A freed block waits for the next call, and the system may take its pages meanwhile. A request
+// that none fits frees them all, so together they never exceed what was once in use.
+class LargeBlocks final : public c10::Allocator {
+ public:
+  static constexpr size_t kSmallest = 32 << 20;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = take(bytes);
+    if (!data) {
+      for (auto& slot : waiting_) c10::free_cpu(slot.exchange(nullptr));
+      data = c10::alloc_cpu(bytes);
+      advise(data, MADV_HUGEPAGE);
+    }
+    c10::profiledCPUMemoryReporter().New(data, bytes);
+    return {data, data, release, c10::DeviceType::CPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static void* take(size_t bytes) {
+    for (auto& slot : waiting_) {
+      void* data = slot.exchange(nullptr);
+      if (!data) continue;
+      const size_t size = malloc_usable_size(data);
+      if (bytes <= size && size <= bytes + bytes / 8) return data;
+      c10::free_cpu(slot.exchange(data));
+    }
+    return nullptr;
+  }
+
+  static void release(void* data) {
+    if (!data) return;
+    c10::profiledCPUMemoryReporter().Delete(data);
+    if (advise(data, MADV_FREE)) {
+      for (auto& slot : waiting_) {
+        if (void* empty = nullptr; slot.compare_exchange_strong(empty, data)) return;
+      }
+    }
+    c10::free_cpu(data);
+  }
+
+  // For the whole pages of a large block.
+  static bool advise(void* data, int advice) {
+    const int64_t page = sysconf(_SC_PAGESIZE), size = malloc_usable_size(data);
+    char* start = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(data), page));
+    return size >= kSmallest && madvise(start, (size / page - 1) * page, advice) == 0;
+  }
+
+  static inline std::atomic<void*> waiting_[4];  // no lock, which a fork could leave held
+};
+#endif
+
+inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
+#if defined(MADV_FREE) && defined(MADV_HUGEPAGE)
+  if (c10::multiply_integers(shape) * c10::elementSize(dtype) >= LargeBlocks::kSmallest) {
+    static auto* const blocks = new LargeBlocks;  // tensors may outlive static objects
+    const c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+    return at::Tensor(at::detail::empty_generic(shape, blocks, keys, dtype, std::nullopt));
+  }
+#endif
+  return at::Tensor(at::detail::empty_cpu(shape, dtype));
+}
+
+}  // namespace mylib
