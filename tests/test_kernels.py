@@ -247,12 +247,13 @@ def test_loss_keeps_a_nan_of_an_ignored_token(target):
 
 def test_large_outputs_are_recycled_only_once_they_are_freed():
     x, w = randn(2100, 8), randn(4096, 8)
+    kept = mylib.ops.linear(x, w)
     with kernels_that_run() as ran:
-        kept, freed = mylib.ops.linear(x, w), mylib.ops.linear(2 * x, w)
+        freed = mylib.ops.linear(2 * x, w)
         address = freed.data_ptr()
         del freed
         again = mylib.ops.linear(-x, w)
-    assert ran == ["mylib::linear"] * 3
+    assert ran == ["mylib::linear"] * 2
     assert again.data_ptr() == address != kept.data_ptr()
     assert_accurate(kept, F.linear(x, w), F.linear(x.double(), w.double()))
     assert torch.equal(again, -kept)

@@ -52,8 +52,8 @@ def fuse(
             choice = Choice(None, reason) if reason else choose(site)
             if choice.kernel is None:
                 refused[site.op, site.work] = choice.reason
-                if choice.inlined:
-                    rewriter.inline(site)
+                if choice.inlined and not rewriter.inline(site):
+                    refused[site.op, site.work] = "it holds a tensor constant, so it stays a call"
             else:
                 rewriter.replace(site, choice.kernel)
                 taken |= site.work

@@ -66,8 +66,8 @@ class Rewriter:
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
 
-    def inline(self, site: Site) -> None:
-        """The call stays if its reference holds a tensor constant, which has no node to copy."""
+    def inline(self, site: Site) -> bool:
+        """False if the reference holds a tensor constant, which has no node to copy."""
         op, (old,) = site.op, site.outputs
         given = {name: x for name, x in site.recipes.items() if isinstance(x, fx.Node)}
 
@@ -78,7 +78,7 @@ class Rewriter:
         with torch_private.fake_mode_of(site.work):
             steps = torch_private.trace_to_aten(reference, [x.meta["val"] for x in given.values()])
         if steps.graph.find_nodes(op="get_attr"):
-            return
+            return False
         call = functools.partial(self._insert, old, old)
         placeholders = steps.graph.find_nodes(op="placeholder")
         copies = dict(zip(placeholders, map(self.current, given.values()), strict=True))
@@ -91,6 +91,7 @@ class Rewriter:
             new = copies[results[0 if part is old else part.args[1]]]
             self._replacements[part] = _laid_out_as(part, new, call)
             part.replace_all_uses_with(self._replacements[part])
+        return True
 
     def commit_guards(self) -> None:
         torch_private.specialize(self._assumed)  # all at once, as it may restart the compile

@@ -35,10 +35,10 @@ struct Panels {
   Panels part(int64_t col, int64_t width) const { return {data + col * rows, rows, width}; }
 
   // Goes along the rows where it can: coming back to a far row would miss the caches again.
-  void load(const Matrix& m, int64_t first_row = 0) const {
+  void load(const Matrix& m) const {
     const int64_t whole = m.col_stride == 1 ? cols / kTileRows * kTileRows : 0;
     m.visit([&, self = *this, m](auto* from) {
-      for (int64_t r = first_row; whole && r < first_row + m.rows; ++r, from += m.row_stride) {
+      for (int64_t r = 0; whole && r < m.rows; ++r, from += m.row_stride) {
         float* to = self.data + r * kTileRows;
         for (int64_t col = 0; col < whole; col += kTileRows, to += self.rows * kTileRows) {
           MYLIB_UNROLL
@@ -47,7 +47,7 @@ struct Panels {
       }
     });
     for (int64_t col = whole; col < cols; col += kTileRows)
-      at(col).from(first_row).load(m.block(0, m.rows, col, std::min(kTileRows, cols - col)));
+      at(col).load(m.block(0, m.rows, col, std::min(kTileRows, cols - col)));
   }
 };
 

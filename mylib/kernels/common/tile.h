@@ -80,7 +80,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
       for (int i = 0; i < kUnrolled; ++i) step();
     } while (packed != end);
   }
-  _Pragma("GCC unroll 1") for (int64_t left = tile.depth % kUnrolled; left > 0; --left) step();
+#pragma GCC unroll 1
+  for (int64_t left = tile.depth % kUnrolled; left > 0; --left) step();
 
   // Adding at the end sums in two levels, which keeps the error of a long product small.
   float* const out = tile.out;
