@@ -1,8 +1,10 @@
 """A user's own `saves` and `backward`."""
 
+import itertools
+
 import pytest
 import torch
-from helpers import trained
+from helpers import ALWAYS, assert_accurate, kernels_that_run, trained, widened, with_gradients
 from torch import Tensor, randn
 
 import mylib
@@ -99,3 +101,33 @@ def test_an_inlined_backward_runs_no_kernel_unless_it_holds_a_constant(constant)
         torch.compile(lambda x: doubled(x), backend=Recorder(), options=options)(x).sum().backward()
         assert torch.equal(x.grad, torch.full(shape, 2.0))
     assert calls == ([2, 1] if constant else [1])
+
+
+@pytest.mark.parametrize("kernel", ["gives None", "gives a placeholder", "declines"])
+def test_a_saved_empty_int8_tensor_is_not_none(kernel):
+    @mylib.fused_op("demo::kinked", match=False)
+    def kinked(x: Tensor) -> Tensor:
+        return torch.where(x > 0, 3 * x, x)
+
+    @kinked.saves
+    def saving(x):
+        return (x > 0).char(), None
+
+    @kinked.backward(ignores=("x", 0))
+    def backward(grads, inputs, outputs, saved, needs_grad):
+        assert saved[1] is None
+        return grads[0] * (1 + 2 * saved[0])
+
+    @saving.kernel("cpu", supports=lambda x: kernel != "declines")
+    def _(x):
+        nothing = None if kernel == "gives None" else torch.empty(0, dtype=torch.int8)  # as in C++
+        return kinked.reference(x), (x > 0).char(), nothing
+
+    compiled = torch.compile(lambda x: kinked(x), backend=Recorder(), options=ALWAYS, dynamic=True)
+    for length, function in itertools.product((5, 0, 7), (kinked, compiled)):
+        args = [randn(length)]
+        with kernels_that_run() as ran:
+            got = with_gradients(function, args)
+        assert ("demo::kinked" in ran) == (kernel != "declines")
+        exact = with_gradients(kinked.reference, widened(args))
+        assert_accurate(got, with_gradients(kinked.reference, args), exact)

@@ -9,17 +9,27 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
-from mylib.registry.signature import Arguments, as_tuple, bind, invoke, require_same_signature
+from mylib.registry.signature import (
+    Arguments,
+    as_tuple,
+    bind,
+    invoke,
+    map_tensors,
+    require_same_signature,
+    tensors_in,
+)
 from mylib.registry.specs import OpSpec, ParameterSpec
 
 NEEDS_GRAD = "needs_grad"
+REMEMBERED_CALLS = 1024
 
 
 class Saving:
@@ -28,6 +38,7 @@ class Saving:
     def __init__(self, op: OpSpec, function: Callable[..., Any], example: Arguments) -> None:
         self._op = op
         self.function = function
+        self._answers: dict[Hashable, list[bool]] = {}
         flags = inspect.signature(function).parameters.get(NEEDS_GRAD)
         keyword_only = flags is not None and flags.kind is flags.KEYWORD_ONLY
         extra = [ParameterSpec(name=NEEDS_GRAD, kind="int", keyword_only=keyword_only)]
@@ -49,6 +60,33 @@ class Saving:
 
     def saved(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
         return as_tuple(self.call(self.function, arguments))
+
+    def restored(self, saved: Sequence[Tensor], arguments: Arguments) -> tuple[Tensor | None, ...]:
+        """A kernel's saved tensors, with None for each placeholder."""
+        if not any(map(_is_placeholder, saved)):
+            return tuple(saved)
+        pairs = zip(saved, self._lookalikes(arguments), strict=True)
+        return tuple(x if is_real else unless_absent(x) for x, is_real in pairs)
+
+    def _lookalikes(self, arguments: Arguments) -> list[bool]:
+        """Where the function itself gives a tensor that looks like a placeholder."""
+
+        def ask(given: Arguments) -> list[bool]:
+            return [x is not None and _is_placeholder(x) for x in self.saved(given)]
+
+        if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors_in(arguments)):
+            return ask(arguments)  # a tracer's stand-ins, whose sizes may be symbols
+        key = tuple(map_tensors(lambda x: (x.shape, x.dtype, x.device), arguments).values())
+        if (answer := self._answers.get(key)) is None:
+            try:
+                with torch_private.faked(arguments) as fakes:
+                    answer = ask(fakes)
+            except Exception:
+                return ask(arguments)  # it reads values
+            if len(self._answers) >= REMEMBERED_CALLS:
+                self._answers.clear()
+            self._answers[key] = answer
+        return answer
 
     def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         if NEEDS_GRAD in arguments:
@@ -168,7 +206,11 @@ def flattened(
 
 
 def unless_absent(tensor: Tensor) -> Tensor | None:
-    return None if tensor.dtype == torch.int8 and tensor.shape == (0,) else tensor
+    return None if _is_placeholder(tensor) else tensor
+
+
+def _is_placeholder(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.int8 and tensor.shape == (0,)
 
 
 def _fitted(gradient: Tensor | None, x: Tensor | None) -> Tensor | None:

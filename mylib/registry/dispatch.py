@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mylib.registry import arrays, gradients, machine, torch_private
+from mylib.registry.conventions import REMEMBERED_CALLS
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.errors import BuildError, DeclarationError, warn_once
 from mylib.registry.kernel import Kernel
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from mylib.registry.op import FusedOp
 
 _ANY_DEVICE = "CompositeExplicitAutograd"
-_REMEMBERED_CALLS = 1024
 
 
 def needs_reference(op: str, arguments: Arguments) -> bool:
@@ -85,6 +85,7 @@ class Registration:
     def fake(self, arguments: Arguments) -> Any:
         op = self._op
         if op.fake_function is not None:
+            self._require_choices(arguments)  # a compiled graph calls the kernel with no check
             return self._packed(as_tuple(invoke(op.fake_function, op.spec, arguments)))
         return self._packed([y.new_empty(y.shape) for y in as_tuple(self._decompose(arguments))])
 
@@ -111,7 +112,16 @@ class Registration:
     def _packed(self, outputs: Any) -> Any:
         return tuple(outputs) if self._op.spec.outputs > 1 else outputs[0]
 
+    def _require_choices(self, arguments: Arguments) -> None:
+        for p in self._op.spec.parameters:
+            if p.choices and arguments[p.name] not in (*p.choices, None):
+                raise ValueError(
+                    f"{self._op.name}: `{p.name}` must be one of {p.choices}, "
+                    f"not {arguments[p.name]!r}"
+                )
+
     def _decompose(self, arguments: Arguments) -> Any:
+        self._require_choices(arguments)
         return self._packed(as_tuple(invoke(self._op.reference, self._op.spec, arguments)))
 
     def _autocast(self, arguments: Arguments) -> Any:
@@ -131,19 +141,14 @@ class Registration:
         layouts = map_tensors(lambda t: (t.shape, t.stride(), t.dtype, t.device), arguments)
         key = (*layouts.values(), machine.interpreting())
         if key not in self._choices:
-            if len(self._choices) >= _REMEMBERED_CALLS:
+            if len(self._choices) >= REMEMBERED_CALLS:
                 self._choices.clear()
             self._choices[key] = self._choose(arguments)
         kernel = self._choices.get(key)
         return kernel.overload(*arguments.values()) if kernel else self._run_reference(arguments)
 
     def _choose(self, arguments: Arguments) -> Kernel | None:
-        for p in self._op.spec.parameters:
-            if p.choices and arguments[p.name] not in (*p.choices, None):
-                raise ValueError(
-                    f"{self._op.name}: `{p.name}` must be one of {p.choices}, "
-                    f"not {arguments[p.name]!r}"
-                )
+        self._require_choices(arguments)
         device = tensors_in(arguments)[0].device
         kernels = [kernel for kernel in self._op.kernels if kernel.serves(device)]
         if not kernels:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mylib.registry import torch_private
-from mylib.registry.conventions import unless_absent
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def forward(
     if not _has_kernel(op.saving, inputs):
         return _call(op, inputs), op.saving.convention.saved(arguments)
     results, count = _call(op.saving, arguments), op.spec.outputs
-    return results[:count], tuple(map(unless_absent, results[count:]))
+    return results[:count], op.saving.convention.restored(results[count:], arguments)
 
 
 def calls(
