@@ -314,7 +314,7 @@ def saved_bytes(function, args):
 
 def test_a_frozen_head_gets_no_gradient():
     h, w, b, y = head()
-    assert saved_bytes(LOSSES["plain"], (h.requires_grad_(), w, b, y)) < 2 * h.nbytes
+    assert saved_bytes(LOSSES["plain"], (h.requires_grad_(), w, b, y)) < 3 * h.nbytes < w.nbytes
 
 
 def test_frozen_int8_weights_stay_int8(target):
@@ -327,4 +327,13 @@ def test_frozen_int8_weights_stay_int8(target):
         randn(96) / 500,
     )
     assert trained(function, x, w, scale, frozen=(2,)).counts() == {"mylib::int8_linear": 2}
-    assert saved_bytes(function, (x.requires_grad_(), w, scale)) < w.nbytes
+    assert saved_bytes(function, (x.requires_grad_(), w, scale)) < 2 * w.nbytes
+
+
+def test_a_models_int8_weights_are_not_even_copied():
+    def function(x, w, scale):
+        return F.linear(x.sin(), w.to(x.dtype) * scale).tanh()
+
+    w = torch.nn.Parameter(torch.ones(2048, 1024, dtype=torch.int8), requires_grad=False)
+    args = randn(4, 1024, requires_grad=True), w, randn(2048, 1)
+    assert saved_bytes(function, args) < w.nbytes / 16

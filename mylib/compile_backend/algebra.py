@@ -4,11 +4,13 @@ Sums and products stay binary, as the user grouped them. The unifier looks throu
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
 
 from mylib.compile_backend.terms import Term, adds_leading_units, broadcast_shape
+from mylib.registry.numbers import Varying
 
 _LARGEST_UNROLLED_POWER = 3
 
@@ -24,7 +26,10 @@ def mul(left: Any, right: Any, dtype: torch.dtype) -> Term:
 
 def reciprocal(x: Any, dtype: torch.dtype) -> Any:
     if not isinstance(x, Term):
-        return 1 / x if x else math.copysign(math.inf, x)
+        if float(x) != 0:
+            return 1 / x
+        infinity = math.copysign(math.inf, x)
+        return Varying(infinity, operator.truediv, (1, x)) if isinstance(x, Varying) else infinity
     x = x.cast(dtype)
     if x.op == "sqrt":
         return unary("rsqrt", x.args[0], dtype)
@@ -93,7 +98,7 @@ def _only_broadcasts(arg: Any) -> bool:
 
 def _as_mean(product: Term) -> Term | None:
     total, factor = product.args if product.op == "mul" else (product, None)
-    if total.op != "sum" or not isinstance(factor, float):
+    if total.op != "sum" or type(factor) is not float:
         return None
     count = math.prod(total.args[0].shape[dim] for dim in total.attrs["dim"])
     if not isinstance(count, int) or not math.isclose(count * factor, 1, rel_tol=1e-12):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import fx
@@ -16,6 +17,8 @@ from mylib.compile_backend.shadow import Shadow
 from mylib.compile_backend.sites import Site
 from mylib.registry.op import FusedOp
 
+_LARGEST_COPY = 32 << 20  # beyond it, a site would take much more memory than under Inductor
+
 
 class BeforeAutograd:
     def __init__(
@@ -23,13 +26,17 @@ class BeforeAutograd:
         ops: list[FusedOp],
         choose: Callable[[Site, list[bool]], Choice],
         on_failure: Callable[[str, Exception], None],
+        forced: bool,
     ) -> None:
+        self._largest_copy = math.inf if forced else _LARGEST_COPY
         self._ops = [op for op in ops if op.gradient is not None]
         self._choose = choose
         self._on_failure = on_failure
         self._traces: dict[Any, fx.Graph | None] = {}
 
-    def run(self, module: fx.GraphModule, selective: bool = False) -> list[Decision]:
+    def run(
+        self, module: fx.GraphModule, steady: Collection[int] | None, selective: bool = False
+    ) -> list[Decision]:
         """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
@@ -41,8 +48,10 @@ class BeforeAutograd:
             for node in calls:
                 if (body := dynamo_nodes.checkpointed(node)) is not None:
                     with dynamo_nodes.autocast(shadow.autocast[node]):
-                        decisions += self.run(body, selective or dynamo_nodes.is_selective(body))
-            lifter = Lifter(shadow)
+                        decisions += self.run(
+                            body, None, selective or dynamo_nodes.is_selective(body)
+                        )
+            lifter = Lifter(shadow, steady)
 
             def choose(site: Site) -> Choice:
                 results = [shadow.origin[node] for node in site.outputs]
@@ -52,7 +61,14 @@ class BeforeAutograd:
                     return Choice(None, "selective checkpointing decides what is saved here")
                 if reason := lifter.why_unsafe(site):
                     return Choice(None, reason)
-                return self._choose(site, lifter.needs_grad(site))
+                choice = self._choose(site, lifter.needs_grad(site))
+                if choice.kernel and (size := lifter.copied_bytes(site)) > self._largest_copy:
+                    return Choice(
+                        None,
+                        f"its backward would need a copy of {size >> 20} MB, since that tensor is "
+                        "an input or a result of the graph and may change",
+                    )
+                return choice
 
             with dynamo_nodes.autocast((None, None)):
                 decisions += fuse(lifter, "before autograd", self._ops, choose, self._on_failure)

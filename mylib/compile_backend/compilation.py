@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private, verdicts
+from mylib.compile_backend import guards, torch_private, verdicts
 from mylib.compile_backend.before_autograd import BeforeAutograd
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.journal import Journal
@@ -21,6 +21,7 @@ from mylib.compile_backend.report import Stage
 from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice, Selector
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest
@@ -46,13 +47,16 @@ class Compilation:
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
         self._selector = Selector(self._policy, self._fail)
         self._floats = torch_private.python_floats(module.graph)
+        self._steady = steady_inputs(example_inputs)
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
 
     def before_autograd(self, module: fx.GraphModule) -> None:
         try:
-            self.journal.record(BeforeAutograd(self._ops, self._choose, self._fail).run(module))
+            guards.settle_constants(module.graph)
+            stage = BeforeAutograd(self._ops, self._choose, self._fail, self._policy == "always")
+            self.journal.record(stage.run(module, self._steady))
         except Exception as problem:
             self._fail("rewriting a graph before autograd", problem)
 
@@ -83,7 +87,7 @@ class Compilation:
         if not torch_private.is_joint(graph):
             self._fuse(graph, "inference")
         elif self._ops:
-            decode_weights_again(graph)
+            decode_weights_again(graph, self._steady)
 
     def _post_grad(self, graph: fx.Graph) -> None:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
@@ -93,7 +97,7 @@ class Compilation:
             raise _Uncacheable
 
     def _fuse(self, graph: fx.Graph, stage: Stage) -> None:
-        if stage != "backward":  # which is compiled too late to make Dynamo trace again
+        if stage != "backward":  # whose inputs are not Dynamo's
             for node in graph.find_nodes(op="placeholder"):
                 if (position := torch_private.input_position(node)) in self._floats:
                     node.meta[PYTHON_FLOAT] = self._floats[position]
@@ -133,6 +137,7 @@ class Compilation:
             machine.interpreting(),
             verdicts.epoch() if self._policy == "auto" else None,
             self._overridden,
+            sorted(self._steady),
         )
 
 

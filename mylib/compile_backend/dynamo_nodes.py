@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,11 +27,21 @@ _PYTORCHS = frozenset(
     }
 )
 _DEVICES = ("cpu", "cuda")
-_DETACHING = ("detach", "detach_", "_get_data_attr", "requires_grad_")
+_RESTYLING = frozenset(
+    {
+        *("as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"),
+        *("swapaxes_", "swapdims_", "t_", "transpose_", "detach_", "requires_grad_"),
+    }
+)
 
 
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def set_example(node: fx.Node, value: Any) -> None:
+    """Without one, AOTAutograd's cache is bypassed."""
+    node.meta["example_value"] = value
 
 
 def is_number(node: fx.Node) -> bool:
@@ -88,16 +98,51 @@ def trace(node: fx.Node, inputs: list[Any]) -> fx.Graph | None:
     return graph if ours == theirs and not has_constant else None
 
 
-def why_gradient_differs(node: fx.Node) -> str | None:
+def has_subclass(node: fx.Node) -> bool:
+    values = [example(node), *map(example, node.all_input_nodes)]
+    return any(type(x) is not FakeTensor for x in torch_private.tensors_within(values))
+
+
+def cuts_gradient(node: fx.Node) -> bool:
+    """Grad mode aside: a view that is made without gradients still says that it requires them."""
     results = torch_private.tensors_within(example(node))
-    inputs = torch_private.tensors_within([example(source) for source in node.all_input_nodes])
-    if any(type(x) is not FakeTensor for x in results + inputs):
-        return "a tensor subclass or a torch.func transform takes part"
-    detaches = getattr(node.target, "__name__", node.target) in _DETACHING
-    cuts = detaches or not any(y.requires_grad for y in results)
-    if cuts and results[0].is_floating_point() and any(x.requires_grad for x in inputs):
-        return "the gradient is cut inside it"
-    return None
+    floats = [y for y in results if y.is_floating_point() or y.is_complex()]
+    return _name(node) == "detach" or (bool(floats) and not needs_gradient(node))
+
+
+def restyled(graph: fx.Graph) -> set[int]:
+    """The ids of the example values whose shape, storage or `requires_grad` changes in place.
+
+    Dynamo's record of such a value shows only its last state.
+    """
+    changes = (node for node in graph.nodes if _name(node) in _RESTYLING)
+    return {id(example(node.all_input_nodes[0])) for node in changes}
+
+
+def storages(value: Any) -> set[int]:
+    """Equal for tensors that share memory."""
+    return {
+        x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x)
+        for x in torch_private.tensors_within(value)
+    }
+
+
+def saved_by_autograd(calls: Iterable[fx.Node], operands: Iterable[fx.Node]) -> set[int]:
+    """The storages that eager saves in `calls`, read off the example values' own history."""
+
+    def histories(nodes: Iterable[fx.Node]) -> list[Any]:
+        return [x.grad_fn for x in torch_private.tensors_within(list(map(example, nodes)))]
+
+    saved: set[int] = set()
+    seen, waiting = {None, *histories(operands)}, histories(calls)
+    while waiting:
+        if (step := waiting.pop()) not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+            for name in (name for name in dir(step) if name.startswith("_raw_saved_")):
+                with contextlib.suppress(RuntimeError):  # it was written to afterwards
+                    saved |= storages(getattr(step, name.removeprefix("_raw")))
+    return saved
 
 
 def checkpointed(node: fx.Node) -> fx.GraphModule | None:
@@ -114,15 +159,28 @@ def is_selective(body: fx.GraphModule) -> bool:
 
 def may_write(node: fx.Node) -> bool:
     """Of a call that was not traced."""
-    return checkpointed(node) is None and node.target is not operator.getitem
+    if checkpointed(node) is not None:
+        inputs = torch_private.tensors_within(list(map(example, node.all_input_nodes)))
+        return any(not x.is_inference() and x._version for x in inputs)
+    return node.target is not operator.getitem
 
 
 def switches_grad(node: fx.Node) -> bool:
     return any(word in _name(node) for word in ("grad_enabled", "inference_mode"))
 
 
+def grad_modes_after(node: fx.Node, modes: list[bool]) -> list[bool]:
+    """The last is in force. The others are those of the regions around an inference mode."""
+    if "enter_inference_mode" in _name(node):
+        return [*modes, not node.args[0]]
+    if "exit_inference_mode" in _name(node):
+        return modes[:-1] or [False]
+    return [*modes[:-1], bool(node.args[0])] if "set_grad_enabled" in _name(node) else modes
+
+
 def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "")
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).partition(".")[0]  # an ATen overload's name ends in that of the overload
 
 
 @contextlib.contextmanager

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from torch import fx
 
 from mylib.compile_backend import match, sites
+from mylib.compile_backend.confirm import Confirmer
 from mylib.compile_backend.near_misses import NearMiss
 from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.patterns import normal_form
 from mylib.compile_backend.report import Decision, Stage, Status, source_line
-from mylib.compile_backend.rewrite import Rewriter
+from mylib.compile_backend.rewrite import Rewriter, earlier_remark
 from mylib.compile_backend.select import Choice
 from mylib.compile_backend.sites import Site
 from mylib.compile_backend.terms import Term
-from mylib.registry import catalog
+from mylib.registry import catalog, deferred
 from mylib.registry.op import FusedOp
 
 
@@ -28,8 +28,7 @@ def fuse(
     on_failure: Callable[[str, Exception], None],
 ) -> list[Decision]:
     """Rewrites the rewriter's graph. A failure of one op leaves the others their sites."""
-    graph = rewriter.graph
-    form = normal_form(graph)
+    graph, form = rewriter.graph, rewriter.form
     found: list[Site] = []
     misses: list[NearMiss] = []
     for op in ops:
@@ -39,6 +38,10 @@ def fuse(
             on_failure(f"matching {op.name}", problem)
 
     log = _Log(stage)
+    for node in graph.find_nodes(op="call_function", target=deferred.overload):
+        op = deferred.op_of(str(node.args[1]))
+        log.add(op, frozenset([node]), "fused", "each call chooses its kernel, as a number changes")
+    confirm = Confirmer(rewriter)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
     refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
@@ -47,17 +50,21 @@ def fuse(
             if not taken.isdisjoint(site.work):
                 continue
             reason = sites.why_illegal(site, writes, stage == "forward")
-            if reason is None and rewriter.makes_cycle(site):
-                reason = "one of its inputs is computed from one of its outputs"
+            reason = reason or rewriter.why_unplaceable(site)
             choice = Choice(None, reason) if reason else choose(site)
+            if choice.kernel is not None and not site.direct:
+                choice = confirm(site, choice)
             if choice.kernel is None:
                 refused[site.op, site.work] = choice.reason
                 if choice.inlined and not rewriter.inline(site):
                     refused[site.op, site.work] = "it holds a tensor constant, so it stays a call"
             else:
-                rewriter.replace(site, choice.kernel)
+                rewriter.replace(site, choice)
                 taken |= site.work
-                log.add(site.op, site.work, "fused", choice.reason)
+                remark = choice.remark or earlier_remark(max(site.work))
+                log.add(
+                    site.op, site.work, "fused", "; ".join(filter(None, (choice.reason, remark)))
+                )
 
     for (op, work), reason in refused.items():
         log.add(op, work, "declined", reason)

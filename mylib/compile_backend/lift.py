@@ -9,36 +9,53 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from mylib.compile_backend import dynamo_nodes, operands, torch_private
-from mylib.compile_backend.normalize import VIEWS, op_name
-from mylib.compile_backend.rewrite import Rewriter
+from mylib.compile_backend import dynamo_nodes, guards, operands, torch_private
+from mylib.compile_backend.exposure import Exposure
+from mylib.compile_backend.normalize import VIEWS, detached, op_name
+from mylib.compile_backend.rewrite import REMARK, Rewriter
+from mylib.compile_backend.select import Choice
 from mylib.compile_backend.shadow import Shadow, opaque
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.snapshots import snapshot
+from mylib.compile_backend.terms import Term
 from mylib.registry.kernel import Kernel
 
 aten = torch.ops.aten
 
-_CHEAP = VIEWS | {"getitem", "convert_element_type", "bitwise_not", "logical_not"}
+_CHEAP = VIEWS | {"detached", "getitem", "convert_element_type", "bitwise_not", "logical_not"}
+_WITH_GRADIENT = {
+    "convert_element_type": aten._to_copy.default,
+    "detached": aten.detach.default,
+    "view": aten.reshape.default,
+    "_unsafe_view": aten.reshape.default,
+}
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Lifter(Rewriter):
     """Inserts the op itself, so that autograd finds its backward. Kernels are chosen after that."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, shadow: Shadow, steady: Collection[int] | None) -> None:
+        """`steady` is None in a checkpointed region, whose inputs eager reads late as well."""
         super().__init__(shadow.graph)
         self._shadow = shadow
+        self._exposure = Exposure(shadow, self.form, steady or ())
+        self._is_recomputed = steady is None
         self._ends: dict[fx.Node, fx.Node] = {}
         """Dynamo's nodes that get a new value, and ours that held the old one."""
         self._covered: set[fx.Node] = set()
-        self._shielded: set[Any] = set()
-        """The ops after which a tensor is changed in place."""
+        self._replaced: dict[fx.Node, fx.Node] = {}
+        """For each new result, the node whose place it took."""
+        self._remarks: dict[Any, str] = {}
+        self._successors: dict[fx.Node, fx.Node] = {}
         self._lifted = dict(shadow.holder)
         self._symbols = {
             torch_private.expression(value): node
@@ -55,14 +72,14 @@ class Lifter(Rewriter):
         last = max(site.work)
         if _any_between(shadow.writes, min(site.inside), last):
             return "a tensor may be changed in place midway"
-        if _any_between(shadow.grad_switches, min(site.work), last):
+        if _any_between(shadow.switches, min(site.work), last):
             return "gradients are switched on or off midway"
-        if len({shadow.autocast[shadow.origin[node]] for node in site.outputs}) > 1:
-            return "autocast is switched on or off between its outputs"
+        if reason := self._why_not_hoistable(site):
+            return reason
         passed_by = site.inside.difference(site.outputs)
         if any(user.target is opaque for node in passed_by for user in node.users):
             return "an inner value goes to a call that may watch its gradient"
-        needed = operands.nodes_in([*site.recipes.values(), *site.shapes.values()])
+        needed = site.nodes_needed()
         ends = [shadow.value[shadow.origin[node]] for node in site.outputs]
         if not all(isinstance(end, fx.Node) for end in ends) or not all(
             self._is_cheap(node, site, node in ends) for node in needed + ends
@@ -70,17 +87,44 @@ class Lifter(Rewriter):
             return "it covers only a part of one call"
         return None
 
+    def _why_not_hoistable(self, site: Site) -> str | None:
+        """An op with several outputs runs at the first, and its inputs move before that."""
+        shadow, node = self._shadow, min(site.outputs)
+        state = shadow.autocast[shadow.origin[node]]
+        while (node := node.next) <= max(site.outputs):
+            if node in shadow.origin and shadow.autocast[shadow.origin[node]] != state:
+                return "autocast is switched on or off between its outputs"
+            if torch_private.is_random(node) or (node.target is opaque and not _is_number(node)):
+                return "a step with side effects lies between its outputs"
+        return None
+
+    def needs_gradient(self, node: fx.Node) -> bool:
+        if _is_number(node) or node.target is detached:
+            return False
+        if (holder := self._shadow.holder.get(node)) is not None:
+            return dynamo_nodes.needs_gradient(holder)
+        if (old := self._replaced.get(node)) is not None:
+            return self.needs_gradient(old)
+        is_float = getattr(node.meta["val"], "is_floating_point", lambda: True)()
+        return is_float and any(map(self.needs_gradient, node.all_input_nodes))
+
     def needs_grad(self, site: Site) -> list[bool]:
         """For each of the op's parameters."""
+        return [any(map(self.needs_gradient, operands.nodes_in(x))) for x in site.recipes.values()]
 
-        def flows(node: fx.Node) -> bool:
-            if (holder := self._shadow.holder.get(node)) is not None:
-                return dynamo_nodes.needs_gradient(holder)
-            return (
-                any(map(flows, _tensors(node.all_input_nodes))) or node not in self._shadow.origin
-            )
+    def copied_bytes(self, site: Site) -> int:
+        """What it costs to keep the site's saved tensors safe."""
+        copied = (t for t in _saved(site).values() if self._shield(t, site) is snapshot)
+        with torch_private.fake_mode_of(site.work):
+            fakes = (operands.blank(_unexpanded(term), self.form) for term in copied)
+            return sum((torch_private.hint(x.numel()) or 0) * x.element_size() for x in fakes)
 
-        return [any(map(flows, _tensors(operands.nodes_in(x)))) for x in site.recipes.values()]
+    def _shield(self, term: Term, site: Site) -> Any:
+        """How a value that our backward saves is kept from later writes, if it must be."""
+        if not self._is_recomputed and self._exposure.may_change(term, site):
+            return snapshot
+        # Autograd would refuse the write. Once that is traced, Inductor removes the clone.
+        return aten.clone.default if self._exposure.is_written_after(term, site) else None
 
     def _is_cheap(self, node: fx.Node, site: Site, anew: bool = False) -> bool:
         """Whether views and casts give this value from those that Dynamo's graph will have."""
@@ -96,26 +140,36 @@ class Lifter(Rewriter):
     def target(self, site: Site, kernel: Kernel) -> Any:
         return site.op.registration.overload
 
-    def replace(self, site: Site, kernel: Kernel) -> None:
+    def replace(self, site: Site, choice: Choice) -> None:
         shadow = self._shadow
-        changes = [node for node in shadow.writes if node.target is not opaque]
-        changed_later = bool(changes) and changes[-1] > max(site.work)
-        if changed_later:
-            self._shielded.add(self.target(site, kernel))
         self._covered |= {shadow.origin[node] for node in site.work}
         self._ends |= {shadow.origin[y]: shadow.value[shadow.origin[y]] for y in site.outputs}
-        super().replace(site, kernel)
+        super().replace(site, choice)
+        self._replaced |= {self.current(old): old for old in site.outputs}
+
+    def _call(self, site: Site, choice: Choice, call: Any) -> list[fx.Node]:
+        shields = {key: self._shield(term, site) for key, term in _saved(site).items()}
+        recipes = {
+            name: operands.Step(shields[name], (recipe,)) if shields.get(name) else recipe
+            for name, recipe in site.recipes.items()
+        }
+        results = super()._call(
+            replace(site, recipes=recipes), replace(choice, deferred=False), call
+        )
+        if choice.remark:
+            is_piece = results[0].target is operator.getitem
+            self._remarks[results[0].args[0] if is_piece else results[0]] = choice.remark
+        return [call(shields[i], y) if shields.get(i) else y for i, y in enumerate(results)]
 
     def close(self) -> None:
-        self.commit_guards()
         for old, value in sorted(self._ends.items()):
             del self._lifted[value]
-            # An op with several outputs runs at the first, and an input may come after that.
             for source in self._sources(value):
                 _hoist(source, old)
             with dynamo_nodes.inserting_without_autocast(old, self._shadow.autocast[old]):
                 new = self._lift(value, old)
             old.replace_all_uses_with(new)
+            self._successors[old] = new
         for node in sorted(self._covered, reverse=True):
             if not node.users:
                 node.graph.erase_node(node)
@@ -142,7 +196,7 @@ class Lifter(Rewriter):
         if self._follows_from_symbols(node):
             return []
         if node in self._lifted:
-            return [self._lifted[node]]
+            return [self._held(node)]
         return [found for source in node.all_input_nodes for found in self._sources(source)]
 
     def _lift(self, node: fx.Node, place: fx.Node) -> fx.Node:
@@ -150,33 +204,39 @@ class Lifter(Rewriter):
         if self._follows_from_symbols(node):
             return self._size(torch_private.expression(node.meta["val"]), place.graph)
         if node in self._lifted:
-            return self._lifted[node]
+            return self._held(node)
 
-        def call(target: Any, args: Any, kwargs: Any) -> fx.Node:
-            new = place.graph.call_function(target, tuple(args), dict(kwargs))
-            new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
-            return new
-
-        def operand(source: fx.Node) -> fx.Node:
-            lifted = self._lift(source, place)
-            is_tensor = isinstance(source.meta["val"], Tensor)
-            return call(aten.clone.default, [lifted], {}) if shielded and is_tensor else lifted
-
-        # Our backward saves other tensors than eager's did, and autograd refuses one that has
-        # changed since. Inductor removes these copies again.
-        shielded = node.target in self._shielded
-        args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-        if op_name(node) == "convert_element_type":  # which has no gradient
-            new = call(aten._to_copy.default, args[:1], {"dtype": args[1]})
-        elif op_name(node) in ("view", "_unsafe_view"):
-            new = call(aten.reshape.default, args, kwargs)
-        else:
-            new = call(node.target, args, kwargs)
-        makers = [node, *node.all_input_nodes] if op_name(node) == "getitem" else [node]
-        if isinstance(node.meta["val"], Tensor) and any(n.target in self._shielded for n in makers):
-            new = call(aten.clone.default, [new], {})
-        self._lifted[node] = new
+        target: Any = _WITH_GRADIENT.get(op_name(node), node.target)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._lift(x, place))
+        if op_name(node) == "convert_element_type":
+            args, kwargs = args[:1], {"dtype": args[1]}
+        new = self._lifted[node] = place.graph.call_function(target, tuple(args), dict(kwargs))
+        new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+        if node in self._remarks:
+            new.meta["custom"] = new.meta.get("custom", {}) | {REMARK: self._remarks[node]}
+        dynamo_nodes.set_example(new, node.meta["val"])
         return new
+
+    def _held(self, node: fx.Node) -> fx.Node:
+        return self._successors.get(self._lifted[node], self._lifted[node])
+
+
+def _saved(site: Site) -> dict[str | int, Term]:
+    """The operands by name and the outputs by position that the op's backward may read."""
+    assert site.match is not None and site.op.gradient is not None
+    kept = site.op.gradient.convention.keeps
+    values: dict[Any, Any] = site.match.arguments | dict(enumerate(site.match.outputs))
+    if (saving := site.op.saving) is not None and not saving.kernels:
+        with torch_private.fake_mode_of(site.work), guards.no_guards():
+            fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
+            arguments = saving.convention.arguments(fakes, [True] * len(fakes))
+            handed_on = dynamo_nodes.storages(saving.convention.saved(arguments))
+        kept = kept | {name for name, x in fakes.items() if dynamo_nodes.storages(x) & handed_on}
+    return {key: x for key, x in values.items() if key in kept and isinstance(x, Term)}
+
+
+def _unexpanded(term: Term) -> Term:
+    return term.args[0] if term.op == "expand" else term
 
 
 def _hoist(node: fx.Node, place: fx.Node) -> None:
@@ -186,8 +246,8 @@ def _hoist(node: fx.Node, place: fx.Node) -> None:
         place.prepend(node)
 
 
-def _tensors(nodes: list[fx.Node]) -> list[fx.Node]:
-    return [node for node in nodes if not torch_private.is_symbolic(node.meta["val"])]
+def _is_number(node: fx.Node) -> bool:
+    return torch_private.is_symbolic(node.meta["val"])
 
 
 def _any_between(nodes: list[fx.Node], first: fx.Node, last: fx.Node) -> bool:

@@ -10,13 +10,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
-from mylib.compile_backend import scalars, torch_private
+from mylib.compile_backend import guards, scalars
 from mylib.compile_backend.near_misses import NearMiss, near_miss
 from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.patterns import Pattern, trace_on, upstream
+from mylib.compile_backend.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.sketches import Sketch, sketches
 from mylib.compile_backend.terms import Term
 from mylib.compile_backend.unify import Alignment, Unifier
@@ -33,7 +33,8 @@ class Match:
     outputs: tuple[Term, ...]
     arguments: Arguments
     """Terms and plain values."""
-    assumed: list[Any] = field(default_factory=list)
+    proved: bool
+    """Whether a trace of the reference equals the graph. Anything else is a claim."""
     if_returned: str = ""
 
 
@@ -55,7 +56,7 @@ def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | Nea
             yield NearMiss(op, anchor, anchor, found)
         else:
             outputs = cast(tuple[Term, ...], found.outputs)
-            yield Match(op, outputs, bind(op.spec, (), found.arguments), [], walk.if_returned)
+            yield Match(op, outputs, bind(op.spec, (), found.arguments), False, walk.if_returned)
 
 
 def _is_wrapper(term: Term) -> bool:
@@ -82,7 +83,7 @@ class _Search:
                 for operands in self._readings(alignment):
                     if (key := tuple(operands.values())) not in tried:
                         tried.add(key)
-                        if result := self._confirm(operands, root):
+                        if result := self._prove(operands, root):
                             results.append(result)
                         if isinstance(result, Match):
                             break
@@ -117,17 +118,15 @@ class _Search:
             for terms in itertools.islice(itertools.product(*options), _MOST_READINGS):
                 yield dict(zip(inputs, terms, strict=True))
 
-    def _confirm(self, operands: dict[str, Term], root: Term) -> Match | NearMiss | None:
+    def _prove(self, operands: dict[str, Term], root: Term) -> Match | NearMiss | None:
         misses = []
         for arguments in self._guesses(operands, root):
             pattern = self._trace(arguments)
             for alignment, outputs in self._exact(pattern, operands, root):
                 broken = alignment.broken()
-                if torch_private.guard_equal(
-                    ((f.expected, f.actual) for f in broken), self._form.term_of
-                ):
-                    assert pattern is not None
-                    return Match(self._sketch.op, outputs, arguments, pattern.assumed)
+                if guards.guard_equal(((f.expected, f.actual) for f in broken), self._form.term_of):
+                    op = self._sketch.op
+                    return Match(op, outputs, arguments, self._sketch.spelling is op.reference)
                 misses.append(broken)
         return near_miss(self._sketch.op, root, min(misses, key=len)) if misses else None
 
@@ -175,7 +174,7 @@ class _Search:
 
     def _trace(self, arguments: Arguments) -> Pattern | None:
         """Equal layers share one trace."""
-        key = tuple((x.shape, x.dtype) if isinstance(x, Term) else x for x in arguments.values())
+        key = tuple(map(trace_key, arguments.values()))
         if key not in self._traces:
             spelling = functools.partial(invoke, self._sketch.spelling, self._sketch.op.spec)
             self._traces[key] = trace_on(spelling, arguments, self._form)

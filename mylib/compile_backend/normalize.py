@@ -11,12 +11,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import algebra, torch_private
+from mylib.compile_backend import algebra, guards, torch_private
 from mylib.compile_backend.terms import Queries, Shape, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
+from mylib.registry.numbers import Varying
 
 PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""
@@ -48,13 +50,26 @@ _FOLDED: dict[str, Callable[..., float]] = {
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def detached(x: Tensor) -> Tensor:
+    """Before autograd: `x`, where no gradient flows back to it."""
+    return x.detach()
+
+
+def rewritten(x: Tensor) -> Tensor:
+    """Before autograd: `x`, once its storage may have been written to."""
+    raise NotImplementedError("only Dynamo's graph has that value")
+
+
 def op_name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "constant" if node.op == "get_attr" else "input"
-    if node.target is operator.getitem:
-        return "getitem"
-    name = torch_private.qualified_name(node.target) or "opaque"
-    return _SYNONYMS.get(name, name.removeprefix("aten::"))
+    if node.target in (operator.getitem, detached, rewritten):
+        return node.target.__name__
+    return short_name(torch_private.qualified_name(node.target) or "opaque")
+
+
+def short_name(qualified: str) -> str:
+    return _SYNONYMS.get(qualified, qualified.removeprefix("aten::"))
 
 
 class NormalForm:
@@ -63,11 +78,16 @@ class NormalForm:
         self.term_of: dict[fx.Node, Term] = {}
         self.sizes: dict[Any, fx.Node | tuple[fx.Node, int]] = {}
         """For each symbolic size, a node that is that size or a tensor axis that has it."""
-        self.assumed: dict[fx.Node, list[Any]] = {}
-        """The symbolic numbers that a node's term takes at their present values."""
-        self._numbers: dict[fx.Node, tuple[Any, list[Any]]] = {}
+        self.varying: set[fx.Node] = set()
+        """The nodes whose terms hold a number that changes from call to call."""
+        self._numbers: dict[fx.Node, float] = {}
         for node in graph.nodes:
             self._read(node)
+
+    def constant(self, node: fx.Node) -> float | None:
+        """The value of a 0-d tensor that is the same in every call."""
+        number = self._numbers.get(node)
+        return None if isinstance(number, Varying) else number
 
     def _read(self, node: fx.Node) -> None:
         value: Any = node.meta.get("val")
@@ -92,7 +112,7 @@ class NormalForm:
         name = op_name(node)
         if node.op == "placeholder":
             if (symbol := node.meta.get(PYTHON_FLOAT)) is not None:
-                self._numbers[node] = torch_private.hint(symbol), [symbol]
+                self._numbers[node] = Varying(torch_private.hint(symbol), node)
         elif name in _FOLDED and value.is_floating_point() and node.kwargs.keys() <= _PLACEMENT:
             args = [
                 self._operand(node, arg)
@@ -102,7 +122,7 @@ class NormalForm:
             with contextlib.suppress(ArithmeticError, TypeError, ValueError):
                 if all(isinstance(arg, int | float) for arg in args):
                     number = torch_private.rounded(_FOLDED[name](*args), value.dtype)
-                    self._numbers[node] = number, self.assumed.get(node, [])
+                    self._numbers[node] = Varying(number, node) if node in self.varying else number
 
     def _operand(self, user: fx.Node, arg: Any) -> Any:
         """A number where the value is known, else a term, else None."""
@@ -110,28 +130,30 @@ class NormalForm:
             return arg if isinstance(arg, int | float) else None
         value = arg.meta.get("val")
         if arg in self._numbers:
-            number, symbols = self._numbers[arg]
+            number = self._numbers[arg]
         elif isinstance(value, (*_SYMBOLIC, int, float)):
-            number, symbols = torch_private.hint(value), [value]
+            number = torch_private.hint(value)
+            if number is not None and guards.is_dynamic(value):
+                number = Varying(number, arg)
         else:
             return self.term_of[arg]
-        self.assumed.setdefault(user, []).extend(symbols)
+        if isinstance(number, Varying):
+            self.varying.add(user)
         return number
 
     def _simplified(self, node: fx.Node, value: Tensor) -> Term | None:
         name, shape = op_name(node), _shape(value)
         if name == "getitem":
             return self._piece(node, shape)
+        if name == "detached":
+            return self.term_of[node.all_input_nodes[0]].detach()
         given = torch_private.named_arguments(node)
         if not given or not all(map(_is_dense_or_number, node.all_input_nodes)):
             return None
         if name in _ARITHMETIC and value.dtype != torch.bool and not value.is_complex():
             operands = [self._operand(node, arg) for arg in given.values()]
             if None not in operands and any(isinstance(x, Term) for x in operands[:2]):
-                term = _ARITHMETIC[name](*operands, dtype=value.dtype)
-                # `x * factor` is not `x` just because a dynamic factor is 1 in this call.
-                vanished = term is not None and (term.node is not None or term.op == "cast")
-                return None if vanished and self.assumed.get(node) else term
+                return _ARITHMETIC[name](*operands, dtype=value.dtype)
             return None
         first = self.term_of.get(node.args[0]) if isinstance(node.args[0], fx.Node) else None
         return first and self._structural(node, name, first, given, shape, value.dtype)
@@ -171,8 +193,10 @@ class NormalForm:
             return x.permute(given["dims"])
         if name in ("bitwise_not", "logical_not") and dtype == torch.bool:
             return ~x
-        if name == "slice" and given["step"] == 1:
-            return _slice(x, given["dim"], _plain(given["start"] or 0), shape)
+        if name == "slice":
+            dim = given["dim"] % len(shape)
+            start = _clamped(given["start"], node.all_input_nodes[0].meta["val"].shape[dim])
+            return x.slice(dim, start, shape, _plain(given["step"]))
         return None
 
     def _product(
@@ -196,7 +220,7 @@ class NormalForm:
         if op_name(split) not in ("split", "split_with_sizes"):
             return None
         x, dim = self.term_of[split].args[0], self.term_of[split].attrs["dim"]
-        return _slice(x, dim, sum(_shape(p)[dim] for p in split.meta["val"][:index]), shape)
+        return x.slice(dim, sum(_shape(p)[dim] for p in split.meta["val"][:index]), shape)
 
     def _verbatim(self, node: fx.Node, value: Any) -> Term:
         """Tensors become operands. All else becomes attributes, with defaults spelled out."""
@@ -273,11 +297,20 @@ _ARITHMETIC: dict[str, Callable[..., Term | None]] = {
 }
 
 
-def _slice(x: Term, dim: int, start: Any, shape: Shape) -> Term | None:
-    dim %= len(shape)
-    if isinstance(start, int) and start < 0:
-        start += x.shape[dim]
-    return x.slice(dim, start, shape)
+def _clamped(start: Any, size: Any) -> Any:
+    """Where a slice begins, counted from the front of its axis."""
+    start = start.meta["val"] if isinstance(start, fx.Node) else start or 0
+    known = guards.is_known
+    if known(start < 0):
+        start = start + size
+        if known(start >= 0):
+            return expression(start)
+        return 0 if known(start <= 0) else sympy.Max(0, expression(start))
+    if not known(start >= 0):
+        return sympy.Dummy()  # it equals nothing
+    if known(start <= size):
+        return expression(start)
+    return expression(size) if known(start >= size) else sympy.Min(*map(expression, (start, size)))
 
 
 def _axes(dims: Any, rank: int, ordered: bool = True) -> Any:

@@ -5,8 +5,9 @@ An operand may be a view that the user never wrote, such as the transpose of a w
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,8 +16,17 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.normalize import NormalForm
 from mylib.compile_backend.terms import Term
+from mylib.registry.numbers import Varying
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_ON_TENSORS = {
+    operator.add: aten.add.Tensor,
+    operator.sub: aten.sub.Tensor,
+    operator.mul: aten.mul.Tensor,
+    operator.truediv: aten.div.Tensor,
+    operator.pow: aten.pow.Tensor_Tensor,
+}
 
 
 @dataclass(frozen=True)
@@ -25,23 +35,25 @@ class Step:
 
     target: Any
     args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def evaluate(recipe: Any, leaf: Callable[[fx.Node], Any], call: Callable[..., Any]) -> Any:
     if isinstance(recipe, Step):
-        return call(recipe.target, *(evaluate(arg, leaf, call) for arg in recipe.args))
+        args = (evaluate(arg, leaf, call) for arg in recipe.args)
+        return call(recipe.target, *args, **recipe.kwargs)
     if isinstance(recipe, list):
         return [evaluate(item, leaf, call) for item in recipe]
     return leaf(recipe) if isinstance(recipe, fx.Node) else recipe
 
 
 def fake_value(recipe: Any) -> Any:
-    return evaluate(recipe, lambda node: node.meta["val"], lambda target, *args: target(*args))
+    return evaluate(recipe, lambda node: node.meta["val"], lambda f, *args, **kw: f(*args, **kw))
 
 
 def nodes_in(recipe: Any) -> list[fx.Node]:
     nodes: list[fx.Node] = []
-    evaluate(recipe, nodes.append, lambda *_: None)
+    evaluate(recipe, nodes.append, lambda *_, **__: None)
     return nodes
 
 
@@ -74,17 +86,32 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return Step(aten.permute.default, (*sources, list(term.attrs["dims"])))
     if term.op == "slice":
         dim, start, end = (term.attrs[key] for key in ("dim", "start", "end"))
+        if term.attrs["step"] != 1:
+            return None
         end = end if isinstance(end, int) or end in form.sizes else end - term.args[0].shape[dim]
         if not all(isinstance(x, int) or x.is_number or x in form.sizes for x in (start, end)):
             return None
-        return Step(aten.slice.Tensor, (*sources, dim, _size(start, form), _size(end, form)))
+        bounds = _size(start, form), _size(end, form)
+        return Step(aten.slice.Tensor, (*sources, dim, *bounds))
     if term.op == "cast":
         return Step(prims.convert_element_type.default, (*sources, term.dtype))
     if term.op == "not":
         return Step(aten.logical_not.default, tuple(sources))
     if term.op == "new mul":
-        return Step(aten.mul.Tensor, (*sources, term.attrs["factor"]))
+        factor = term.attrs["factor"]
+        factor = number_recipe(factor) if isinstance(factor, Varying) else factor
+        return Step(aten.mul.Tensor, (*sources, factor))
     return Step(aten.add.Tensor if term.op == "new add" else aten.mm.default, tuple(sources))
+
+
+def number_recipe(number: float) -> Step:
+    """A 0-d tensor with each call's value. As a plain argument, a float would be specialised."""
+    if not isinstance(number, Varying):
+        where = {"dtype": torch.float64, "device": torch.device("cpu")}
+        return Step(aten.scalar_tensor.default, (number,), where)
+    if not isinstance(number.source, fx.Node):
+        return Step(_ON_TENSORS[number.source], tuple(map(number_recipe, number.args)))
+    return Step(aten.mul.Tensor, (number_recipe(1.0), number.source))
 
 
 def blank(term: Term, form: NormalForm) -> torch.Tensor:

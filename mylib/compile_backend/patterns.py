@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.normalize import NormalForm
 from mylib.compile_backend.operands import blank
-from mylib.compile_backend.terms import Term, holds
+from mylib.compile_backend.terms import Term
 from mylib.compile_backend.unify import Alignment, Unifier
+from mylib.registry.matcher import holds
+from mylib.registry.numbers import present
 from mylib.registry.signature import Arguments, as_tuple
 
 
@@ -25,7 +27,6 @@ class Pattern:
     ops: frozenset[str]
     """The ops that any graph with this pattern must have."""
     size: int
-    assumed: list[Any]
 
 
 _DISPENSABLE = {"input", "add", "mul", "cast", "reshape", "permute", "expand"}
@@ -53,20 +54,32 @@ def trace(function: Callable[[Arguments], Any], arguments: Arguments) -> Pattern
         outputs=outputs,
         ops=frozenset(term.op for term in terms) - _DISPENSABLE,
         size=len(terms),
-        assumed=[symbol for symbols in form.assumed.values() for symbol in symbols],
     )
 
 
 def trace_on(
     function: Callable[[Arguments], Any], arguments: Arguments, form: NormalForm
 ) -> Pattern | None:
-    """On tensors like the terms among `arguments`. None if the function does not take those."""
+    """On tensors like the terms among `arguments`.
+
+    None if the function does not take those, or would go another way at another size.
+    """
     try:
-        with torch_private.fake_mode_of(form.term_of):
-            fakes = {k: blank(x, form) if isinstance(x, Term) else x for k, x in arguments.items()}
-            return trace(function, fakes)
+        with torch_private.fake_mode_of(form.term_of), guards.no_guards() as undecided:
+            pattern = trace(
+                function,
+                {
+                    name: blank(x, form) if isinstance(x, Term) else present(x)
+                    for name, x in arguments.items()
+                },
+            )
     except Exception:
         return None
+    return None if any(map(guards.may_flip, undecided)) else pattern
+
+
+def trace_key(argument: Any) -> Any:
+    return (argument.shape, argument.dtype) if isinstance(argument, Term) else present(argument)
 
 
 def upstream(*roots: Term) -> list[Term]:
@@ -105,7 +118,7 @@ class _Queries:
 
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool:
         arguments = {str(index): arg for index, arg in enumerate(args)}
-        key = function, *((x.shape, x.dtype) if isinstance(x, Term) else x for x in args)
+        key = function, *map(trace_key, args)
         if key not in self._traces:
             self._traces[key] = trace_on(
                 lambda given: function(*given.values()), arguments, self._form

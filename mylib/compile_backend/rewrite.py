@@ -10,7 +10,10 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import operands, torch_private
+from mylib.compile_backend.patterns import normal_form
+from mylib.compile_backend.select import Choice
 from mylib.compile_backend.sites import Site, early_users
+from mylib.registry import deferred
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import as_tuple, invoke
 
@@ -30,30 +33,44 @@ _INHERITED = (
 )
 
 
+REMARK = "mylib_remark"
+"""Under a node's `custom` data, which autograd's tracer hands on."""
+
+
+def earlier_remark(node: fx.Node) -> str:
+    """What the stage before autograd had to say of this call."""
+    return node.meta.get("custom", {}).get(REMARK, "")
+
+
 class Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
+        self.form = normal_form(graph)
         self._replacements: dict[fx.Node, fx.Node] = {}
-        self._assumed: list[Any] = []
 
-    def makes_cycle(self, site: Site) -> bool:
+    def why_unplaceable(self, site: Site) -> str | None:
+        """An op with several outputs may need an input that is made after the first of them."""
         inputs = self._inputs(site)
-        return not set(inputs).isdisjoint(early_users(site.outputs, max(inputs), site.work))
+        late = early_users(site.outputs, max(inputs), site.work)
+        if not set(inputs).isdisjoint(late):
+            return "one of its inputs is computed from one of its outputs"
+        if any(node.is_impure() or torch_private.is_random(node) for node in late):
+            return "a step with side effects would have to wait for it"
+        return None
+
+    def needs_gradient(self, node: fx.Node) -> bool:
+        """Whether autograd is still to come, and wants a gradient for this value."""
+        return False
 
     def target(self, site: Site, kernel: Kernel) -> Any:
         return kernel.overload
 
-    def replace(self, site: Site, kernel: Kernel) -> None:
+    def replace(self, site: Site, choice: Choice) -> None:
         last_input = max(self._inputs(site))
-        self._assumed += site.assumed
         late = early_users(site.outputs, last_input, site.work)
         position = max(min(site.outputs), last_input.next)
         call = functools.partial(self._insert, position, max(site.outputs))
-        args = operands.evaluate(list(site.recipes.values()), self.current, call)
-        result = call(self.target(site, kernel), *args)
-        results = [result]
-        if len(site.outputs) > 1:
-            results = [call(operator.getitem, result, index) for index in range(len(site.outputs))]
+        results = self._call(site, choice, call)
         for index, shape in site.shapes.items():
             sizes = operands.evaluate(shape, self.current, call)
             results[index] = call(aten.reshape.default, results[index], sizes)
@@ -65,6 +82,24 @@ class Rewriter:
         for old, new in zip(site.outputs, results, strict=True):
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
+
+    def _call(self, site: Site, choice: Choice, call: Any) -> list[fx.Node]:
+        """The op's outputs."""
+        assert choice.kernel is not None
+        recipes = site.recipes | site.numbers
+        args = operands.evaluate(list(recipes.values()), self.current, call)
+        count = site.op.spec.outputs
+        if site.numbers or choice.deferred:
+            arguments = dict(zip(recipes, args, strict=True))
+            packed = deferred.pack(site.op, choice.kernel.spec.name, arguments)
+            result = call(deferred.overload, *packed)
+        else:
+            result = call(self.target(site, choice.kernel), *args)
+            if count == 1:
+                return [result]
+        if site.direct and count > 1:  # the graph takes the results apart itself
+            return [result]
+        return [call(operator.getitem, result, index) for index in range(count)]
 
     def inline(self, site: Site) -> bool:
         """False if the reference holds a tensor constant, which has no node to copy."""
@@ -93,11 +128,7 @@ class Rewriter:
             part.replace_all_uses_with(self._replacements[part])
         return True
 
-    def commit_guards(self) -> None:
-        torch_private.specialize(self._assumed)  # all at once, as it may restart the compile
-
     def close(self) -> None:
-        self.commit_guards()
         if self._replacements:
             torch_private.drop_dead_nodes(self.graph)
 
@@ -115,10 +146,7 @@ class Rewriter:
         return node
 
     def _inputs(self, site: Site) -> list[fx.Node]:
-        return [
-            self.current(node)
-            for node in operands.nodes_in([*site.recipes.values(), *site.shapes.values()])
-        ]
+        return [self.current(node) for node in site.nodes_needed()]
 
 
 def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:

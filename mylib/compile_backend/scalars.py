@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from mylib.registry.numbers import Varying
+
 Values: TypeAlias = dict[str, float]
 
 
@@ -47,12 +49,16 @@ def solve(
 
 
 def _guesses(name: str, constant: Constant, probes: Values, known: Values) -> Iterator[float]:
+    varies = isinstance(constant.actual, Varying)
+    if varies and isinstance(probes[name], int):
+        return  # only floats are passed at run time
     if constant.probed == probes[name]:
-        yield type(probes[name])(constant.actual)
+        yield constant.actual if varies else type(probes[name])(constant.actual)
     for law in (_power_law, _linear_law):
-        with contextlib.suppress(ArithmeticError, ValueError):
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
             value = law(name, constant, probes, known)
-            yield round(value) if isinstance(probes[name], int) else float(f"{value:.13g}")
+            if not isinstance(value, Varying):
+                yield round(value) if isinstance(probes[name], int) else float(f"{value:.13g}")
             if not isinstance(probes[name], int):
                 yield value
 
@@ -63,8 +69,11 @@ def _power_law(name: str, constant: Constant, probes: Values, known: Values) -> 
         key: round(math.log(value / constant.probed, nudge(probes[key]) / probes[key]), 6)
         for key, value in constant.nudged.items()
     }
-    others = math.prod(math.pow(known[k] / probes[k], powers[k]) for k in powers if k != name)
-    return probes[name] * math.pow(constant.actual / constant.probed / others, 1 / powers[name])
+    others = math.prod((known[k] / probes[k]) ** powers[k] for k in powers if k != name)
+    value = probes[name] * (constant.actual / constant.probed / others) ** (1 / powers[name])
+    if isinstance(value, complex):
+        raise ValueError("no real number has that power")
+    return value
 
 
 def _linear_law(name: str, constant: Constant, probes: Values, known: Values) -> float:

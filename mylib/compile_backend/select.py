@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from mylib.compile_backend import operands, timing, torch_private, verdicts
+from mylib.compile_backend import guards, operands, timing, torch_private, verdicts
 from mylib.compile_backend.sites import Site
-from mylib.registry import gradients
-from mylib.registry.errors import BuildError
+from mylib.registry import catalog, gradients
+from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
@@ -23,6 +23,10 @@ class Choice:
     reason: str
     inlined: bool = False
     """Whether Inductor gets the reference's steps in place of a direct call."""
+    deferred: bool = False
+    """Whether the kernel may not support other sizes, so that each call must ask it."""
+    remark: str = ""
+    """On how the site was confirmed."""
 
 
 class Selector:
@@ -33,7 +37,7 @@ class Selector:
 
     def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         """With `needs_grad`, for the op and its backward. Equal layers share one choice."""
-        with torch_private.fake_mode_of(site.work), torch.no_grad():
+        with torch_private.fake_mode_of(site.work), torch.no_grad(), guards.no_guards():
             fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
             layouts = repr((map_tensors(_layout, fakes), needs_grad))
             key = site.op, site.direct, layouts, len(site.work)
@@ -70,9 +74,10 @@ class Selector:
         for kernel, _ in kernels:
             kernel.prepare()
         first = kernels[0][0]
-        if self._policy != "auto" or any(kernel.profitable for kernel, _ in kernels):
-            return Choice(first, f"kernel {first.spec.name}")
         step = timing.Step(op, first, map_tensors(torch_private.at_hint, fakes), needs_grad)
+        has_rule = any(kernel.profitable for kernel, _ in kernels)
+        if self._policy != "auto" or has_rule:
+            return self._untimed(step, has_rule)
         verdict = verdicts.recall_or_measure(step.key(), step.measure)
         reason = f"with its backward, kernel {first.spec.name} {verdict}"
         return Choice(first if verdict.wins else None, reason)
@@ -106,20 +111,41 @@ class Selector:
         """The choice for this kernel alone, and its time if that was measured."""
         if not torch_private.has_hints(fakes.values()):
             return Choice(None, "a size depends on the data"), None
-        if reason := kernel.why_unsupported(fakes):
-            return Choice(None, reason), None
+        with guards.no_guards() as undecided:
+            if reason := kernel.why_unsupported(fakes):
+                return Choice(None, reason), None
         hinted = map_tensors(torch_private.at_hint, fakes)
         policy = "always" if site.direct else self._policy
         timed = policy == "auto" and (kernel.profitable is None or timing.library_calls(site))
         if policy != "always" and not timed and (reason := kernel.why_unprofitable(hinted)):
             return Choice(None, reason), None
         kernel.prepare()
-        if not timed:
-            return Choice(kernel, f"kernel {kernel.spec.name}"), None
-        trial = timing.Trial(site, kernel, hinted)
-        verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
-        reason = f"kernel {kernel.spec.name} {verdict}"
-        return Choice(kernel if verdict.wins else None, reason), verdict.kernel_seconds
+        trial, seconds = timing.Trial(site, kernel, hinted), None
+        if timed:
+            verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
+            choice = Choice(
+                kernel if verdict.wins else None, f"kernel {kernel.spec.name} {verdict}"
+            )
+            seconds = verdict.kernel_seconds
+        elif site.direct:
+            choice = Choice(kernel, f"kernel {kernel.spec.name}")
+        else:
+            choice = self._untimed(trial, kernel.profitable is not None)
+        return replace(choice, deferred=bool(undecided)), seconds
+
+    def _untimed(self, trial: timing.Trial | timing.Step, has_rule: bool) -> Choice:
+        """Timing holds a kernel against its reference. Without it, a user's is checked here.
+
+        `always` forces a kernel that has no rule yet, so that its author can watch it run.
+        """
+        kernel = trial.kernel
+        is_forced = self._policy == "always" and not has_rule
+        if kernel.op.namespace == catalog.BUILT_IN or is_forced or trial.is_correct():
+            return Choice(kernel, f"kernel {kernel.spec.name}")
+        reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
+        op = kernel.op.public_name
+        warn_once(f"{op}: {reason}, so Inductor runs those sites. `mylib check {op}` says more.")
+        return Choice(None, reason)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 from mylib.compile_backend import operands, torch_private
 from mylib.compile_backend.match import Match
 from mylib.compile_backend.normalize import COPIES, VIEWS, NormalForm, op_name
-from mylib.compile_backend.terms import Term
+from mylib.compile_backend.terms import BARRIERS, Term
+from mylib.registry.numbers import Varying, present
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind
 
@@ -27,14 +28,21 @@ class Site:
     work: frozenset[fx.Node]
     """The nodes that the call makes needless. Not among them: views of operands, and constants."""
     size: float = 0
-    assumed: list[Any] = field(default_factory=list)
     shapes: dict[int, list[Any]] = field(default_factory=dict)
     """For outputs that the graph holds only in another shape: that shape."""
     direct: bool = False
     """Whether the user called the op by name."""
     inside: frozenset[fx.Node] = frozenset()
     """All nodes between the operands and the outputs."""
-    if_returned: str = ""
+    numbers: Arguments = field(default_factory=dict)
+    """For each float parameter that changes from call to call, the steps that give its value."""
+    match: Match | None = None
+
+    def nodes_needed(self) -> list[fx.Node]:
+        """What the call is computed from."""
+        return operands.nodes_in(
+            [*self.recipes.values(), *self.shapes.values(), *self.numbers.values()]
+        )
 
 
 def direct_call(op: FusedOp, node: fx.Node) -> Site:
@@ -51,7 +59,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     for term in boundary:
         boundary += [source for source in operands.derived_from(term) if source not in boundary]
     entries, inside = _walk(outputs, set(boundary), form)
-    recipes = dict(match.arguments)
+    recipes = {name: present(x) for name, x in match.arguments.items()}
     for name, term in match.arguments.items():
         if isinstance(term, Term):
             recipes[name] = operands.recipe_for(term, entries, form)
@@ -62,7 +70,11 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         return None
     size: float = sum(not _is_view(node, form) for node in work)
     size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
-    assumed = [symbol for node in inside for symbol in form.assumed.get(node, ())]
+    numbers = {
+        p.name: operands.number_recipe(match.arguments[p.name])
+        for p in match.op.spec.parameters
+        if p.kind == "float" and isinstance(match.arguments[p.name], Varying)
+    }
     shapes = {
         index: operands.shape_recipe(term, form)
         for index, term in enumerate(stored)
@@ -74,10 +86,10 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         recipes,
         frozenset(work),
         size,
-        assumed + match.assumed,
         shapes,
         inside=frozenset(inside),
-        if_returned=match.if_returned,
+        numbers=numbers,
+        match=match,
     )
 
 
@@ -132,14 +144,16 @@ def mutations(graph: fx.Graph) -> list[fx.Node]:
 
 
 def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | None:
+    for node in sorted(site.inside):
+        if op_name(node) in BARRIERS:
+            return BARRIERS[op_name(node)]
     for node in sorted(site.work.difference(site.outputs)):
         users = [user for user in node.users if user not in site.work and _reads_values(user)]
         if is_forward and any(map(_only_returns, users)):
             return f"the result of its {op_name(node)} is returned, or kept for the backward pass"
         if any(map(_only_returns, users)):
-            return f"the result of its {op_name(node)} is also returned. {site.if_returned}".strip(
-                ". "
-            )
+            advice = site.match.if_returned if site.match else ""
+            return f"the result of its {op_name(node)} is also returned. {advice}".strip(". ")
         if users:
             return f"the result of its {op_name(node)} is also used elsewhere"
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):

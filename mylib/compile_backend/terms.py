@@ -10,8 +10,15 @@ import torch
 from torch import fx
 
 from mylib.registry import matcher
+from mylib.registry.matcher import holds
 
 Shape: TypeAlias = tuple[Any, ...]
+
+BARRIERS = {
+    "detached": "the gradient is cut inside it",
+    "rewritten": "a tensor is changed in place midway",
+}
+"""Terms that keep a value apart from its lookalike, and why no site may hold one."""
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +58,8 @@ class Term(matcher.Term):
 
     def narrow(self, dim: int, start: Any, length: Any) -> Term:
         dim %= len(self.shape)
+        if isinstance(start, int) and start < 0:
+            start += self.shape[dim]
         return self.slice(dim, start, (*self.shape[:dim], length, *self.shape[dim + 1 :]))
 
     def __invert__(self) -> Term:
@@ -62,6 +71,9 @@ class Term(matcher.Term):
 
     def __mul__(self, factor: float) -> Term:
         return self._shared("new mul", {"factor": factor}, self.shape)
+
+    def detach(self) -> Term:
+        return self if self.op == "detached" else self._shared("detached", {}, self.shape)
 
     def cast(self, dtype: torch.dtype) -> Term:
         if dtype == self.dtype:
@@ -83,10 +95,12 @@ class Term(matcher.Term):
             return self
         return self._shared("permute", {"dims": order}, tuple(self.shape[dim] for dim in order))
 
-    def slice(self, dim: int, start: Any, shape: Shape) -> Term:
+    def slice(self, dim: int, start: Any, shape: Shape, step: Any = 1) -> Term:
+        """`start` lies within the axis."""
         if shape == self.shape:
             return self
-        attrs = {"dim": dim, "start": start, "end": start + shape[dim], "step": 1}
+        end = start + (shape[dim] - 1) * step + 1 if shape[dim] != 0 else start
+        attrs = {"dim": dim, "start": start, "end": end, "step": step}
         return self._shared("slice", attrs, shape)
 
     def reshape(self, shape: Sequence[Any]) -> Term:
@@ -192,13 +206,6 @@ class TermGraph:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
-
-
-def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether every value of the float type `narrow` is a value of `wide`."""
-    if not (wide.is_floating_point and narrow.is_floating_point):
-        return False
-    return wide == narrow or wide.itemsize > narrow.itemsize > 1
 
 
 def broadcast_shape(args: list[Any]) -> Shape:

@@ -56,6 +56,11 @@ class Trial:
             correct, seconds = self._measure(self._cold(self.site.recipes.values()), calls)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
+    def is_correct(self) -> bool:
+        with torch_private.outside_tracing(), torch.no_grad():
+            reference = positional_reference(self.site.op)
+            return _agrees(self.kernel.overload, reference, _samples(self.fakes))
+
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) if self.kernel.profitable else []
 
@@ -97,16 +102,23 @@ class Step:
         return digest(self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad)
 
     def measure(self) -> Verdict:
-        with torch_private.outside_tracing():
-            ours = self._with_gradients(self.op.registration.overload)
-            args = Pool().call(ours, [*self.fakes.values()], {}, [0] * len(self.fakes)).args()
-            reference = self._with_gradients(positional_reference(self.op))
-            correct, seconds = _agrees(ours, reference, args), [0.0, 0.0]
-            if correct:
+        correct, seconds = self.is_correct(), [0.0, 0.0]
+        if correct:
+            with torch_private.outside_tracing():
+                (ours, reference), args = self._contenders(), _samples(self.fakes)
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]
                 device = tensors_in(self.fakes)[0].device
                 seconds = race([functools.partial(call, *args) for call in calls], device)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
+
+    def is_correct(self) -> bool:
+        with torch_private.outside_tracing():
+            ours, reference = self._contenders()
+            return _agrees(ours, reference, _samples(self.fakes))
+
+    def _contenders(self) -> list[Callable[..., Any]]:
+        functions = self.op.registration.overload, positional_reference(self.op)
+        return list(map(self._with_gradients, functions))
 
     def _with_gradients(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @torch.enable_grad()
@@ -125,6 +137,10 @@ class Step:
 def positional_reference(op: FusedOp) -> Callable[..., Any]:
     """With every argument by position, as in the schema."""
     return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
+
+
+def _samples(fakes: Arguments) -> list[Any]:
+    return Pool().call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
 
 
 def _verdict(

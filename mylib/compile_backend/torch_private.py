@@ -6,18 +6,19 @@ import concurrent.futures
 import contextlib
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx as inductor
@@ -29,7 +30,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -44,12 +49,22 @@ def named_arguments(node: fx.Node) -> dict[str, Any] | None:
     """An op's arguments by the schema's names, defaults included."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return None
+    return arguments_by_name(node.target, node.args, node.kwargs)
+
+
+def arguments_by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        formal.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(formal.name, formal.default_value)
-        for index, formal in enumerate(node.target._schema.arguments)
+        formal.name: args[index]
+        if index < len(args)
+        else kwargs.get(formal.name, formal.default_value)
+        for index, formal in enumerate(op._schema.arguments)
     }
+
+
+def integer_parameters(op: Any) -> list[str]:
+    """Those that take sizes, places or axes, alone or in a list."""
+    formals = op._schema.arguments
+    return [x.name for x in formals if re.search(r"\b(int|SymInt)\b", str(x.real_type))]
 
 
 def constant_value(node: fx.Node) -> Any:
@@ -67,9 +82,26 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return node.op == "placeholder" and "tangents" in node.name
+
+
 def is_joint(graph: fx.Graph) -> bool:
     """Whether the graph holds a forward and a backward pass."""
-    return any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
+    return any(map(is_tangent, graph.find_nodes(op="placeholder")))
+
+
+def written_inputs(graph: fx.Graph) -> set[Any]:
+    """Of a graph from AOTAutograd, which leaves some writes to its wrapper."""
+    returned = pytree.tree_leaves(graph.output_node().meta.get("desc"))
+    origins = [getattr(output, "mutated_input", None) for output in returned]
+    inputs = graph.find_nodes(op="placeholder")
+    by_wrapper = {node for node in inputs if node.meta.get("desc", node) in origins}
+    return by_wrapper | {node.args[0] for node in graph.nodes if mutates(node)}
 
 
 def drop_dead_nodes(graph: fx.Graph) -> None:
@@ -143,43 +175,11 @@ def python_floats(dynamo_graph: fx.Graph) -> dict[int, torch.SymFloat]:
 
 
 def input_position(placeholder: fx.Node) -> int | None:
-    """Which of Dynamo's inputs this is."""
+    """Which of Dynamo's inputs this is, or is a part of."""
     origin = placeholder.meta.get("desc")
+    while isinstance(origin, SubclassGetAttrAOTInput):
+        origin = origin.base
     return origin.idx if isinstance(origin, PlainAOTInput) else None
-
-
-def specialize(symbols: Sequence[Any]) -> None:
-    """Guards that these numbers keep their present values."""
-    symbols = [symbol for symbol in symbols if isinstance(symbol, _SYMBOLIC)]
-    exprs: list[Any] = [s.node._expr for s in symbols if isinstance(s, torch.SymFloat)]
-    floats = {expr.name for expr in exprs if expr.is_Symbol}
-    # Inductor's caches keep no guard on a float input, so Dynamo must trace it as a constant.
-    if waiting := [name for name in floats if not TensorifyState.should_specialize(name)]:
-        for name in waiting:
-            TensorifyState.specialize(name)
-        raise TensorifyScalarRestartAnalysis
-    for symbol in symbols:
-        symbolic_shapes.guard_scalar(symbol)
-
-
-def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> bool:
-    """Whether sizes that are spelled differently, like `n // 2` and `(n + 1) // 2`, are equal."""
-    sizes = []
-    for pair in pairs:
-        left, right = (side if isinstance(side, tuple) else (side,) for side in pair)
-        if len(left) != len(right):
-            return False
-        sizes += [(a, b) for a, b in zip(left, right, strict=True) if a != b]
-    if not all(all(isinstance(x, int | sympy.Expr) for x in pair) for pair in sizes):
-        return False
-    if any(isinstance(a, int) and isinstance(b, int) for a, b in sizes):
-        return False
-    if not sizes:
-        return True
-    env = _mode_of(nodes).shape_env
-    equal = [sympy.Eq(a, b) for a, b in sizes]
-    hints = getattr(env, "backed_var_to_val", None) or env.var_to_val
-    return all(e.subs(hints) == sympy.true for e in equal) and all(map(env.evaluate_expr, equal))
 
 
 def is_restart(problem: Exception) -> bool:
@@ -194,7 +194,7 @@ def rounded(number: float, dtype: torch.dtype) -> float:
 # Fake tensors and tracing
 
 
-def _mode_of(nodes: Iterable[fx.Node]) -> Any:
+def mode_of(nodes: Iterable[fx.Node]) -> Any:
     values = (x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")))
     return next(
         (x.fake_mode for x in values if isinstance(x, FakeTensor)), contextlib.nullcontext()
@@ -203,7 +203,7 @@ def _mode_of(nodes: Iterable[fx.Node]) -> Any:
 
 @contextlib.contextmanager
 def fake_mode_of(nodes: Iterable[fx.Node]) -> Iterator[None]:
-    with _mode_of(nodes), enable_python_dispatcher(), torch._C._DisableAutocast():
+    with mode_of(nodes), enable_python_dispatcher(), torch._C._DisableAutocast():
         yield
 
 
@@ -216,8 +216,24 @@ def outside_tracing() -> Iterator[None]:
         torch._guards.tracing(None),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
+        _disable_saved_tensors_hooks_during_tracing(),
+        torch.autograd.set_detect_anomaly(False),
     ):
         yield
+
+
+class converting_dtypes(TorchDispatchMode):
+    """Each op that asks for a dtype gets `convert` of it."""
+
+    def __init__(self, convert: Callable[[torch.dtype], torch.dtype]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def converted(value: Any) -> Any:
+            return self._convert(value) if isinstance(value, torch.dtype) else value
+
+        return op(*map(converted, args), **{k: converted(x) for k, x in (kwargs or {}).items()})
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.terms import Term
+from mylib.compile_backend.terms import BARRIERS, Term
 
 _IDENTITY = {"add": 0, "mul": 1}
 
@@ -50,6 +50,11 @@ class Alignment:
     def bound(self, pattern: Term, term: Term, *facts: Fact) -> Alignment:
         return Alignment({**self.terms, pattern: term}, self.facts + facts)
 
+    def across(self, pattern: Term, barrier: Term) -> Alignment:
+        """Never a match. Going on only serves to tell the user what is in the way."""
+        fact = Fact(pattern, barrier, "barrier", None, barrier.op)
+        return Alignment(self.terms, (fact, *self.facts))
+
 
 @dataclass(frozen=True)
 class Unifier:
@@ -68,9 +73,15 @@ class Unifier:
         known = so_far.terms.get(pattern)
         if known is not None and self.strip(known) is self.strip(term):
             yield so_far
+        elif pattern.op == "input" and known is None:
+            yield so_far.bound(pattern, term)
+        elif (barrier := self.strip(term)).op in BARRIERS:
+            yield from self.unify(pattern, barrier.args[0], so_far.across(pattern, barrier))
         elif pattern.op == "input":
-            if known is None:
-                yield so_far.bound(pattern, term)
+            assert known is not None
+            if (barrier := self.strip(known)).op in BARRIERS:
+                before = so_far.across(pattern, barrier).bound(pattern, barrier.args[0])
+                yield from self.unify(pattern, term, before)
         elif _transposes_an_input(pattern, self.strip) and len(term.shape) >= 2:
             yield from self.unify(pattern.args[0], term.mT, so_far)
         elif pattern.op in _IDENTITY:

@@ -33,6 +33,12 @@ def find(name: str) -> FusedOp:
     return op
 
 
+def member(name: str) -> FusedOp:
+    """An op, or one that its `saves` or `backward` made, by its exact name."""
+    base = name if name in _ops else name.removesuffix("__saving").removesuffix("_backward")
+    return next(op for op in find(base).family() if op.name == name)
+
+
 def full_name(name: str) -> str:
     """As `find`, but an op's backward may be named too."""
     known = {member.name for op in ops() for member in op.family()}

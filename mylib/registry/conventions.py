@@ -125,6 +125,8 @@ class Backward:
                 f"{op.name}: the backward ignores {item!r}. "
                 f"Name tensor parameters, or outputs by their position: {valid}."
             )
+        self.keeps = frozenset(valid).difference(ignores)
+        """The tensor parameters and the output positions that are kept for the backward."""
         self._grads = [f"grad_of_output_{index}" for index in range(op.outputs)]
         self._outputs = [f"output_{index}" for index in range(op.outputs)]
         self._saved = [f"saved_{index}" for index in range(saved)]

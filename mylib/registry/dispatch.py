@@ -145,7 +145,7 @@ class Registration:
                 self._choices.clear()
             self._choices[key] = self._choose(arguments)
         kernel = self._choices.get(key)
-        return kernel.overload(*arguments.values()) if kernel else self._run_reference(arguments)
+        return kernel.overload(*arguments.values()) if kernel else self.run_reference(arguments)
 
     def _choose(self, arguments: Arguments) -> Kernel | None:
         self._require_choices(arguments)
@@ -160,7 +160,7 @@ class Registration:
                 return None  # the reference will raise what eager raises
             return next((k for k in kernels if k.why_unsupported(fakes) is None), None)
 
-    def _run_reference(self, arguments: Arguments) -> Any:
+    def run_reference(self, arguments: Arguments) -> Any:
         """The reference's values, in the layout that the fake kernel promised."""
         outputs = as_tuple(self._decompose(arguments))
         if self._op.fake_function is None:
@@ -186,12 +186,12 @@ class Registration:
     def _load_and_run(self, kernel: Kernel, arguments: Arguments) -> Any:
         """Stands in for a C++ kernel until its first call. After that the CPU key goes first."""
         if any(tensor.device.type != "cpu" for tensor in tensors_in(arguments)):
-            return self._run_reference(arguments)
+            return self.run_reference(arguments)
         try:
             kernel.prepare()
         except BuildError as problem:
             warn_once(str(problem))
-            return self._run_reference(arguments)
+            return self.run_reference(arguments)
         return kernel.overload(*arguments.values())
 
 

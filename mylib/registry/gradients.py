@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mylib.registry import torch_private
+from mylib.registry import deferred, torch_private
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 if TYPE_CHECKING:
@@ -22,6 +22,16 @@ def differentiable_call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]
         return _call(op, arguments)
 
 
+def _deferred_call(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return list(differentiable_call(*deferred.unpack(tensors, plan)))
+    with torch_private.below_autograd():
+        return deferred.overload(tensors, plan)
+
+
+deferred.library.impl("deferred", _deferred_call, "Autograd")
+
+
 def forward(
     op: FusedOp, inputs: Arguments, needs_grad: Sequence[bool]
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
@@ -29,10 +39,11 @@ def forward(
     if op.saving is None or op.gradient is None:
         return _call(op, inputs), ()
     arguments = op.saving.convention.arguments(inputs, needs_grad)
-    if not _has_kernel(op.saving, inputs):
+    sketch = deferred.with_any_floats(op.saving, arguments)
+    if sketch is arguments and not _has_kernel(op.saving, inputs):
         return _call(op, inputs), op.saving.convention.saved(arguments)
     results, count = _call(op.saving, arguments), op.spec.outputs
-    return results[:count], op.saving.convention.restored(results[count:], arguments)
+    return results[:count], op.saving.convention.restored(results[count:], sketch)
 
 
 def calls(
@@ -89,10 +100,14 @@ def _gradients(ctx: Any, grads: Sequence[Tensor], kept: Arguments) -> tuple[Tens
     arguments = kept | dict(zip(kept, grads, strict=False))
     if torch.is_grad_enabled():
         return gradient.convention.gradients(invoke(gradient.reference, gradient.spec, arguments))
+    if deferred.floats_in(gradient, arguments):
+        return gradient.convention.gradients(_call(gradient, arguments))
     return gradient.convention.gradients(as_tuple(gradient.dispatch(arguments)))
 
 
 def _call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+    if deferred.floats_in(op, arguments):
+        return tuple(deferred.overload(*deferred.pack(op, None, arguments)))
     return as_tuple(op.registration.overload(*arguments.values()))
 
 

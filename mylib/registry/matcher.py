@@ -18,7 +18,8 @@ class Term(ABC):
 
     `op` names the operation, `args` holds its tensors (and, for `add`, `mul` and `where`, its
     numbers), and `attrs` its other arguments by ATen's names. A symbolic size in `shape` is a SymPy
-    expression, so comparing shapes adds no guard.
+    expression, so comparing shapes adds no guard. A number that changes from call to call is a
+    float that stays dynamic through `+`, `-`, `*`, `/` and `**`, but not through `float()`.
     """
 
     op: str
@@ -75,6 +76,13 @@ class Term(ABC):
 
         `args` are terms and plain values. Casts count as in `then`, from the first term's dtype.
         """
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of the float type `narrow` is a value of `wide`."""
+    if not (wide.is_floating_point and narrow.is_floating_point):
+        return False
+    return wide == narrow or wide.itemsize > narrow.itemsize > 1
 
 
 class Found:

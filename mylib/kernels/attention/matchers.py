@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from mylib.registry.matcher import Found, Term
+import torch
+
+from mylib.registry.matcher import Found, Term, holds
 
 
 def library_call(call: Term) -> Iterator[Found | str]:
@@ -36,7 +38,12 @@ def library_call(call: Term) -> Iterator[Found | str]:
 
 
 def by_hand(softmax: Term) -> Iterator[Found | str]:
-    outs = [out for weights in _casts_of(softmax) for out in _products_with(weights)]
+    outs = [
+        (out, value)
+        for weights, dtypes in _casts_of(softmax)
+        for out, value in _products_with(weights)
+        if all(holds(dtype, out.dtype) for dtype in dtypes)
+    ]
     if _feeds_dropout(softmax):
         yield "it has dropout"
     arguments = _scores(softmax.args[0])
@@ -50,7 +57,7 @@ def by_hand(softmax: Term) -> Iterator[Found | str]:
     if query.op == "mul" and not isinstance(factor := query.args[1], Term):
         readings.append(arguments | {"query": query.args[0], "scale": arguments["scale"] * factor})
     for (out, value), reading in itertools.product(outs, readings):
-        if out.dtype == key.dtype and softmax.dtype.itemsize >= key.dtype.itemsize:
+        if out.dtype == key.dtype:
             yield Found(out, **reading, **_ungrouped(key, value))
             yield Found(out, **reading, key=key, value=value)
 
@@ -59,9 +66,11 @@ def _before_alignment(mask: Term) -> Term:
     """On CUDA, SDPA pads a mask's rows, cuts the padding off again, and expands the result."""
     while mask.op == "expand":
         mask = mask.args[0]
-    if mask.op == "slice" and mask.attrs["start"] == 0 and mask.args[0].op == "constant_pad_nd":
+    from_the_front = mask.op == "slice" and (mask.attrs["start"], mask.attrs["step"]) == (0, 1)
+    if from_the_front and mask.args[0].op == "constant_pad_nd":
         source, pad = mask.args[0].args[0], mask.args[0].attrs["pad"]
-        return source if source.shape == mask.shape and not any(pad[::2]) else mask
+        only_at_the_end = len(pad) == 2 and pad[0] == 0 and mask.attrs["dim"] == len(mask.shape) - 1
+        return source if source.shape == mask.shape and only_at_the_end else mask
     return mask
 
 
@@ -81,11 +90,12 @@ def _is_random(term: Any) -> bool:
     return isinstance(term, Term) and "rand" in term.op
 
 
-def _casts_of(term: Term) -> Iterator[Term]:
-    yield term
+def _casts_of(term: Term, *earlier: torch.dtype) -> Iterator[tuple[Term, tuple[torch.dtype, ...]]]:
+    """Each with the dtypes that it has passed through."""
+    yield term, (*earlier, term.dtype)
     for user in term.users:
-        if user.op == "cast" and user.dtype.is_floating_point:
-            yield from _casts_of(user)
+        if user.op == "cast":
+            yield from _casts_of(user, *earlier, term.dtype)
 
 
 def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:
@@ -125,7 +135,7 @@ def _scores(term: Term) -> dict[str, Any] | None:
         kept = isinstance(chosen, Term)
         arguments |= {
             "keep": _in_batch(condition if kept else ~condition, term, shape),
-            "fill": float(otherwise if kept else chosen),
+            "fill": 1.0 * (otherwise if kept else chosen),
         }
         term = uncast(chosen if kept else otherwise)
         if arguments["keep"] is None:
@@ -145,9 +155,9 @@ def _scores(term: Term) -> dict[str, Any] | None:
         if math.prod(term.shape) != math.prod(shape):
             return None
         term = term.reshape(shape)
-    if term.op != "matmul" or any(dtype.itemsize < term.dtype.itemsize for dtype in dtypes):
+    if term.op != "matmul" or not all(holds(dtype, term.dtype) for dtype in dtypes):
         return None
-    return arguments | {"query": term.args[0], "key": term.args[1].mT, "scale": float(scale)}
+    return arguments | {"query": term.args[0], "key": term.args[1].mT, "scale": scale}
 
 
 def _keeps_the_scores(term: Term) -> bool:

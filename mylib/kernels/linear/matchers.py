@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mylib.kernels.common.activations import activations_of
-from mylib.registry.matcher import Found, Term
+from mylib.registry.matcher import Found, Term, holds
 
 
 def linear(product: Term) -> Iterator[Found]:
@@ -130,11 +130,16 @@ def _int8_behind(term: Any) -> Term | None:
     if isinstance(term, Term) and term.op == "permute" and len(term.shape) == 2:
         stored = _int8_behind(term.args[0])
         return stored and stored.mT
-    while isinstance(term, Term) and term.op == "cast" and term.dtype.is_floating_point:
+    while isinstance(term, Term) and term.op == "cast" and _holds_int8(term.dtype):
         term = term.args[0]
         if term.dtype == torch.int8:
             return term
     return None
+
+
+def _holds_int8(dtype: torch.dtype) -> bool:
+    """And any difference of two."""
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _decoded(weight: Term) -> dict[str, Term] | None:
@@ -144,13 +149,15 @@ def _decoded(weight: Term) -> dict[str, Term] | None:
         scaled = scaled.args[0]
     if scaled.op != "mul" or len(scaled.shape) not in (2, 3) or scaled.shape[0] != rows:
         return None
+    if not holds(scaled.dtype, weight.dtype):  # the kernel would leave out that rounding
+        return None
     per_group, groups = (*scaled.shape[:-1], 1), (rows, *scaled.shape[1:-1])
     for values in scaled.args:
         scale = scaled.other(values)
         if not isinstance(scale, Term) or not isinstance(values, Term) or scale.shape != per_group:
             continue
         parts = {"scale": scale.reshape(groups)}
-        while values.op == "cast" and values.args[0].op == "add":
+        while values.op == "cast" and values.args[0].op == "add" and _holds_int8(values.dtype):
             values = values.args[0]
         if values.op == "add" and _is_negated(values.args[1]):
             values, zero_point = values.args[0], _int8_behind(values.args[1].args[0])

@@ -10,7 +10,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from mylib.registry.matcher import Found, Term
+from mylib.registry.matcher import Found, Term, holds
+from mylib.registry.numbers import Varying
 
 _BETWEEN = ("cast", "reshape")
 _TO_A_LOSS = (*_BETWEEN, "mul", "where", "sum", "add")
@@ -54,7 +55,11 @@ def _losses(gather: Term) -> Iterator[tuple[Term, Term, dict[str, Any]]]:
         return
     if index.op != "where" or index.args[0].op != "ne":
         return
-    logits, ignore_index = _past(scores.args[0].args[0], "cast"), index.args[0].attrs["other"]
+    logits, ignore_index = scores.args[0].args[0], index.args[0].attrs["other"]
+    while logits.op == "cast" and holds(logits.dtype, logits.args[0].dtype):
+        logits = logits.args[0]
+    if not isinstance(ignore_index, int):
+        return
     target = _past(index.args[1], "reshape").reshape(logits.shape[:1] + logits.shape[2:])
     for out in _after(gather):
         for reduction, smoothing in _guesses(out, target):
@@ -112,19 +117,20 @@ def _sources(logits: Term) -> Iterator[tuple[Term, float | None]]:
     if inner.op == "mul" and not isinstance(cap := inner.args[1], Term) and cap:
         bent = _through_views(inner.args[0])
         scaled = _through_views(bent.args[0]) if bent.op == "tanh" else None
-        if scaled and scaled.op == "mul" and scaled.args[1] == 1 / cap:
-            yield _through_views(scaled.args[0]).reshape(logits.shape), float(cap)
+        if scaled and scaled.op == "mul" and _is_inverse(scaled.args[1], cap):
+            yield _through_views(scaled.args[0]).reshape(logits.shape), 1.0 * cap
+
+
+def _is_inverse(factor: Any, number: float) -> bool:
+    return not isinstance(factor, Term) and math.isclose(factor * number, 1, rel_tol=1e-12)
 
 
 def _through_views(term: Term) -> Term:
     """Back past reshapes that keep the classes apart, and casts that lose nothing."""
     while term.op in _BETWEEN and term.args[0].shape[-1:] == term.shape[-1:]:
-        source = term.args[0]
-        if not source.dtype.is_floating_point or (
-            term.op == "cast" and source.dtype.itemsize >= term.dtype.itemsize
-        ):
+        if term.op == "cast" and not holds(term.dtype, term.args[0].dtype):
             break
-        term = source
+        term = term.args[0]
     return term
 
 
@@ -148,7 +154,7 @@ def _product_behind(logits: Term) -> dict[str, Term] | None:
     if term.op == "mul" and not isinstance(factor := term.args[1], Term):
         found = _product_behind(term.args[0])
         # In half precision, only a power of two moves to the input without a further rounding.
-        exact = abs(math.frexp(factor)[0]) == 0.5
+        exact = abs(math.frexp(factor)[0]) == 0.5 and not isinstance(factor, Varying)
         if found and "bias" not in found and (exact or found["x"].dtype.itemsize >= 4):
             return found | {"x": found["x"] * factor}
     if term.op == "matmul" and len(term.args[1].shape) == 2:

@@ -1,0 +1,229 @@
+"""Holding a site against the nodes that it would replace.
+
+Both sides run on the same samples, in float64, so that a difference is one of meaning and not of
+rounding. Only a cast to less than the site's own precision is carried out: that rounding is meant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, fx
+
+from mylib.compile_backend import guards, operands, torch_private
+from mylib.compile_backend.excerpt import Excerpt, Scene
+from mylib.compile_backend.report import source_line
+from mylib.compile_backend.rewrite import Rewriter
+from mylib.compile_backend.select import Choice
+from mylib.compile_backend.sites import Site
+from mylib.registry.errors import warn_once
+from mylib.registry.kernel import dtype_name
+from mylib.registry.matcher import holds
+from mylib.registry.signature import as_tuple, tensors_in
+
+_MOST_ELEMENTS = 1 << 22  # 32 MB in float64, for each side and each pass
+
+
+@dataclass(frozen=True)
+class _Draw:
+    spread: Callable[[Tensor], Tensor]
+    tolerance: float
+    """Of a result's norm. Constants need only agree as float32 tells them apart."""
+    with_gradients: bool = False
+
+
+_DRAWS = (
+    _Draw(lambda noise: noise, 1e-5, with_gradients=True),
+    _Draw(lambda noise: noise.abs() / 64, 1e-5),  # an epsilon shows, and a root has a value
+    _Draw(lambda noise: noise * 16, 1e-3),  # a clamp or a cap shows
+)
+
+
+class _Differs(Exception):
+    pass
+
+
+class _CannotRun(Exception):
+    pass
+
+
+class Confirmer:
+    """Equal layers are confirmed once."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter = rewriter
+        self._answers: dict[str, tuple[bool, str]] = {}
+
+    def __call__(self, site: Site, choice: Choice) -> Choice:
+        excerpt = Excerpt(site, self._rewriter)
+        if (key := excerpt.key()) not in self._answers:
+            self._answers[key] = _confirm(excerpt)
+        stands, remark = self._answers[key]
+        return replace(choice, remark=remark) if stands else Choice(None, remark)
+
+
+def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
+    """Whether the site stands, and what the report should say."""
+    site, symbols = excerpt.site, excerpt.symbols()
+    assert site.match is not None
+    try:
+        remark = _compare(excerpt, Scene({}), _DRAWS)
+    except _Differs as difference:
+        if not site.match.proved:
+            file, line = source_line(min(site.work))
+            warn_once(
+                f"A matcher or pattern of {site.op.name} is wrong about {file}:{line}, so Inductor "
+                f"runs that: {difference}."
+            )
+        return False, f"it is not confirmed: {difference}"
+    except _CannotRun as obstacle:
+        return site.match.proved and not symbols, str(obstacle)
+    if symbols:
+        # The match was made at the numbers' present values. It must hold at others too.
+        others = {
+            symbol: value * (2 + index) if symbol.is_integer else (value + 0.11) / (1.7 + index)
+            for index, (symbol, value) in enumerate(symbols.items())
+        }
+        try:
+            _compare(excerpt, Scene(others), _DRAWS[:1])
+        except (_Differs, _CannotRun):
+            return False, "a number in it changes from call to call, and the op cannot follow that"
+    return True, remark
+
+
+def _compare(excerpt: Excerpt, scene: Scene, draws: Sequence[_Draw]) -> str:
+    """Raises unless both sides agree. Gives a remark for the report."""
+    own = _own_dtypes(excerpt.site)
+    if excerpt.elements(scene) <= _MOST_ELEMENTS:
+        _compare_at(excerpt, scene, draws, own)
+        return ""
+    for smaller in excerpt.smaller(scene, _MOST_ELEMENTS):
+        with contextlib.suppress(_Differs, _CannotRun):  # the resizing itself may be the cause
+            _compare_at(excerpt, smaller, draws, own)
+            return "it is too large to confirm, and was confirmed at smaller sizes"
+    raise _CannotRun("it is too large to confirm, and no smaller version was confirmed")
+
+
+def _own_dtypes(site: Site) -> set[torch.dtype]:
+    """The float types of the op's first operand and its outputs, which must be the graph's."""
+    with torch_private.fake_mode_of(site.work), guards.no_guards(), torch.no_grad():
+        fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
+        try:
+            outputs = as_tuple(site.op.registration.fake(fakes))
+        except Exception as problem:
+            raise _Differs(f"the op refuses the operands ({_summary(problem)})") from problem
+    for output, node in zip(outputs, site.outputs, strict=True):
+        if output.dtype != (wanted := node.meta["val"].dtype):
+            raise _Differs(
+                f"the op gives {dtype_name(output.dtype)}, the graph {dtype_name(wanted)}"
+            )
+    return {x.dtype for x in (tensors_in(fakes)[0], *outputs) if x.is_floating_point()}
+
+
+def _compare_at(
+    excerpt: Excerpt, scene: Scene, draws: Sequence[_Draw], own: set[torch.dtype]
+) -> None:
+    def widened(dtype: torch.dtype) -> torch.dtype:
+        return torch.float64 if any(holds(dtype, least) for least in own) else dtype
+
+    with torch_private.outside_tracing(), torch.inference_mode(False), torch.random.fork_rng([]):
+        noise = _noise(excerpt, scene)
+        for draw in draws:
+            try:
+                _compare_on(excerpt, scene, noise, draw, widened)
+            except (_Differs, _CannotRun):
+                # A reference may ask for a dtype's limits, or hold a float32 constant. Then the
+                # sides must agree in their own dtypes.
+                ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
+                _compare_on(excerpt, scene, noise, replace(draw, tolerance=ulp), lambda d: d)
+
+
+def _compare_on(
+    excerpt: Excerpt,
+    scene: Scene,
+    noise: dict[fx.Node, Tensor],
+    draw: _Draw,
+    convert: Callable[[torch.dtype], torch.dtype],
+) -> None:
+    values = {}
+    for leaf, sample in noise.items():
+        is_drawn = sample.is_floating_point() and excerpt.known(leaf) is None
+        values[leaf] = (draw.spread(sample) if is_drawn else sample).to(
+            convert(leaf.meta["val"].dtype), copy=True
+        )
+    trained = [values[leaf].requires_grad_() for leaf in excerpt.trained if draw.with_gradients]
+    with torch.enable_grad(), torch_private.converting_dtypes(convert):
+        try:
+            expected = _with_gradients(excerpt.run_nodes(scene, values), trained)
+        except Exception as problem:
+            raise _CannotRun(
+                f"it cannot be confirmed on samples ({_summary(problem)})"
+            ) from problem
+        try:
+            got = _with_gradients(excerpt.run_op(scene, values), trained)
+        except Exception as problem:
+            raise _Differs(f"the op fails on samples ({_summary(problem)})") from problem
+    outputs = len(excerpt.site.outputs)
+    # A gradient that cancels to zero is judged at the size of the other results.
+    floor = 1e-6 * (1 + max(_norm(y) for y in expected))
+    for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        what = "value" if index < outputs else "gradient"
+        if ours.shape != theirs.shape:
+            raise _Differs(f"the op gives the shape {[*ours.shape]}, the graph {[*theirs.shape]}")
+        if what == "value" and not _same_where_not_finite(ours, theirs):
+            raise _Differs("the op and the graph give NaN or infinity at different places")
+        error = _norm(ours.double() - theirs.double()) / (_norm(theirs) + floor)
+        if error > draw.tolerance:
+            raise _Differs(
+                f"on samples, the op's {what} is {error:.2g} of its size off the graph's"
+            )
+
+
+def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in excerpt.leaves}
+    # Any integer may be an index, so they stay below the length of any axis worth indexing.
+    lengths = [size for shape in shapes.values() for size in shape[-1:] if size > 1]
+    integers = torch.tensor([*range(min([*lengths, 8])), *excerpt.compared_integers()])
+
+    def sample(leaf: fx.Node) -> Tensor:
+        shape, dtype = shapes[leaf], leaf.meta["val"].dtype
+        if (known := excerpt.known(leaf)) is not None:
+            return torch.tensor(scene.number(known), dtype=dtype)
+        if dtype == torch.bool:
+            return torch.rand(shape, generator=generator) < 0.75
+        if dtype == torch.int8:
+            return torch.randint(-128, 128, shape, generator=generator)
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(shape, generator=generator)
+        return integers[torch.randint(len(integers), shape, generator=generator)]
+
+    return {leaf: sample(leaf) for leaf in excerpt.leaves}
+
+
+def _with_gradients(outputs: list[Tensor], trained: list[Tensor]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(y.shape, generator=generator) for y in outputs]
+    total = sum(
+        (y * grad).sum() for y, grad in zip(outputs, upstream, strict=True) if y.requires_grad
+    )
+    if not isinstance(total, Tensor):
+        return [*outputs, *map(torch.zeros_like, trained)]
+    gradients = torch.autograd.grad(total, trained, retain_graph=True, materialize_grads=True)
+    return [*(y.detach() for y in outputs), *gradients]
+
+
+def _same_where_not_finite(ours: Tensor, theirs: Tensor) -> bool:
+    special = ~(ours.isfinite() & theirs.isfinite())
+    return torch.allclose(ours[special].double(), theirs[special].double(), equal_nan=True)
+
+
+def _norm(x: Tensor) -> float:
+    return torch.linalg.vector_norm(x.double().nan_to_num(0, 0, 0)).item()
+
+
+def _summary(problem: Exception) -> str:
+    return f"{type(problem).__name__}: {str(problem).partition(chr(10))[0]}"

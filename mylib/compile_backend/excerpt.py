@@ -1,0 +1,204 @@
+"""A site cut out of its graph, so that both its nodes and its replacement can run on samples."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from mylib.compile_backend import guards, operands, shrink, torch_private
+from mylib.compile_backend.normalize import PYTHON_FLOAT, VIEWS, op_name, short_name
+from mylib.compile_backend.rewrite import Rewriter
+from mylib.compile_backend.shrink import Resizing
+from mylib.compile_backend.sites import Site
+from mylib.registry.signature import as_tuple, invoke
+
+_GIVEN = ("input", "constant", "opaque", "rewritten")
+_RESHAPES = ("view", "_unsafe_view", "reshape")
+_FROM_ONE_VALUE = ("cast", "detached", "not", "slice")
+_SCORE_COPIES = 8  # about how many tensors of the scores' size a plain attention makes
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[Tensor]:
+    mask, grouped = given.get("attn_mask", given.get("attn_bias")), query.shape[1] != key.shape[1]
+    how = {"is_causal": given["is_causal"], "scale": given["scale"], "enable_gqa": grouped}
+    return (F.scaled_dot_product_attention(query, key, value, mask, given["dropout_p"], **how),)
+
+
+# For ops that have no gradient, run on CUDA alone, or count on their input's strides.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "convert_element_type": lambda a, dtype: a.to(dtype),
+    "copy": lambda self, src, non_blocking: src.to(self.dtype).expand(self.shape),
+    "flip": lambda **given: torch.flip(*given.values()),
+    "sdpa": _attention,
+    **dict.fromkeys(_RESHAPES[:2], lambda self, size: self.reshape(size)),
+}
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The sizes and numbers at which a site is run."""
+
+    symbols: dict[Any, Any]
+    """The values of those that are not at their present one."""
+    resize: Resizing = Resizing()  # noqa: RUF009
+
+    def number(self, value: Any) -> Any:
+        return guards.value_at(value, self.symbols)
+
+    def shape(self, value: Tensor) -> tuple[int, ...]:
+        return tuple(self.resize(self.number(size)) for size in value.shape)
+
+
+class Excerpt:
+    def __init__(self, site: Site, rewriter: Rewriter) -> None:
+        self.site = site
+        self._form, self._current = rewriter.form, rewriter.current
+        steps = {node for node in site.inside if op_name(node) not in _GIVEN}
+        leaves = self._leaves_of(steps)
+        terms = [self._form.term_of.get(leaf, leaf) for leaf in leaves]
+        if len(set(terms)) < len(terms):  # that these are equal is a part of the claim
+            while repeats := set(filter(self._repeats_a_value, leaves)):
+                steps |= repeats
+                leaves = self._leaves_of(steps)
+        self.steps, self.leaves = sorted(steps), leaves
+        self.trained = [
+            leaf
+            for leaf in leaves
+            if leaf.meta["val"].is_floating_point() and rewriter.needs_gradient(leaf)
+        ]
+
+    def _leaves_of(self, steps: set[fx.Node]) -> list[fx.Node]:
+        read = {source for step in steps for source in step.all_input_nodes}
+        read.update(map(self._current, self.site.nodes_needed()))
+        return sorted(node for node in read - steps if not _is_number(node))
+
+    def _repeats_a_value(self, node: fx.Node) -> bool:
+        if (term := self._form.term_of.get(node)) is None:
+            return False
+        return op_name(node) in VIEWS or term.node is not node or term.op in _FROM_ONE_VALUE
+
+    def key(self) -> str:
+        """Equal for equal layers."""
+        places = {node: index for index, node in enumerate([*self.leaves, *self.steps])}
+
+        def place(node: fx.Node) -> Any:
+            node = self._current(node)
+            return f"<{places[node]}>" if node in places else node.meta["val"]
+
+        site = self.site
+        recipes = [*site.recipes.values(), *site.numbers.values(), *site.shapes.values()]
+        parts = [
+            site.op.name,
+            [(x.meta["val"].shape, x.meta["val"].dtype, self.known(x)) for x in self.leaves],
+            [(step.target, fx.map_arg((step.args, step.kwargs), place)) for step in self.steps],
+            operands.evaluate(recipes, place, lambda *args, **kwargs: (args, kwargs)),
+            list(map(place, [*site.outputs, *self.trained])),
+        ]
+        return repr(parts)
+
+    def known(self, leaf: fx.Node) -> Any:
+        """The value of a leaf that must not be drawn at random, or None."""
+        if op_name(leaf) == "constant":
+            value = torch_private.constant_value(leaf)
+            return value if isinstance(value, list | int | float) else None
+        return leaf.meta.get(PYTHON_FLOAT)
+
+    def symbols(self) -> dict[Any, Any]:
+        """Those on which the site's varying numbers rest, with their present values."""
+        varying = self._form.varying.intersection(self.steps)
+        sources = {source for step in varying for source in step.all_input_nodes}
+        numbers = [source.meta.get(PYTHON_FLOAT, source.meta["val"]) for source in sorted(sources)]
+        return {s: x for number in numbers for s, x in guards.symbols_in(number).items()}
+
+    def compared_integers(self) -> list[int]:
+        """Such as an ignored label, which random samples would never hit."""
+        comparisons = (step for step in self.steps if op_name(step) in ("eq", "ne"))
+        return sorted({step.args[1] for step in comparisons if isinstance(step.args[1], int)})
+
+    # Sizes
+
+    def elements(self, scene: Scene) -> int:
+        """About how many the nodes hold together."""
+        made = [step for step in self.steps if op_name(step) not in VIEWS]
+        total = sum(math.prod(scene.shape(x)) for x in _values([*self.leaves, *made]))
+        for call in (step for step in made if op_name(step) == "sdpa"):
+            query, key = (scene.shape(x.meta["val"]) for x in call.args[:2])  # type: ignore[union-attr]
+            total += _SCORE_COPIES * math.prod(query[:-1]) * key[-2]
+        return total
+
+    def smaller(self, scene: Scene, most: int) -> Iterator[Scene]:
+        sizes = {size for x in _values([*self.leaves, *self.steps]) for size in scene.shape(x)}
+        reshapes = [
+            (scene.shape(step.all_input_nodes[0].meta["val"]), scene.shape(step.meta["val"]))
+            for step in self.steps
+            if op_name(step) in _RESHAPES
+        ]
+
+        def fits(resizing: Resizing) -> bool:
+            return self.elements(Scene(scene.symbols, resizing)) <= most
+
+        return (Scene(scene.symbols, found) for found in shrink.resizings(sizes, reshapes, fits))
+
+    # Running
+
+    def run_nodes(self, scene: Scene, values: dict[fx.Node, Any]) -> list[Tensor]:
+        """Adds each step's result to the leaves' `values`, and gives the outputs."""
+        read = functools.partial(_read, scene, values)
+        for step in self.steps:
+            if (number := self._form.constant(step)) is not None:  # as the graph rounded it
+                values[step] = torch.scalar_tensor(number, dtype=step.meta["val"].dtype)
+            else:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), read)
+                values[step] = _call(scene, step.target, *args, **kwargs)
+        return [values[node] for node in self.site.outputs]
+
+    def run_op(self, scene: Scene, values: dict[fx.Node, Any]) -> list[Tensor]:
+        """The op's reference on the operands that the rewrite would compute."""
+        site, call = self.site, functools.partial(_call, scene)
+
+        def follow(recipe: Any) -> Any:
+            return operands.evaluate(recipe, lambda x: _read(scene, values, self._current(x)), call)
+
+        arguments = {name: follow(recipe) for name, recipe in site.recipes.items()}
+        arguments |= {name: follow(recipe).item() for name, recipe in site.numbers.items()}
+        outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))
+        for index, shape in site.shapes.items():
+            outputs[index] = outputs[index].reshape(list(map(scene.resize, follow(shape))))
+        return outputs
+
+
+def _read(scene: Scene, values: dict[fx.Node, Any], node: fx.Node) -> Any:
+    return scene.number(node.meta["val"]) if _is_number(node) else values[node]
+
+
+def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On the CPU, at the scene's sizes."""
+    name = torch_private.qualified_name(target)
+    if name is None or name == "aten::sym_size":
+        return target(*args, **kwargs)
+    given = torch_private.arguments_by_name(target, args, kwargs)
+    for key in torch_private.integer_parameters(target) if scene.resize.swaps else ():
+        size = given[key]
+        given[key] = (
+            [*map(scene.resize, size)] if isinstance(size, list) else size and scene.resize(size)
+        )
+    given |= {key: torch.device("cpu") for key, x in given.items() if isinstance(x, torch.device)}
+    if stand_in := _STAND_INS.get(short_name(name)):
+        return stand_in(**given)
+    return target(*[*given.values()][: len(args)], **{key: given[key] for key in kwargs})
+
+
+def _is_number(node: fx.Node) -> bool:
+    value = node.meta["val"]
+    return torch_private.is_symbolic(value) or isinstance(value, int | float)
+
+
+def _values(nodes: list[fx.Node]) -> list[Tensor]:
+    return torch_private.tensors_within([node.meta["val"] for node in nodes])

@@ -1,0 +1,140 @@
+"""Reasoning about dynamic sizes and floats without guards, each of which could cost a compile.
+
+Like torch_private.py, this rests on torch's private interfaces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.functions import Mod, PythonMod
+
+from mylib.compile_backend.torch_private import expression, hint, mode_of, python_floats
+
+Question: TypeAlias = tuple[Any, Mapping[sympy.Symbol, Any]]
+"""An expression, and the present values of its symbols."""
+
+
+def is_dynamic(value: Any) -> bool:
+    return isinstance(expression(value), sympy.Basic)
+
+
+def is_known(condition: Any) -> bool:
+    """Whether this holds in every call. Asking adds no guard."""
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def symbols_in(value: Any) -> dict[sympy.Symbol, Any]:
+    """The symbols on which a number rests, with their present values."""
+    if not is_dynamic(value):
+        return {}
+    hints = _hints(value.node.shape_env)
+    return {s: hints[s] for s in value.node.expr.free_symbols if s in hints}
+
+
+def value_at(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """With other values for some symbols."""
+    if not symbols or not is_dynamic(value):
+        return hint(value)
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
+    return kind(value.node.expr.xreplace({**symbols_in(value), **symbols}))
+
+
+def _hints(env: Any) -> dict[sympy.Symbol, Any]:
+    return getattr(env, "backed_var_to_val", None) or env.var_to_val
+
+
+@contextlib.contextmanager
+def no_guards() -> Iterator[list[Question]]:
+    """Under a fake mode, questions about sizes get the present answer and add no guard.
+
+    Yields a list that receives each question to which another call may give another answer.
+    """
+    undecided: list[Question] = []
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    if (env := mode and mode.shape_env) is None:
+        yield undecided
+        return
+    answer, is_nested = env.evaluate_expr, "evaluate_expr" in vars(env)
+
+    def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
+        if question.free_symbols and env._maybe_evaluate_static(question) is None:
+            undecided.append((question, _hints(env)))
+        return answer(question, *args, **kwargs)
+
+    env.evaluate_expr = evaluate
+    try:
+        with env.suppress_guards():
+            yield undecided
+    finally:
+        del env.evaluate_expr
+        if is_nested:
+            env.evaluate_expr = answer
+
+
+def may_flip(asked: Question) -> bool:
+    """Whether other sizes give another answer, as far as those near its constants tell.
+
+    ATen asks whether an axis is empty or a unit only to choose a layout.
+    """
+    question, values = asked
+    is_equation = isinstance(question, sympy.Eq | sympy.Ne)
+    if is_equation and question.rhs in (0, 1) and not question.has(Mod, PythonMod):
+        return False
+    near = {abs(int(c)) + step for c in question.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    answer = question.xreplace(values)
+    return bool(answer.free_symbols) or any(
+        question.xreplace({**values, symbol: sympy.Integer(size)}) != answer
+        for symbol in question.free_symbols
+        for size in {*near, values[symbol] + 1, 1001 * values[symbol]}
+        if size > 3
+    )
+
+
+def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> bool:
+    """Whether two spellings of one size, like `n // 2` and `(n + 1) // 2`, are equal.
+
+    That may take a guard on a remainder, but never one that fixes a size.
+    """
+    sizes = []
+    for pair in pairs:
+        left, right = (side if isinstance(side, tuple) else (side,) for side in pair)
+        if len(left) != len(right):
+            return False
+        sizes += [(a, b) for a, b in zip(left, right, strict=True) if a != b]
+    if not all(isinstance(x, sympy.Expr) for pair in sizes for x in pair):
+        return False
+    if not sizes:
+        return True
+    env = mode_of(nodes).shape_env
+    equal = [sympy.Eq(a, b) for a, b in sizes]
+    # Sizes that are equal here and at a far-off multiple differ by a remainder at most.
+    values = _hints(env), {symbol: 1001 * value for symbol, value in _hints(env).items()}
+    if not all(e.xreplace(at) == sympy.true for e in equal for at in values):
+        return False
+    if any(a.free_symbols != b.free_symbols for a, b in sizes):
+        return all(env._maybe_evaluate_static(e) == sympy.true for e in equal)
+    return all(map(env.evaluate_expr, equal))
+
+
+def settle_constants(dynamo_graph: fx.Graph) -> None:
+    """Dynamo takes even `math.pi` for a float that may change. This has it trace those as given."""
+    inputs, waiting = dynamo_graph.find_nodes(op="placeholder"), []
+    for index, number in python_floats(dynamo_graph).items():
+        words = re.findall(r"\w+", inputs[index].meta["grapharg"].source.name)
+        if hint(number) == getattr(math, words[-1], None):
+            waiting.append(str(number.node._expr))
+    if waiting := [name for name in waiting if not TensorifyState.should_specialize(name)]:
+        for name in waiting:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis

@@ -1,0 +1,83 @@
+"""Calls that are settled at run time, so that a compiled graph needs no guard for them.
+
+The dispatcher would specialise a dynamic float, so here it travels as a 0-d tensor. The kernel's
+`supports` is asked on every call, and the reference serves where it refuses.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mylib.registry import catalog
+from mylib.registry.signature import Arguments, as_tuple, tensors_in
+
+if TYPE_CHECKING:
+    from mylib.registry.op import FusedOp
+
+library = torch.library.Library("mylib_runtime", "FRAGMENT")
+library.define(
+    "deferred(Tensor[] tensors, str plan) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe],
+)
+overload: Any = torch.ops.mylib_runtime.deferred.default
+
+
+def floats_in(op: FusedOp, arguments: Arguments) -> list[str]:
+    """The float parameters that are given as tensors."""
+    floats = (p.name for p in op.spec.parameters if p.kind == "float")
+    return [name for name in floats if isinstance(arguments[name], Tensor)]
+
+
+def with_any_floats(op: FusedOp, arguments: Arguments) -> Arguments:
+    """For what asks only about shapes, which rest on no float."""
+    floats = floats_in(op, arguments)
+    return arguments | dict.fromkeys(floats, 0.5) if floats else arguments
+
+
+def pack(op: FusedOp, kernel: str | None, arguments: Arguments) -> tuple[list[Any], str]:
+    """The arguments of `overload`. With no `kernel`, the first that supports the call runs."""
+    plain = {k: x for k, x in arguments.items() if isinstance(x, int | float | str | None)}
+    tensors = [x for name, x in arguments.items() if name not in plain]
+    return tensors, json.dumps({"op": op.name, "kernel": kernel, "arguments": plain})
+
+
+def op_of(plan: str) -> FusedOp:
+    return catalog.member(_parse(plan)["op"])
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(plan: str) -> dict[str, Any]:
+    return json.loads(plan)
+
+
+def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[FusedOp, Arguments]:
+    op, plain, given = op_of(plan), _parse(plan)["arguments"], iter(tensors)
+    return op, {
+        p.name: plain[p.name] if p.name in plain else next(given) for p in op.spec.parameters
+    }
+
+
+def _run(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
+    op, arguments = unpack(tensors, plan)
+    arguments |= {name: arguments[name].item() for name in floats_in(op, arguments)}
+    device = tensors_in(arguments)[0].device
+    for kernel in op.kernels:
+        is_meant = _parse(plan)["kernel"] in (kernel.spec.name, None)
+        if is_meant and kernel.serves(device) and kernel.why_unsupported(arguments) is None:
+            return list(as_tuple(kernel.overload(*arguments.values())))
+    return list(as_tuple(op.registration.run_reference(arguments)))
+
+
+def _fake(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
+    op, arguments = unpack(tensors, plan)
+    return list(as_tuple(op.registration.fake(with_any_floats(op, arguments))))
+
+
+library.impl("deferred", _run, "CompositeExplicitAutograd")
+torch.library.register_fake(overload, _fake, lib=library)
