@@ -1,107 +1,118 @@
-"""Random spellings of one user's op: equal ones must match and near misses must not."""
+"""A short run of the random programs, and proof that their judge sees faults."""
 
-import functools
+import os
+import random
+import warnings
 
+import pytest
 import torch
-from helpers import ALWAYS, fused
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from torch import Tensor, randn
 
 import mylib
-
-SEEDED = settings(
-    max_examples=40,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-
-SQUARES = [lambda x: x * x, lambda x: x**2, lambda x: x.pow(2.0), torch.square]
-MEANS = [
-    lambda x, dim: x.mean(dim, keepdim=True),
-    lambda x, dim: x.mean([dim % x.ndim]).unsqueeze(dim),
-    lambda x, dim: x.sum(dim, keepdim=True) / x.shape[dim],
-]
-INVERSE_ROOTS = [
-    torch.rsqrt,
-    lambda x: 1 / x.sqrt(),
-    lambda x: x**-0.5,
-    lambda x: x.sqrt().reciprocal(),
-]
-NO_OPS = [
-    lambda x: x,
-    torch.clone,
-    lambda x: x.view(x.shape),
-    lambda x: x.mT.mT,
-    lambda x: x[None][0:1].squeeze(0),
-]
-SHIFTS = [lambda x, b: x - b, lambda x, b: -b + x, lambda x, b: torch.add(x, b, alpha=-1)]
-BEFORE = [lambda x: x, torch.cos, lambda x: x.mT.contiguous().mT, lambda x: x.sin() + x]
-AFTER = [lambda y: y, torch.sin, lambda y: y.flatten(), lambda y: y.mT + 1]
-FAULTS = ["axis", "cube", "plus", "abs", "leak"]
+from mylib.compile_backend.recorder import Recorder
+from mylib.registry import catalog
+from tests.random_graphs import judging
+from tests.random_graphs.building import plain, source_of
+from tests.random_graphs.judging import Verdict, judge
+from tests.random_graphs.running import verdict_of, verdicts
+from tests.random_graphs.spellings import OPS
+from tests.random_graphs.summary import Summary
 
 
-def declare():
-    @mylib.fused_op("demo::scaled_norm", examples=lambda: [(randn(3, 8), randn(8), randn(8))])
-    def scaled_norm(
-        x: Tensor, w: Tensor, b: Tensor, eps: float = 1e-5, gain: float = 1.0
-    ) -> Tensor:
-        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * w * gain - b
-
-    @scaled_norm.kernel("cpu")
-    def _(x, w, b, eps, gain):
-        norm = torch.linalg.vector_norm(x.double(), dim=-1, keepdim=True)
-        return (gain * w.double() * x / (norm**2 / x.shape[-1] + eps).sqrt() - b).to(x.dtype)
+def test_every_matched_op_has_several_spellings():
+    matched = {name for name in mylib.ops.__all__ if catalog.find(name).spec.match}
+    assert {name for name, op in OPS.items() if len(op.spellings) > 1} == matched
 
 
-@st.composite
-def graphs(draw, faults):
-    square, mean, inverse_root, no_op, shift, before, after, fault = (
-        draw(st.sampled_from(options))
-        for options in (SQUARES, MEANS, INVERSE_ROOTS, NO_OPS, SHIFTS, BEFORE, AFTER, faults)
-    )
-    eps = draw(st.sampled_from([0.0, 1e-6, 0.25]))
-    gains = draw(st.lists(st.sampled_from([0.5, 3.0, -1.25]), max_size=2))
-    order = draw(st.permutations(range(3 + len(gains))))
-    shape = draw(st.sampled_from([(6, 6), (1, 6, 6), (2, 3, 6, 6)]))
-
-    def function(x, w, b):
-        x = before(x)
-        power = x.abs() ** 3 if fault == "cube" else square(no_op(x))
-        root = inverse_root(eps + no_op(mean(power, -2 if fault == "axis" else -1)))
-        factors = [x.abs() if fault == "abs" else x, root, w, *gains]
-        product = functools.reduce(lambda a, b: a * b, [factors[i] for i in order])
-        y = after(product + b if fault == "plus" else shift(product, b))
-        return (y, root) if fault == "leak" else y
-
-    return function, shape
+@pytest.mark.parametrize("op", OPS)
+def test_each_spelling_fuses_until_it_is_mutated(op):
+    for spelling in OPS[op].spellings:
+        source = plain(random.Random(0), op, spelling).source()
+        verdict = judge(source)
+        assert f"mylib::{op}" in verdict.fused and not verdict.findings, source
 
 
-def counts(graph):
-    function, shape = graph
-    options = ALWAYS | {"mylib.only": ["demo::scaled_norm"]}
-    return fused(function, randn(shape), randn(6), randn(6), options=options).counts()
+def test_random_programs_agree_with_eager():
+    summary, failures = Summary(), []
+    for seed in range(100):
+        summary.add(seed, verdict := verdict_of(seed))
+        if verdict.findings:
+            failures.append(f"# {verdict.findings}\n{source_of(seed)}")
+    assert not failures, "\n".join(failures)
+    assert summary.fused.keys() >= OPS.keys(), summary
+    assert summary.skipped < 10
 
 
-def test_equal_spellings_match():
-    declare()
-
-    @SEEDED
-    @given(graphs([None]))
-    def run(graph):
-        assert counts(graph) == {"demo::scaled_norm": 1}
-
-    run()
+def test_a_seed_alone_makes_the_program():
+    sources = [source_of(seed) for seed in range(10)]
+    torch.manual_seed(1)
+    assert [source_of(seed) for seed in reversed(range(10))] == sources[::-1]
+    assert len(set(sources)) == 10
 
 
-def test_near_misses_do_not_match():
-    declare()
+PROGRAM = """
+import torch
+DTYPE = torch.float32
+DYNAMIC = True
+CALLS = [dict(T=5), dict(T=7)]
 
-    @SEEDED
-    @given(graphs(FAULTS))
-    def run(graph):
-        assert counts(graph) == {}
+def forward(x):
+    return [x.sin().to(torch.float16).to(x.dtype)]
 
-    run()
+def call(forward, T):
+    x = torch.randn(T, 8).to(DTYPE).requires_grad_()
+    return dict(x=x), forward(x)
+"""
+
+
+def fall_back(x, y):
+    warnings.warn("left to Inductor", mylib.FallbackWarning, stacklevel=1)
+    return y
+
+
+# name: (what a faulty backend returns, given the input and the right output; the findings)
+FAULTS = {
+    "none": (lambda x, y: y, set()),
+    "a rounding dropped": (lambda x, y: y + (x.sin() - y).detach(), {"value"}),
+    "an input written": (lambda x, y: y + 0 * x.data.add_(torch.pi * 2), {"value"}),
+    "a gradient leaked": (lambda x, y: y + (x - x.detach()), {"gradient"}),
+    "another dtype": (lambda x, y: y.double(), {"dtype"}),
+    "an error": (lambda x, y: y.view(11), {"error"}),
+    "a warning": (fall_back, {"warning"}),
+}
+
+
+@pytest.mark.parametrize("in_baseline_too", [False, True])
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_judge_sees_a_planted_fault(name, in_baseline_too, monkeypatch):
+    fault, kinds = FAULTS[name]
+
+    class Faulty(Recorder):
+        def __call__(self, module, inputs, options):
+            if "mylib.only" in options and not in_baseline_too:
+                return module
+            return lambda *args: [fault(args[-1], *module(*args))]
+
+    monkeypatch.setattr(judging, "Recorder", Faulty)
+    verdict = judge(PROGRAM)
+    assert verdict.findings.keys() == (set() if in_baseline_too else kinds)
+    assert verdict.inductors_own.keys() == (kinds if in_baseline_too else set())
+
+
+def test_the_judge_counts_graphs(monkeypatch):
+    class Specializing(Recorder):
+        def __call__(self, module, inputs, options):
+            if "mylib.only" not in options:
+                int(inputs[0])  # guards on the length
+            return super().__call__(module, inputs, options=options)
+
+    monkeypatch.setattr(judging, "Recorder", Specializing)
+    assert judge(PROGRAM).findings == {"graphs": "2 graphs, where 1 would do"}
+
+
+def test_a_run_outlives_a_worker():
+    def work(seed):
+        return os._exit(3) if seed == 2 else Verdict()
+
+    found = {seed: verdict.findings for seed, verdict in verdicts(range(6), work, jobs=2)}
+    assert found.pop(2) == {"crash": "the worker ended with status 3"}
+    assert found == {seed: {} for seed in (0, 1, 3, 4, 5)}

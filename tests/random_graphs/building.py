@@ -1,0 +1,123 @@
+"""From a seed to a program's source."""
+
+import ast
+import random
+import re
+from dataclasses import replace
+
+import torch
+
+from tests.random_graphs.judging import Refused, eager_results, load
+from tests.random_graphs.mutations import MUTATIONS, NO_GRAD, Unfit
+from tests.random_graphs.program import Program, Step
+from tests.random_graphs.spellings import CHOICES, OPS, SIZES, UNIT_SIZES
+
+# A dynamic graph takes several times as long to compile as a static one.
+DYNAMISM = {"static": 88, "dynamic": 4, "automatic": 3, "marked": 5}
+TRIES = 12
+
+
+def source_of(seed):
+    rng = random.Random(seed)
+    [op] = rng.choices(list(OPS), [op.weight for op in OPS.values()])
+    [dynamism] = rng.choices(list(DYNAMISM), DYNAMISM.values())
+    program = plain(rng, op, rng.choice(OPS[op].spellings), rng.random() < 0.45, dynamism)
+    program.title = f"Seed {seed}: {op}"
+    able = {"": True, "training": program.training, "changes": dynamism != "static"}
+    mutations = [mutation for mutation in MUTATIONS if able[mutation.needs]]
+    # Few kinds in one program, since each may keep the op from matching at all.
+    kinds = rng.choice([1, 2, 2, 3])
+    for _ in range(TRIES):
+        [mutation] = rng.choices(mutations, [mutation.weight for mutation in mutations])
+        before = program
+        for _ in range(rng.randint(1, mutation.most)):
+            program = mutated(program, mutation, rng)
+        if program is not before:
+            program.title += f", {mutation.edit.__name__}"
+            if not (kinds := kinds - 1):
+                break
+    return program.source()
+
+
+def mutated(program, mutation, rng):
+    """The program itself, if eager takes none of a few draws."""
+    for _ in range(4):
+        candidate = program.copy()
+        try:
+            mutation.edit(candidate, rng)
+            return probed(candidate)
+        except (Unfit, Refused):
+            continue
+    return program
+
+
+def plain(rng, op, spelling, training=False, dynamism="static"):
+    """One spelling with no mutation, and a step for each of its inner values."""
+    for word, choices in CHOICES.items():
+        spelling = spelling.replace(word, rng.choice(choices))
+    statements = ast.parse(spelling).body
+    names = [node for node in ast.walk(ast.Module(statements, [])) if isinstance(node, ast.Name)]
+    made = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    taken = {name.id for name in names} - made
+    for _ in range(TRIES):
+        program = Program(
+            title=op,
+            dtype=rng.choice(["float32", "float32", "float32", "bfloat16"]),
+            training=training,
+            dynamism=dynamism,
+            sizes=_sizes(rng, dynamism),
+            operands={name: x for name, x in OPS[op].operands.items() if name in taken},
+            parameters=rng.random() < 0.3,
+            around=() if training else rng.choice([(), (NO_GRAD,), ("torch.inference_mode()",)]),
+        )
+        try:
+            _take_apart(program, spelling)
+            return probed(program)
+        except Refused:  # as is the mean loss of no tokens
+            continue
+    raise AssertionError(f"eager refuses the spelling {spelling}")
+
+
+def probed(program):
+    script = load(program.source(probe=True))
+    results = eager_results(script)
+    if program.training and not any(name.startswith("gradient") for name in results[0]):
+        raise Refused
+    program.values = {name: x for name, x in script["VALUES"].items() if torch.is_tensor(x)}
+    return program
+
+
+def _sizes(rng, dynamism):
+    if dynamism == "static":
+        return {letter: [size] for letter, size in rng.choice(SIZES[:2] * 2 + UNIT_SIZES).items()}
+    changing, calls = rng.choice(["TS", "TS", "TS", "BTS", "TSDN"]), rng.sample(SIZES, 3)
+    return {x: [(call if x in changing else calls[0])[x] for call in calls] for x in calls[0]}
+
+
+def _take_apart(program, spelling):
+    """Gives each tensor within the spelling a name. Running it tells which parts are tensors."""
+    script = load(replace(program, dynamism="static").source())
+    inputs, _ = script["call"](lambda *_: [], **script["CALLS"][0])
+    scope = script | inputs
+
+    def emit(line):
+        program.steps.append(Step(line))
+        exec(line, scope)
+
+    class Namer(ast.NodeTransformer):
+        def visit(self, node):
+            node = self.generic_visit(node)
+            if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Subscript | ast.Attribute):
+                text = ast.unparse(node)
+                if torch.is_tensor(value := eval(text, scope)):
+                    name = program.new_name()
+                    program.steps.append(Step(f"{name} = {text}"))
+                    scope[name] = value
+                    return ast.Name(name)
+            return node
+
+    *assignments, result = ast.parse(spelling).body
+    for statement in assignments:
+        Namer().generic_visit(statement.value)
+        emit(ast.unparse(statement))
+    program.outputs = re.findall(r"\w+", ast.unparse(Namer().visit(result)))

@@ -1,0 +1,252 @@
+"""Ways to write each matched op. A new op is one entry of `OPS`.
+
+A spelling is statements and then its result, between semicolons. It takes the operands that it
+names. A word of `CHOICES` stands for any of its alternatives.
+"""
+
+from dataclasses import dataclass
+
+from tests.random_graphs.program import Operand
+
+# Batch, tokens, keys, features, and output features or classes. Few sets, so that torch's cache of
+# fake tensors hits. Within one they differ, since Dynamo gives equal sizes one symbol.
+SIZES = (
+    {"B": 2, "T": 5, "S": 6, "D": 16, "N": 12},
+    {"B": 3, "T": 19, "S": 10, "D": 32, "N": 13},
+    {"B": 5, "T": 9, "S": 11, "D": 8, "N": 24},
+)
+# Dynamo specializes on a size of 1, so only static programs have one.
+UNIT_SIZES = (SIZES[1] | {"B": 1}, SIZES[0] | {"T": 1})
+
+CHOICES = {
+    "ACTIVATED": (
+        "F.silu(h)",
+        "F.gelu(h)",
+        "F.gelu(h, approximate='tanh')",
+        "h.relu()",
+        "h.clamp(min=0)",
+        "h * h.sigmoid()",
+        "0.5 * h * (1 + torch.erf(h / math.sqrt(2)))",
+    ),
+    "LOSS_OPTIONS": (
+        "reduction='mean'",
+        "reduction='sum'",
+        "reduction='none'",
+        "ignore_index=1",
+        "label_smoothing=0.1",
+    ),
+    "SCALED": ("* 0.25", "/ 3.0", "/ math.sqrt(q.size(-1))", "* q.shape[-1] ** -0.5"),
+    "FILL": ("-math.inf", "-1e4", "torch.finfo(torch.bfloat16).min"),
+    "SDPA": ("F.scaled_dot_product_attention",),
+}
+
+
+@dataclass(frozen=True)
+class Op:
+    operands: dict[str, Operand]
+    spellings: tuple[str, ...]
+    weight: int = 1
+    """How often it is drawn. Hand-written matchers have the most ways to go wrong."""
+
+
+def operand(recipe, **traits):
+    return lambda shape: Operand(recipe, tuple(shape.split()), **traits)
+
+
+floats = operand("torch.randn({}).to(DTYPE)")
+weights = operand("(torch.randn({}) / 4).to(DTYPE)", is_weight=True)
+positive = operand("(torch.rand({}) + 0.5).to(DTYPE)", trains=False)
+scales = operand("((torch.rand({}) + 1) / 256).to(DTYPE)", trains=False)
+int8s = operand("torch.randint(-128, 128, [{}], dtype=torch.int8)", is_float=False, trains=False)
+labels = operand("torch.randint(0, 5, [{}])", is_float=False, trains=False)
+mask = operand("(torch.rand({}) < 0.9)", is_float=False, trains=False)
+
+NORM = {"x": floats("B T D"), "r": floats("B T D"), "w": floats("D"), "b": floats("D")}
+LOSS = {"y": labels("B T"), "ys": labels("T"), "classes": positive("N")}
+
+OPS = {
+    "linear": Op(
+        {
+            "x": floats("B T D"),
+            "rows": floats("T D"),
+            "w": weights("N D"),
+            "wt": weights("D N"),
+            "b": weights("N"),
+            "r": floats("B T N"),
+        },
+        (
+            "h = F.linear(x, w, b); r + ACTIVATED",
+            "r + x @ w.T + b",
+            "torch.einsum('bik,nk->bin', x, w) + b",
+            "h = rows @ wt; ACTIVATED",
+            "h = torch.addmm(b, rows, w.t()); ACTIVATED",
+        ),
+        weight=2,
+    ),
+    "gated_linear": Op(
+        {
+            "x": floats("B T D"),
+            "rows": floats("T D"),
+            "g": weights("N D"),
+            "u": weights("N D"),
+            "b": weights("N"),
+            "c": weights("N"),
+        },
+        (
+            "h = F.linear(x, g); ACTIVATED * F.linear(x, u)",
+            "h = F.linear(x, g, b); ACTIVATED * F.linear(x, u, c)",
+            "h = rows @ g.T; (rows @ u.T + c) * ACTIVATED",
+        ),
+        weight=2,
+    ),
+    "qkv_linear": Op(
+        {
+            "x": floats("B T D"),
+            "rows": floats("T D"),
+            "q": weights("N D"),
+            "k": weights("S D"),
+            "v": weights("S D"),
+            "b": weights("N"),
+            "c": weights("S"),
+        },
+        (
+            "F.linear(x, q), F.linear(x, k), F.linear(x, v)",
+            "F.linear(x, q, b), F.linear(x, k), F.linear(x, v, c)",
+            "rows @ q.T + b, rows @ k.T + c, rows @ v.T",
+        ),
+    ),
+    "int8_linear": Op(
+        {
+            "x": floats("B T 32"),
+            "w": int8s("N 32"),
+            "scale": scales("N"),
+            "column": scales("N 1"),
+            "groups": scales("N 2 1"),
+            "zero": int8s("N 2 1"),
+            "b": weights("N"),
+        },
+        (
+            "F.linear(x, w.to(x.dtype) * column)",
+            "h = x @ w.t().to(x.dtype) * scale + b; ACTIVATED",
+            "F.linear(x, w.to(x.dtype) * scale[:, None], b)",
+            "d = (w.view(-1, 2, 16).to(x.dtype) - zero.to(x.dtype)) * groups;"
+            "F.linear(x, d.view(-1, 32), b)",
+        ),
+        weight=3,
+    ),
+    "attention": Op(
+        {
+            "q": floats("B 4 T D"),
+            "k": floats("B 4 S D"),
+            "v": floats("B 4 S D"),
+            "keys": floats("B 2 S D"),
+            "values": floats("B 2 S D"),
+            "bias": floats("T S"),
+            "biases": floats("B 1 T S"),
+            "keep": mask("T S"),
+        },
+        (
+            "SDPA(q, k, v, is_causal=True)",
+            "SDPA(q, k, v, bias)",
+            "SDPA(q, k, v, biases, scale=0.3)",
+            "SDPA(q, k, v, keep).transpose(1, 2).flatten(2)",
+            "SDPA(q, keys, values, bias, enable_gqa=True)",
+            "SDPA(q, keys.repeat_interleave(2, 1), values.repeat_interleave(2, 1), bias)",
+            "k = keys[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2);"
+            "v = values[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2); SDPA(q, k, v)",
+            "(q @ keys.repeat_interleave(2, 1).mT SCALED).softmax(-1)"
+            "@ values.repeat_interleave(2, 1)",
+            "(q @ k.mT SCALED).softmax(-1) @ v",
+            "(q SCALED @ k.transpose(-2, -1)).masked_fill(~keep, FILL).softmax(-1) @ v",
+            "(q @ k.mT SCALED + biases).float().softmax(-1).to(v.dtype) @ v",
+            "((q @ k.mT / 20.0).tanh() * 5.0 + bias + biases).softmax(3) @ v",
+            "s = torch.bmm(q.flatten(0, 1) SCALED, k.flatten(0, 1).mT);"
+            "torch.bmm(F.softmax(s, 2), v.flatten(0, 1))",
+            "torch.where(keep, q[0, 0] @ k[0, 0].T SCALED, FILL).softmax(1) @ v[0, 0]",
+        ),
+        weight=8,
+    ),
+    "layer_norm": Op(
+        NORM,
+        (
+            "F.layer_norm(x, x.shape[-1:], w, b, 1e-3)",
+            "F.layer_norm(x, x.shape[-1:])",
+            "c = x - x.mean(-1, keepdim=True);"
+            "w * (c * torch.rsqrt(c.pow(2).mean(-1, keepdim=True) + 1e-2)) + b",
+        ),
+    ),
+    "add_layer_norm": Op(
+        NORM,
+        (
+            "F.layer_norm(x + r, x.shape[-1:], w, b)",
+            "s = r + x; F.layer_norm(s, s.shape[-1:], w, eps=1e-2), s",
+        ),
+    ),
+    "rms_norm": Op(
+        NORM,
+        (
+            "F.rms_norm(x, x.shape[-1:], w, 1e-2)",
+            "h = x.float(); w * (h * torch.rsqrt(h.pow(2).mean(-1, True) + 1e-3)).to(x.dtype)",
+            "h = x.float(); (h / ((h * h).mean(-1, True) + 0.1).sqrt() * w.float()).type_as(x)",
+        ),
+    ),
+    "add_rms_norm": Op(
+        NORM,
+        (
+            "F.rms_norm(x + r, x.shape[-1:], w, 1e-2)",
+            "s = x + r; h = s.float();"
+            "w * (h * (h.square().mean(-1, keepdim=True) + 1e-3).rsqrt()).to(s.dtype), s",
+        ),
+    ),
+    "glu": Op(
+        {"h": floats("B T D"), "up": floats("B T D"), "x": floats("B T 2*D")},
+        (
+            "ACTIVATED * up",
+            "h, up = x.chunk(2, -1); up * ACTIVATED",
+            "h = x[..., ::2]; ACTIVATED * x[..., 1::2]",
+        ),
+    ),
+    "rope": Op(
+        {
+            "x": floats("B 4 T D"),
+            "cos": positive("T D"),
+            "sin": positive("T D"),
+            "angles": positive("B 1 T D"),
+        },
+        (
+            "a, b = x.chunk(2, -1); x * cos + torch.cat([-b, a], -1) * sin",
+            "turned = torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), -1);"
+            "x * angles.cos() + turned * angles.sin()",
+            "sin * torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) + cos * x",
+        ),
+    ),
+    "reverse_cumsum": Op(
+        {"x": floats("B S D")},
+        (
+            "x.flip(1).cumsum(1).flip(1)",
+            "torch.flip(torch.cumsum(torch.flip(x, [-1]), 2), [2])",
+            "x[0].T.flip(0).cumsum(0).flip(0)",
+        ),
+    ),
+    "cross_entropy": Op(
+        LOSS | {"logits": floats("B T N"), "rows": floats("T N")},
+        (
+            "F.cross_entropy(rows, ys, LOSS_OPTIONS)",
+            "F.cross_entropy(logits.float().flatten(0, 1), y.flatten(), LOSS_OPTIONS)",
+            "F.cross_entropy(logits.transpose(1, 2), y, classes)",
+            "F.nll_loss(((rows / 3.0).tanh() * 3.0).log_softmax(-1), ys)",
+        ),
+    ),
+    "linear_cross_entropy": Op(
+        LOSS
+        | {"x": floats("B T D"), "rows": floats("T D"), "w": weights("N D"), "b": weights("N")},
+        (
+            "F.cross_entropy(rows @ w.T, ys, LOSS_OPTIONS)",
+            "F.cross_entropy(F.linear(x, w, b).float().flatten(0, 1), y.flatten(), LOSS_OPTIONS)",
+            "F.cross_entropy(F.linear(x, w)[:, :-1].flatten(0, 1), y[:, 1:].flatten())",
+            "F.cross_entropy(F.linear(rows, w, b)[:-1], ys[1:], classes)",
+            "F.nll_loss((F.linear(rows, w) * 0.5).log_softmax(-1), ys)",
+        ),
+        weight=3,
+    ),
+}

@@ -1,0 +1,46 @@
+"""What a run found, and how much of it reached our ops."""
+
+from collections import Counter, defaultdict
+
+from mylib.registry.text import table
+from tests.random_graphs.spellings import OPS
+
+SEEDS_SHOWN = 20
+
+
+class Summary:
+    def __init__(self):
+        self.programs = self.skipped = self.with_an_op = 0
+        self.seconds = 0.0
+        self.findings = defaultdict(list)
+        self.inductors_own = defaultdict(list)
+        self.fused = Counter()
+
+    def add(self, seed, verdict):
+        self.programs += 1
+        self.skipped += verdict.skipped
+        self.with_an_op += bool(verdict.fused)
+        self.seconds += verdict.seconds
+        self.fused.update(name.removeprefix("mylib::") for name in verdict.fused)
+        for kind in verdict.findings:
+            self.findings[kind].append(seed)
+        for kind in verdict.inductors_own:
+            self.inductors_own[kind].append(seed)
+
+    def progress(self):
+        failed = {seed for seeds in self.findings.values() for seed in seeds}
+        each = self.seconds / max(self.programs, 1)
+        return (
+            f"{self.programs} programs: {self.skipped} skipped, {self.with_an_op} with a fused op, "
+            f"{len(failed)} with a finding; {each:.2f} s of CPU each"
+        )
+
+    def __str__(self):
+        ops = [(op, str(self.fused[op]), str(self.fused[f"{op}_backward"] or "")) for op in OPS]
+        lines = [table([("op", "programs where it fused", "and its backward"), *ops]), ""]
+        for title, kinds in (("Inductor's own", self.inductors_own), ("Finding", self.findings)):
+            for kind, seeds in sorted(kinds.items()):
+                shown = " ".join(map(str, sorted(seeds)[:SEEDS_SHOWN]))
+                more = " ..." if len(seeds) > SEEDS_SHOWN else ""
+                lines.append(f"{title}, {kind}: {len(seeds)} (seeds {shown}{more})")
+        return "\n".join([*lines, self.progress()])
