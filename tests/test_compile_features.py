@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import ALWAYS, fused, kernels_that_run, python, trained
 from test_backend import compiled, layer, layer_args, run
 from torch import randn
+from torch._inductor import config as inductor_config
 
 import mylib
 from mylib.compile_backend import timing, torch_private
@@ -75,6 +76,15 @@ def test_deterministic_mode_times_nothing(monkeypatch):
         assert trained(layer, *args, options={"mylib.strict": True}).counts()["mylib::linear"] == 3
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("in_options", [True, False])
+def test_inductors_deterministic_option_times_nothing(monkeypatch, in_options):
+    monkeypatch.setattr(timing, "Trial", None)
+    args = randn(64, 256), randn(256, 256) / 16, randn(256)
+    options = {"mylib.strict": True} | ({"deterministic": True} if in_options else {})
+    with inductor_config.patch(deterministic=not in_options), torch_private.uncached():
+        assert run(compiled(layer, options), *args)[1] == ["mylib::linear"]
 
 
 def test_calls_from_several_threads():

@@ -36,14 +36,18 @@ class _Uncacheable(BaseException):
 
 class Compilation:
     def __init__(
-        self, options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]
+        self,
+        options: Options,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        config: dict[str, Any],
     ) -> None:
         self.journal = Journal()
         self._options = options
         self._ops = options.ops()
         self._overridden = any(map(torch_private.overrides_functions, example_inputs))
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
-        repeatable = _is_distributed() or torch.are_deterministic_algorithms_enabled()
+        repeatable = _is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
         self._selector = Selector(self._policy, self._fail)
         self._floats = torch_private.python_floats(module.graph)

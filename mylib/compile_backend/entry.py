@@ -52,9 +52,8 @@ class Backend:
                 raise problem
             warn_once(str(problem))
             return module.forward
-        return self.compile(
-            Compilation(ours, module, example_inputs), module, example_inputs, inductor.config
-        )
+        compilation = Compilation(ours, module, example_inputs, inductor.config)
+        return self.compile(compilation, module, example_inputs, inductor.config)
 
     def compile(
         self,

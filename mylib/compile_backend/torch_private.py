@@ -405,3 +405,13 @@ def forget_compiled(code: CodeType) -> None:
 
 def unlimited_recompiles() -> Any:
     return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+
+
+def inductor_setting(name: str, config: dict[str, Any]) -> Any:
+    """From the options of this compile, or else from Inductor's global config."""
+    return config.get(name, getattr(inductor_config, name, None))
+
+
+def is_deterministic(config: dict[str, Any]) -> bool:
+    asked = inductor_setting("deterministic", config)
+    return bool(asked) or torch.are_deterministic_algorithms_enabled()
