@@ -11,7 +11,7 @@ from torch import randn
 from torch._inductor import config as inductor_config
 
 import mylib
-from mylib.compile_backend import timing, torch_private
+from mylib.compile_backend import compilation, timing, torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.tools.demo import Block
 
@@ -85,6 +85,32 @@ def test_inductors_deterministic_option_times_nothing(monkeypatch, in_options):
     options = {"mylib.strict": True} | ({"deterministic": True} if in_options else {})
     with inductor_config.patch(deterministic=not in_options), torch_private.uncached():
         assert run(compiled(layer, options), *args)[1] == ["mylib::linear"]
+
+
+@pytest.mark.parametrize("in_options", [True, False])
+def test_a_pass_that_misses_fused_nodes_gets_one_warning(recwarn, in_options):
+    def warnings_after(function, hook, training=False):
+        seen.clear()
+        setting = {hook: lambda graph: seen.append(str(graph))}
+        with inductor_config.patch({} if in_options else setting):
+            model = compiled(function, ALWAYS | (setting if in_options else {}))
+            model(*(x.requires_grad_(training) for x in layer_args()))
+        torch.compiler.reset()
+        return [w.category for w in recwarn if "joint_custom_pre_pass" in str(w.message)]
+
+    def product(x, w, b):
+        return F.linear(x, w, b)
+
+    seen = []
+    compilation._warn_of_late_pass.cache_clear()
+    assert not warnings_after(lambda x, w, b: x.sort(), "post_grad_custom_pre_pass")
+    assert not warnings_after(product, "post_grad_custom_pre_pass", training=True)
+    assert "addmm" in seen[0]
+    assert not warnings_after(product, "joint_custom_pre_pass")
+    assert "addmm" in seen[0]
+    for _ in range(2):
+        assert warnings_after(product, "post_grad_custom_pre_pass") == [UserWarning]
+        assert "addmm" not in seen[0]
 
 
 def test_calls_from_several_threads():

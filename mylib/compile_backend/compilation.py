@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class Compilation:
         self._selector = Selector(self._policy, self._fail)
         self._floats = torch_private.python_floats(module.graph)
         self._steady = steady_inputs(example_inputs)
+        self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
@@ -90,6 +92,8 @@ class Compilation:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
         if not torch_private.is_joint(graph):
             self._fuse(graph, "inference")
+            if self._late_pass and any(d.status == "fused" for d in self.journal.decisions):
+                _warn_of_late_pass()
         elif self._ops:
             decode_weights_again(graph, self._steady)
 
@@ -143,6 +147,15 @@ class Compilation:
             self._overridden,
             sorted(self._steady),
         )
+
+
+@functools.cache  # once: Dynamo resets Python's own filter around every compile
+def _warn_of_late_pass() -> None:
+    warnings.warn(
+        "In inference, mylib fuses before post_grad_custom_pre_pass runs, so your pass does not "
+        "see the nodes that were fused. Set it as joint_custom_pre_pass to run before mylib.",
+        stacklevel=2,
+    )
 
 
 def _is_distributed() -> bool:
