@@ -232,9 +232,10 @@ def changed_midway(x, w, b):
 
 
 SQUARE = [(16, 16), (16,), (16,)]
+NOTHING = "No registered op was found."
 # name: (function, shapes, words in the report)
 LOOKALIKES = {
-    "alpha": (lambda x, w, b: torch.addmm(w, x, x, alpha=0.5), SQUARE, ""),
+    "alpha": (lambda x, w, b: torch.addmm(w, x, x, alpha=0.5), SQUARE, NOTHING),
     "scan of another axis": (
         lambda x, w, b: x.flip(0).cumsum(1).flip(0),
         SQUARE,
@@ -256,15 +257,19 @@ LOOKALIKES = {
         SQUARE,
         "mean over axis 0",
     ),
-    "norm without keepdim": (lambda x, w, b: x * torch.rsqrt((x * x).mean(-1) + 1e-6), SQUARE, ""),
-    "norm of a changed input": (changed_midway, SQUARE, ""),
+    "norm without keepdim": (
+        lambda x, w, b: x * torch.rsqrt((x * x).mean(-1) + 1e-6),
+        SQUARE,
+        NOTHING,
+    ),
+    "norm of a changed input": (changed_midway, SQUARE, NOTHING),
     "softmax over queries": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, QKV, "not over the keys"),
     "weights returned": (
         lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p),
         QKV,
         "is also returned",
     ),
-    "rope with a wrong sign": (lambda x, w, b: x * w - halves(x) * b, SQUARE, ""),
+    "rope with a wrong sign": (lambda x, w, b: x * w - halves(x) * b, SQUARE, "multiplies by -1"),
 }
 
 

@@ -168,18 +168,22 @@ def with_policy(x, w):
     ("function", "reason"),
     [
         (with_detach, "gradient is cut"),
-        (with_data, ""),
         (with_no_grad, "gradient is cut"),
         (with_mutation, "in place"),
         (with_policy, "selective checkpointing"),
-        (with_hook, ""),
-        (with_function, ""),
     ],
 )
 def test_lookalikes_keep_eagers_gradients(function, reason):
     report = trained(function, *NORM())
     assert "mylib::rms_norm_backward" not in report.counts()
     assert reason in reasons(report, "rms_norm")
+
+
+@pytest.mark.parametrize("function", [with_data, with_hook, with_function])
+def test_a_call_that_may_change_a_gradient_ends_the_site(function):
+    report = trained(function, *NORM())
+    assert "mylib::rms_norm_backward" not in report.counts()
+    assert not [d for d in report.decisions if d.stage == "before autograd"]
 
 
 def test_attention_with_dropout_says_so():

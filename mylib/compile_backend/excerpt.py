@@ -75,9 +75,10 @@ class Excerpt:
         ]
 
     def _leaves_of(self, steps: set[fx.Node]) -> list[fx.Node]:
-        read = {source for step in steps for source in step.all_input_nodes}
-        read.update(map(self._current, self.site.nodes_needed()))
-        return sorted(node for node in read - steps if not _is_number(node))
+        """In the order of their first use, which equal layers share."""
+        read = [source for step in sorted(steps) for source in step.all_input_nodes]
+        read += map(self._current, self.site.nodes_needed())
+        return [node for node in dict.fromkeys(read) if node not in steps and not _is_number(node)]
 
     def _repeats_a_value(self, node: fx.Node) -> bool:
         if (term := self._form.term_of.get(node)) is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 Shape = tuple[int, ...]
 
 _SHORTEST = 64  # shorter axes are heads and features, on which constants tend to rest
-_MOST_TRIES = 3
+_MOST_TRIES = 8
 
 
 @dataclass(frozen=True)
