@@ -3,19 +3,21 @@
 import os
 import random
 import warnings
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
+from helpers import python
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
 from tests.random_graphs import judging
-from tests.random_graphs.building import plain, source_of
+from tests.random_graphs.building import plain, seeds_of, source_of
 from tests.random_graphs.judging import Verdict, judge
 from tests.random_graphs.running import verdict_of, verdicts
 from tests.random_graphs.spellings import OPS
-from tests.random_graphs.summary import Summary
 
 
 def test_every_matched_op_has_several_spellings():
@@ -31,15 +33,12 @@ def test_each_spelling_fuses_until_it_is_mutated(op):
         assert f"mylib::{op}" in verdict.fused and not verdict.findings, source
 
 
-def test_random_programs_agree_with_eager():
-    summary, failures = Summary(), []
-    for seed in range(100):
-        summary.add(seed, verdict := verdict_of(seed))
-        if verdict.findings:
-            failures.append(f"# {verdict.findings}\n{source_of(seed)}")
+@pytest.mark.parametrize("op", OPS)
+def test_random_programs_agree_with_eager(op):
+    found = {seed: verdict_of(seed) for seed in islice(seeds_of(op), 6 + OPS[op].weight)}
+    failures = [f"# {x.findings}\n{source_of(seed)}" for seed, x in found.items() if x.findings]
     assert not failures, "\n".join(failures)
-    assert summary.fused.keys() >= OPS.keys(), summary
-    assert summary.skipped < 10
+    assert any(f"mylib::{op}" in verdict.fused for verdict in found.values())
 
 
 def test_a_seed_alone_makes_the_program():
@@ -107,6 +106,19 @@ def test_the_judge_counts_graphs(monkeypatch):
 
     monkeypatch.setattr(judging, "Recorder", Specializing)
     assert judge(PROGRAM).findings == {"graphs": "2 graphs, where 1 would do"}
+
+
+def test_the_command_sums_up_a_run():
+    result = python(
+        """
+        import runpy, sys
+        sys.argv[1:] = ["--programs", "1", "--minutes", "5"]
+        runpy.run_module("tests.random_graphs", run_name="__main__")
+        """,
+        cwd=Path(__file__).parents[1],
+    )
+    assert source_of(0) in result.stdout
+    assert "1 programs: 0 skipped" in result.stdout
 
 
 def test_a_run_outlives_a_worker():

@@ -32,6 +32,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     logging.disable(logging.ERROR)  # torch logs the errors that it then raises
     torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1  # a pool of compilers would not survive the fork
     if args.file:
         verdict = judge(args.file.read_text(), args.inductor)
         print(verdict)

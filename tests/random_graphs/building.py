@@ -1,6 +1,7 @@
 """From a seed to a program's source."""
 
 import ast
+import itertools
 import random
 import re
 from dataclasses import replace
@@ -12,16 +13,17 @@ from tests.random_graphs.mutations import MUTATIONS, NO_GRAD, Unfit
 from tests.random_graphs.program import Program, Step
 from tests.random_graphs.spellings import CHOICES, OPS, SIZES, UNIT_SIZES
 
-# A dynamic graph takes several times as long to compile as a static one.
-DYNAMISM = {"static": 88, "dynamic": 4, "automatic": 3, "marked": 5}
+# Training doubles the time to compile, and changing sizes treble it.
+TRAINING = 0.4
+DYNAMISM = {"static": 92, "dynamic": 3, "automatic": 2, "marked": 3}
 TRIES = 12
 
 
 def source_of(seed):
     rng = random.Random(seed)
-    [op] = rng.choices(list(OPS), [op.weight for op in OPS.values()])
+    op = _an_op(rng)
     [dynamism] = rng.choices(list(DYNAMISM), DYNAMISM.values())
-    program = plain(rng, op, rng.choice(OPS[op].spellings), rng.random() < 0.45, dynamism)
+    program = plain(rng, op, rng.choice(OPS[op].spellings), rng.random() < TRAINING, dynamism)
     program.title = f"Seed {seed}: {op}"
     able = {"": True, "training": program.training, "changes": dynamism != "static"}
     mutations = [mutation for mutation in MUTATIONS if able[mutation.needs]]
@@ -37,6 +39,15 @@ def source_of(seed):
             if not (kinds := kinds - 1):
                 break
     return program.source()
+
+
+def seeds_of(op):
+    """The seeds whose programs spell this op."""
+    return (seed for seed in itertools.count() if _an_op(random.Random(seed)) == op)
+
+
+def _an_op(rng):
+    return rng.choices(list(OPS), [op.weight for op in OPS.values()])[0]
 
 
 def mutated(program, mutation, rng):

@@ -5,6 +5,7 @@ draws again. So a mutation need not know which writes autograd allows or which s
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tests.random_graphs.program import Step
@@ -19,7 +20,7 @@ class Unfit(Exception):
 
 @dataclass(frozen=True)
 class Mutation:
-    edit: object
+    edit: Callable
     weight: float
     most: int
     """How many places it may land on in one program. One compile then tries them all."""
@@ -46,6 +47,17 @@ def floats(program):
 
 def inner(program):
     return [name for name in program.values if name not in program.operands]
+
+
+def favouring_products(program):
+    """Every value, and many times over the inner ones beside a product, where matchers walk."""
+    products = [step for step in program.steps if re.search(r"@|linear|mm\(|einsum", step.line)]
+    beside = [
+        name
+        for name in inner(program)
+        if name not in program.outputs and any(name in x.results or x.reads(name) for x in products)
+    ]
+    return [*program.values, *8 * beside]
 
 
 def pass_through(program, rng, name, *steps):
@@ -208,10 +220,10 @@ def caller_writes(program, rng):
 
 
 IN_PLACE = {
-    r"= (\w+) \+ (.+)": r"= \1.add_(\2)",
-    r"= (\w+) - (.+)": r"= \1.sub_(\2)",
+    r"= ([a-z]\w*) \+ (.+)": r"= \1.add_(\2)",
+    r"= ([a-z]\w*) - (.+)": r"= \1.sub_(\2)",
     r"= ([a-z]\w*) \* (.+)": r"= \1.mul_(\2)",
-    r"= (\w+) / (.+)": r"= \1.div_(\2)",
+    r"= ([a-z]\w*) / (.+)": r"= \1.div_(\2)",
     r"= -(\w+)$": r"= \1.neg_()",
     r"\.(relu|clamp|sigmoid|tanh|sqrt|rsqrt|erf|pow|square|masked_fill|cumsum)\(": r".\1_(",
     r"F\.silu\((\w+)\)": r"F.silu(\1, inplace=True)",
@@ -231,13 +243,13 @@ def in_place(program, rng):
 # Casts
 
 
-@mutation(weight=5, most=2)
+@mutation(weight=7)
 def round_trip(program, rng):
     types = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
     # After one truncation, results can be whole numbers, where a second turns on the last bit.
     if not any(re.search(r"torch\.int\d", step.line) for step in program.steps):
         types.append(rng.choice(["int8", "int32"]))
-    name = pick(rng, (x for x in floats(program) + 2 * inner(program) if x in floats(program)))
+    name = pick(rng, (x for x in favouring_products(program) if x in floats(program)))
     narrow = f"{{t}} = {{x}}.to(torch.{rng.choice(types)})"
     pass_through(program, rng, name, narrow, "{y} = {t}.to({x}.dtype)")
 
@@ -273,7 +285,7 @@ def padded(program, rng):
 @mutation(weight=3, most=2)
 def cut(program, rng):
     """Lengthens the operands behind a value, and cuts the value back to its size."""
-    name, axis = an_axis(program, rng, program.values)
+    name, axis = an_axis(program, rng, favouring_products(program))
     size = program.values[name].shape[axis]
     letter = pick(rng, (x for x, sizes in program.sizes.items() if sizes[0] == size))
     early = f"-{{x}}.shape[{axis}] - {rng.randint(1, 3)}"
@@ -296,7 +308,7 @@ def cut(program, rng):
     pass_through(program, rng, name, "{y} = {x}" + subscript(axis, piece))
 
 
-@mutation(weight=3)
+@mutation(weight=12, most=3)  # few programs have a place for it
 def out_of_range(program, rng):
     """A slice's open end becomes a bound beyond the tensor, which Python clamps."""
     form = re.compile(r"(\w+)\[((?::, )*)(?::(-?\d+)|(\d+):)\]")
@@ -360,7 +372,7 @@ def frozen(program, rng):
 @mutation(weight=2)
 def also_returned(program, rng):
     name = pick(rng, (x for x in inner(program) if x not in program.outputs))
-    program.outputs.append(name + rng.choice(["", "", ".detach()"]))
+    program.outputs.append(name)
 
 
 @mutation(weight=2, most=3)

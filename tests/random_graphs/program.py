@@ -61,7 +61,7 @@ class Program:
     dtype: str
     training: bool
     dynamism: str
-    """"static", "dynamic", "automatic" or "marked"."""
+    """One of `building.DYNAMISM`."""
     sizes: dict[str, list[int]]
     """The value in each call."""
     operands: dict[str, Operand]

@@ -8,6 +8,8 @@ import time
 import traceback
 from dataclasses import replace
 
+import torch
+
 from tests.random_graphs.building import plain, source_of
 from tests.random_graphs.judging import Verdict, judge
 from tests.random_graphs.spellings import OPS
@@ -19,7 +21,7 @@ PATIENCE = 600  # seconds for one program, which may have to build a kernel
 
 def warm_up(inductor):
     """Imports and traces once what each worker would otherwise, before they are forked."""
-    judge(plain(random.Random(0), "linear", OPS["linear"].spellings[0], True).source(), inductor)
+    judge(plain(random.Random(0), "linear", OPS["linear"].spellings[0]).source(), inductor)
     gc.collect()
     gc.freeze()
 
@@ -27,6 +29,11 @@ def warm_up(inductor):
 def verdict_of(seed, inductor=False):
     start = time.process_time()
     return replace(judge(source_of(seed), inductor), seconds=time.process_time() - start)
+
+
+# CPython maps and unmaps its stack of frames in small chunks, thousands of times in a compile.
+# One huge frame makes it take a chunk with room for all the others.
+verdict_of.__code__ = verdict_of.__code__.replace(co_stacksize=1 << 17)
 
 
 def verdicts(seeds, work, jobs):
@@ -89,6 +96,7 @@ class Worker:
 
     def _serve(self, pipe, work):
         self.pipe.close()  # so that the worker ends if its parent is killed
+        torch.set_num_threads(1)  # makes the pool anew, which autograd's threads would race to do
         while True:
             seed = pipe.recv()
             try:
