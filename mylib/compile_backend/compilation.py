@@ -18,7 +18,7 @@ from mylib.compile_backend.journal import Journal
 from mylib.compile_backend.normalize import PYTHON_FLOAT
 from mylib.compile_backend.options import Options
 from mylib.compile_backend.recompute import decode_weights_again
-from mylib.compile_backend.report import Stage
+from mylib.compile_backend.report import Stage, source_line
 from mylib.compile_backend.rewrite import Rewriter
 from mylib.compile_backend.select import Choice, Selector
 from mylib.compile_backend.sites import Site
@@ -44,6 +44,8 @@ class Compilation:
         config: dict[str, Any],
     ) -> None:
         self.journal = Journal()
+        self.veto: Callable[[Site, Stage], bool] | None = None
+        """Asked before a site gets its kernel. Inductor's caches do not know of it."""
         self._options = options
         self._ops = options.ops()
         self._overridden = any(map(torch_private.overrides_functions, example_inputs))
@@ -54,6 +56,8 @@ class Compilation:
         self._floats = torch_private.python_floats(module.graph)
         self._steady = steady_inputs(example_inputs)
         self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
+        # Inductor's caches take equal graphs from different lines for one.
+        self._lines = _source_lines(module) if options.names_places() else None
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
@@ -121,7 +125,15 @@ class Compilation:
     def _choose(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         if self._overridden:
             return Choice(None, "an input is a tensor subclass with its own __torch_function__")
-        return self._selector(site, needs_grad)
+        # A direct call that stayed would pick its kernel at run time.
+        off = Choice(None, "mylib.disable names this place", inlined=site.direct)
+        if self._lines and self._options.disables_place(site.op, *source_line(min(site.work))):
+            return off
+        choice = self._selector(site, needs_grad)
+        stage: Stage = self._stage if needs_grad is None else "before autograd"
+        if choice.kernel is not None and self.veto is not None and self.veto(site, stage):
+            return Choice(None, "mylib.verify runs without it", inlined=site.direct)
+        return choice
 
     def _fail(self, doing: str, problem: Exception) -> None:
         if self._options.strict or torch_private.is_restart(problem):
@@ -146,7 +158,13 @@ class Compilation:
             verdicts.epoch() if self._policy == "auto" else None,
             self._overridden,
             sorted(self._steady),
+            self._lines,
         )
+
+
+def _source_lines(module: fx.GraphModule) -> list[tuple[str, int]]:
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
+    return [source_line(node) for graph in graphs for node in graph.nodes]
 
 
 @functools.cache  # once: Dynamo resets Python's own filter around every compile

@@ -1,6 +1,8 @@
 """The `mylib.*` keys of `torch.compile(options=...)`."""
 
+import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
@@ -9,6 +11,7 @@ from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 
 _PREFIX = "mylib."
+_PLACE = re.compile(r"(?P<op>[^@]+)@(?P<file>.+):(?P<line>[0-9]+)")
 
 
 class OptionError(ValueError):
@@ -24,10 +27,32 @@ class Options(BaseModel):
     strict: bool = False
     mode: str | None = None
 
-    @field_validator("disable", "only")
+    @field_validator("only")
     @classmethod
     def _full_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if any("@" in name for name in names or ()):
+            raise ValueError("Only mylib.disable takes places.")
         return names and tuple(sorted(catalog.find(name).name for name in names))
+
+    @field_validator("disable")
+    @classmethod
+    def _full_entries(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        if any("@" in entry and not _PLACE.fullmatch(entry) for entry in entries):
+            raise ValueError('A place has the form "attention@model.py:42".')
+        parts = (entry.partition("@") for entry in entries)
+        return tuple(sorted(catalog.find(name).name + at + place for name, at, place in parts))
+
+    def names_places(self) -> bool:
+        return any("@" in entry for entry in self.disable)
+
+    def disables_place(self, op: FusedOp, file: str, line: int) -> bool:
+        """An entry covers the op's backward too. Its file may be any tail of the path."""
+        for entry in filter(None, map(_PLACE.fullmatch, self.disable)):
+            tail = PurePath(entry["file"]).parts
+            here = int(entry["line"]) == line and PurePath(file).parts[-len(tail) :] == tail
+            if here and op in catalog.find(entry["op"]).family():
+                return True
+        return False
 
     def ops(self) -> list[FusedOp]:
         return [
