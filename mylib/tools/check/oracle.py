@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from mylib.tools.check.results import Declined
 Function = Callable[[Arguments], Sequence[Tensor]]
 
 _NEIGHBOURS = 6
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
@@ -42,6 +42,7 @@ class Oracle:
 
     def __init__(self, function: Function, arguments: Arguments) -> None:
         self._function, self._arguments = function, arguments
+        self._nearby: dict[tuple[int, bool], list[float]] = {}
         try:
             self.eager = function(arguments)
         except Exception as problem:
@@ -53,51 +54,69 @@ class Oracle:
 
     def difference(self, outputs: Sequence[Tensor]) -> Difference | None:
         """The worst place in the first output that is too far off."""
+        return next(self.differences(outputs), None)
+
+    def differences(self, outputs: Sequence[Tensor]) -> Iterator[Difference]:
         for index, (output, exact) in enumerate(zip(outputs, self._exact, strict=True)):
             got, eager = output.detach().to(exact.device), self.eager[index]
             # Where eager overflows or has no value, either answer is right.
             wrong = ~(_same(got, exact) | _same(got, eager))
             special = wrong & ~(exact.isfinite() & got.isfinite())
-            # A gradient that cancels to zeros is judged at the size of the other results.
-            scale = _largest(exact) or max(map(_largest, self._exact))
+            scale = self._scale(index)
             errors, allowed = special.double(), 0.0
             if wrong.any() and not special.any():
                 errors = torch.where(wrong, _distance(got, exact), 0)
-                allowed = self._allowed(index, _largest(errors), scale)
-            if _largest(errors) > allowed:
+                allowed = self._allowed(index, largest(errors), scale)
+            if largest(errors) > allowed:
                 place = torch.unravel_index(errors.argmax(), errors.shape) if errors.ndim else ()
                 pair = got[place].item(), exact[place].item()
-                return Difference(index, list(map(int, place)), *pair, allowed, scale)
-        return None
+                yield Difference(index, list(map(int, place)), *pair, allowed, scale)
+
+    def _scale(self, index: int) -> float:
+        # A gradient that cancels to zeros is judged at the size of the other results.
+        return largest(self._exact[index]) or max(map(largest, self._exact))
 
     def _allowed(self, index: int, error: float, scale: float) -> float:
         eager = self.eager[index]
-        if not (eager.is_floating_point() or eager.is_complex()):
+        if not is_inexact(eager):
             return 0.0
-        ulps = 2 * torch.finfo(eager.dtype).eps * scale
-        own = _largest(eager - self._exact[index])
+        return self._bound(index, error, 2 * torch.finfo(eager.dtype).eps * scale)
+
+    def _bound(self, index: int, error: float, ulps: float) -> float:
+        own = self._error(self.eager[index], self._exact[index])
         # Eager can be lucky on a few values, so it gets further tries on inputs nearby.
         for seed in range(_NEIGHBOURS):
             if error > 2 * own + ulps:
-                own = max(own, self._error_nearby(index, seed))
+                key = seed, self._is_own_oracle(index)
+                if key not in self._nearby:
+                    self._nearby[key] = self._errors_nearby(*key)
+                own = max(own, self._nearby[key][index])
         return 2 * own + ulps
 
-    def _error_nearby(self, index: int, seed: int) -> float:
+    def _is_own_oracle(self, index: int) -> bool:
+        return self.eager[index].dtype == torch.float64
+
+    @staticmethod
+    def _error(got: Tensor, exact: Tensor) -> float:
+        """For integers, how many of them differ."""
+        return largest(got - exact) if is_inexact(got) else float((got != exact).sum())
+
+    def _errors_nearby(self, seed: int, in_float32: bool) -> list[float]:
         generator = torch.Generator().manual_seed(seed)
 
         def nudge(x: Tensor) -> Tensor:
             shrink = 1 - torch.rand(x.shape, generator=generator, device="cpu").to(x.device) / 32
             return (x * shrink).to(x.dtype) if x.is_floating_point() else x
 
-        nearby, ratio = map_tensors(nudge, self._arguments), 1.0
-        if self.eager[index].dtype == torch.float64:  # its own oracle, so float32 stands in
-            nearby = converted(nearby, torch.float32)
-            ratio = 2 * torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
         try:
-            eager, exact = self._function(nearby)[index], self._in_float64(nearby)[index]
+            nearby, ratio = map_tensors(nudge, self._arguments), 1.0
+            if in_float32:  # which stands in where float64 is eager's own dtype
+                nearby = converted(nearby, torch.float32)
+                ratio = 2 * torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+            pairs = zip(self._function(nearby), self._in_float64(nearby), strict=True)
+            return [ratio * self._error(eager, exact) for eager, exact in pairs]
         except Exception:
-            return 0.0
-        return ratio * _largest(eager - exact)
+            return [0.0] * len(self.eager)
 
     def _in_float64(self, arguments: Arguments) -> Sequence[Tensor]:
         with _NoNarrowing():
@@ -109,12 +128,16 @@ class _NoNarrowing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
-            return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+            return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
 
         if func is Tensor.view:  # which reinterprets bits
             return func(*args, **(kwargs or {}))
         keywords = {name: widen(value) for name, value in (kwargs or {}).items()}
         return (Tensor.double if func in _CASTS else func)(*map(widen, args), **keywords)
+
+
+def is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
@@ -125,6 +148,6 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
     return (a != b).double() if a.dtype == torch.bool else (a - b).abs().double()
 
 
-def _largest(x: Tensor) -> float:
+def largest(x: Tensor) -> float:
     magnitudes = x.abs() if x.is_complex() else x.double().abs()
     return magnitudes.detach().nan_to_num(0, 0, 0).max().item() if x.numel() else 0.0
