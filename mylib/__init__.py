@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mylib.tools.bench import bench
     from mylib.tools.check import check
     from mylib.tools.explain import explain
+    from mylib.tools.verify import verify
 
 __all__ = [
     "Axis",
@@ -26,10 +27,11 @@ __all__ = [
     "explain",
     "fused_op",
     "ops",
+    "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("bench", "check", "explain"):  # these import Inductor, which takes seconds
+    if name in ("bench", "check", "explain", "verify"):  # these import Inductor, which is slow
         return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
     raise AttributeError(f"module 'mylib' has no attribute {name!r}")

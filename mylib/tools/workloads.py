@@ -24,9 +24,20 @@ class Workload:
 
 
 def load(
-    target: str | None, batch: int = 1, length: int = 128, dtype: torch.dtype = torch.float32
+    target: str | None,
+    batch: int = 1,
+    length: int = 128,
+    dtype: torch.dtype = torch.float32,
+    train: bool = False,
 ) -> Workload:
     """`file.py:function`, a Hugging Face name or folder, or None for the built-in transformer."""
+    work = _find(target, batch, length, dtype)
+    if train and isinstance(work.model, torch.nn.Module):
+        work.model.train()
+    return work
+
+
+def _find(target: str | None, batch: int, length: int, dtype: torch.dtype) -> Workload:
     if target is None:
         return Workload(*demo.transformer())
     file, _, function = target.rpartition(":")

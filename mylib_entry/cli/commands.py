@@ -20,6 +20,7 @@ from mylib_entry.cli.options import (
     Ops,
     Precision,
     Target,
+    compile_options,
     find_ops,
     require_packages,
     show,
@@ -100,6 +101,39 @@ def explain(
     print(json.dumps(data, indent=2) if as_json else report)
     if draw:
         report.draw(draw)
+
+
+@app.command()
+def verify(
+    target: Target = None,
+    imports: Imports = None,
+    batch: Batch = 1,
+    length: Length = 128,
+    dtype: Precision = Dtype.float32,
+    train: Annotated[
+        bool, Option("--train", help="Use training mode, and compare gradients too.")
+    ] = False,
+    option: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="An option of torch.compile. VALUE is JSON, or text."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a compiled model with eager, and name the site at fault."""
+    options = compile_options(option) if option else None
+    with users_code(imports):
+        import torch
+
+        import mylib
+        from mylib.tools import workloads
+
+        work = workloads.load(target, batch, length, dtype.torch(), train)
+        with torch.set_grad_enabled(train):
+            result = mylib.verify(work.model, work.args, work.kwargs, options)
+        if train and not result.gradients:
+            result.notes.append("No output needs a gradient, so none was compared.")
+    show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
 
 
 @app.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import json
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -68,6 +69,26 @@ def find_ops(names: list[str] | None) -> list[FusedOp]:
         return [catalog.find(name) for name in names] if names else catalog.ops()
     except ValueError as problem:
         raise typer.BadParameter(str(problem)) from None
+
+
+def compile_options(pairs: list[str]) -> dict[str, Any]:
+    """A list of ops may be written with commas, and grows if its key comes again."""
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise typer.BadParameter(
+                f"{pair!r} is not of the form KEY=VALUE.", param_hint="--option"
+            )
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            value = text
+        if key in ("mylib.disable", "mylib.only"):
+            names = value if isinstance(value, list) else str(value).split(",")
+            value = [*options.get(key, ()), *filter(None, names)]
+        options[key] = value
+    return options
 
 
 def require_packages(extra: str, *packages: str) -> None:

@@ -1,0 +1,77 @@
+"""`mylib.verify`: a compiled model against eager, on the user's own inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.options import OptionError, split
+from mylib.tools.errors import BadInput
+from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
+from mylib.tools.verify.judge import Judge
+from mylib.tools.verify.results import Verification
+from mylib.tools.verify.search import blame
+from mylib.tools.verify.trials import Trials
+
+
+def verify(
+    model: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Verification:
+    """Compares `torch.compile(model, backend="mylib", options=options)` with eager on this call.
+
+    It covers outputs, mutated tensors and, where they are needed, gradients. On a difference it
+    names the sites at fault. The model and its inputs are left as they were.
+    """
+    if not callable(model):
+        raise BadInput(f"The model must be a module or a function, not {type(model).__name__}.")
+    if not isinstance(args, torch.Tensor | tuple | list):
+        raise BadInput(
+            f"`args` must be a tensor, a tuple or a list, not {type(args).__name__}. "
+            "Pass named inputs as `kwargs`."
+        )
+    call = Call(model, (args,) if isinstance(args, torch.Tensor) else args, kwargs or {})
+    options = dict(call.options if options is None else options)
+    _validate(options)
+    judge = Judge(call)
+    trials = Trials(call, judge)
+    trial = trials.compiled(options)
+    outputs, mutated, gradients = (
+        sum(name.startswith(kind) for name in judge.names) for kind in (OUTPUT, MUTATED, GRADIENT)
+    )
+    # A site from before autograd comes again in the forward graph.
+    later = (use for use in trial.uses if use.stage != "before autograd")
+    result = Verification(
+        outputs=outputs + judge.plain_outputs(),
+        mutated=mutated,
+        gradients=gradients,
+        counts=Counter(use.op.spec.public_name for use in later),
+        differences=trial.differences,
+        notes=judge.notes,
+    )
+    if trial.differences:
+        blame(trials, options, trial, result)
+        result.compiles = trials.compiles
+    elif not trial.graphs:
+        result.notes.append("Dynamo compiled no graph, so all of the model ran in eager mode.")
+    if result.inductor_differs and call.generators.were_used:
+        result.notes.append(
+            "The model draws random numbers, and Inductor may draw them in another order. "
+            "Call `model.eval()`, or set dropout to 0, and verify again."
+        )
+    return result
+
+
+def _validate(options: dict[str, Any]) -> None:
+    """Or a bad option would count as an error of the compiled model."""
+    ours, theirs = split(options)
+    try:
+        torch_private.inductor_settings(ours.mode, theirs)
+    except RuntimeError as problem:
+        raise OptionError(str(problem).partition(", known options")[0]) from None
