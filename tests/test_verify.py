@@ -250,6 +250,21 @@ def objections(model, args, change):
     return list(judge.objections(results)), judge.notes
 
 
+def test_a_whole_training_step():
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(layer.parameters())
+
+    def step(x):
+        loss = layer(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    assert objections(step, [randn(3, 4)], lambda v: v["mutated layer.bias"].add_(1e-3))[0]
+    assert not optimizer.state
+
+
 def test_a_mask_does_not_hide_an_error():
     def model(x):
         return x.exp().masked_fill(x < 0, torch.finfo(x.dtype).min)

@@ -420,6 +420,8 @@ def is_deterministic(config: dict[str, Any]) -> bool:
 
 def behind_compile(value: Any) -> tuple[Any, dict[str, Any]] | None:
     """For a result of `torch.compile`: what was compiled, and its options if they were for us."""
+    original: Any
+    backend: Any
     if isinstance(value, torch._dynamo.OptimizedModule):
         original, backend = value._orig_mod, value.dynamo_ctx.callback
     elif inspect.isfunction(value) and hasattr(value, "get_compiler_config"):
@@ -520,3 +522,11 @@ def module_path(node: fx.Node) -> str:
     path = str(next(reversed(stack.values()))[0]) if stack else ""
     path = path.replace("._modules['", ".").replace("']", "")
     return path.partition(".")[2]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless it is a view in the dtype and the grad mode of its base."""
+    base = tensor._base
+    if base is None or (base.dtype, base.requires_grad) != (tensor.dtype, tensor.requires_grad):
+        return tensor
+    return base

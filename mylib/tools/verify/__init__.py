@@ -60,7 +60,7 @@ def verify(
         result.compiles = trials.compiles
     elif not trial.graphs:
         result.notes.append("Dynamo compiled no graph, so all of the model ran in eager mode.")
-    if result.inductor_differs and call.generators.were_used:
+    if result.inductor_differs and call.generators.were_used and not trial.raised:
         result.notes.append(
             "The model draws random numbers, and Inductor may draw them in another order. "
             "Call `model.eval()`, or set dropout to 0, and verify again."

@@ -44,6 +44,8 @@ class Call:
         self.generators = Generators(self._reach.objects.values())
         self.options: dict[str, Any] = {}
         """Those with which the model was compiled already."""
+        self._has_own_backward: bool | None = None
+        """A whole training step has, and leaves no graph to differentiate."""
         self._uncompiled: dict[int, Any] = {}
         for key, value in self._reach.objects.items():
             if found := torch_private.behind_compile(value):
@@ -66,6 +68,10 @@ class Call:
             results.unchanged = {MUTATED + p: starts.get(id(x), x) for p, x in before.items()}
             gradient_holders = {id(copy): leaf for copy, leaf in copies.values()}
             leaves = {p: gradient_holders.get(id(x), x) for p, x in _once(before).items()}
+            leaves = {path: x for path, x in leaves.items() if x.requires_grad}
+            reached: list[Tensor] = []
+            for x in leaves.values() if self._has_own_backward is None else ():
+                x.register_hook(reached.append)  # in the first run only, which is eager
             model, args, kwargs = self._parts
             try:
                 with wrap(model) as function:
@@ -77,7 +83,10 @@ class Call:
                             values[MUTATED + path] = x
                     # The backward pass may write too, as when a checkpoint runs a batch norm again.
                     results.values = {name: _kept(x) for name, x in values.items()}
-                    results.values |= _gradients(values, leaves, self._reach.tensors())
+                    if self._has_own_backward is None:
+                        self._has_own_backward = bool(reached)
+                    own = self._has_own_backward
+                    results.values |= _accumulated(leaves) if own else _gradients(values, leaves)
             finally:
                 torch.clear_autocast_cache()
         return results
@@ -111,23 +120,18 @@ def _kept(value: Any) -> Any:
     return value.detach().clone() if value.layout == torch.strided else value.detach().to_dense()
 
 
-def _gradients(
-    values: dict[str, Any], leaves: dict[str, Tensor], originals: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    leaves = {path: x for path, x in leaves.items() if x.requires_grad}
-    # A whole training step has run its own backward pass, and has freed that graph.
-    found = {
-        GRADIENT + path: _kept(x.grad)
-        for path, x in leaves.items()
-        if x.grad is not None and not _had(originals.get(path), x.grad)
-    }
+def _accumulated(leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {GRADIENT + path: x.grad.to_dense() for path, x in leaves.items() if x.grad is not None}
+
+
+def _gradients(values: dict[str, Any], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
     live = {
         name: y
         for name, y in values.items()
         if isinstance(y, Tensor) and y.requires_grad and is_inexact(y) and y.grad_fn is not None
     }
-    if found or not live or not torch.is_grad_enabled():
-        return found
+    if not live or not torch.is_grad_enabled():
+        return {}
     known = set(map(id, leaves.values()))
     others = [x for x in _leaves_behind(list(live.values())) if id(x) not in known]
     leaves |= {f"an unnamed tensor {list(x.shape)}, number {n}": x for n, x in enumerate(others, 1)}
@@ -138,17 +142,10 @@ def _gradients(
         with torch_private.without_autocast():
             upstream = [_upstream(name, y) for name, y in live.items()]
             torch_private.backward_under_modes(list(live.values()), upstream)
-        grads = {path: x.grad for path, x in leaves.items()}
-        return {GRADIENT + path: g.to_dense() for path, g in grads.items() if g is not None}
+        return _accumulated(leaves)
     finally:
         for x, grad in earlier:
             x.grad = grad
-
-
-def _had(original: Tensor | None, grad: Tensor) -> bool:
-    if original is None or not original.is_leaf or original.grad is None:
-        return False
-    return _equal(original.grad.to(grad.dtype), grad)
 
 
 def _leaves_behind(outputs: list[Tensor]) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,10 +22,12 @@ class Copier:
         self.memory: Arguments = {}
         """What the tensors hold, each stretch of memory once. `copy` takes any version of it."""
         self._places: list[tuple[Tensor, str, int | None]] = []
-        groups: dict[Any, dict[int, Tensor]] = defaultdict(dict)
         for path, x in tensors.items():
             if torch.nn.parameter.is_lazy(x):
                 raise BadInput(f"{path} is not initialized. Run the model once first.")
+        self._bases = _shared_bases(list(tensors.values()))
+        groups: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+        for x in (*self._bases.values(), *tensors.values()):  # a base is copied before its views
             key = (x.untyped_storage().data_ptr(), x.device, x.dtype) if _is_flat(x) else id(x)
             groups[key][id(x)] = x
         for number, group in enumerate(groups.values()):
@@ -42,8 +44,14 @@ class Copier:
     def copy(self, memory: Arguments) -> dict[int, tuple[Tensor, Tensor]]:
         """By the `id` of each original: its copy, and the leaf that gets the copy's gradient."""
         fresh = {name: x.clone() for name, x in memory.items()}
-        copies = {}
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
         for original, name, offset in self._places:
+            if (base := self._bases.get(id(original))) is not None:
+                whole, leaf = copies[id(base)]
+                with torch.set_grad_enabled(original.requires_grad):
+                    view = whole.as_strided(original.shape, original.stride(), offset)
+                copies[id(original)] = view, leaf
+                continue
             leaf = _placed(fresh[name], original, offset)
             leaf = torch_private.as_type_of(leaf, original).requires_grad_(original.requires_grad)
             copy = leaf if original.is_leaf else torch_private.writable_alias(leaf)
@@ -56,6 +64,13 @@ class Copier:
     def views(self, memory: Arguments) -> dict[int, Tensor]:
         """By the `id` of each original: the values with which its copy starts."""
         return {id(x): _placed(memory[name], x, offset) for x, name, offset in self._places}
+
+
+def _shared_bases(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By the `id` of each view. torch compiles a write to one of two aliases only if it is one."""
+    roots = {id(x): torch_private.base_of(x) for x in tensors if _is_flat(x)}
+    users = Counter(map(id, roots.values()))
+    return {key: x for key, x in roots.items() if users[id(x)] > 1 and key != id(x) and _is_flat(x)}
 
 
 def _placed(memory: Tensor, like: Tensor, offset: int | None) -> Tensor:

@@ -71,6 +71,6 @@ def new_tensors_in_float64() -> Iterator[None]:
 @contextlib.contextmanager
 def eagerly(model: Callable[..., Any], *modes: Any) -> Iterator[Callable[..., Any]]:
     with contextlib.ExitStack() as stack:
-        for mode in (torch.compiler.set_stance("force_eager"), *modes):
+        for mode in modes:
             stack.enter_context(mode)
         yield model

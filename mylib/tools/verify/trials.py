@@ -44,6 +44,7 @@ class Trial:
     """How many sites may have their kernels. Those are the same as in a run with no limit."""
     uses: list[Use] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
+    raised: bool = False
     graphs: int = 0
 
     def admits(self, use: Use) -> bool:
@@ -116,7 +117,7 @@ class Trials:
         try:
             results = self._call.run(self._call.memory, wrap)
         except Exception as problem:
-            trial.differences = [f"it raises {summary(problem)}"]
+            trial.differences, trial.raised = [f"it raises {summary(problem)}"], True
         else:
             trial.differences = list(self._judge.objections(results))
         return trial
