@@ -18,8 +18,13 @@ inline int64_t second_level_cache_bytes() {
 }
 
 // Floats for one call. Declare it `thread_local`, so that its pages stay mapped between calls.
+// Every thread that uses it must pass the declaration, or its copy is never destroyed: a task
+// declares its own, and does not name one from outside its lambda.
 class Scratch {
  public:
+  // More than this is kept only until a call needs less.
+  static constexpr int64_t kMostKept = 4 << 20;
+
   float* get(int64_t count) {
     if (count > capacity_ || (capacity_ > kMostKept && count <= kMostKept)) {
       capacity_ = 0;
@@ -30,7 +35,6 @@ class Scratch {
   }
 
  private:
-  static constexpr int64_t kMostKept = 4 << 20;
   c10::DataPtr memory_;
   int64_t capacity_ = 0;
 };

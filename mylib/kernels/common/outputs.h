@@ -4,12 +4,12 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <atomic>
 
 #ifdef __linux__
-#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
@@ -31,8 +31,8 @@ class LargeBlocks final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = take(bytes);
     if (!data) {
-      for (auto& slot : waiting_) c10::free_cpu(slot.exchange(nullptr));
-      data = c10::alloc_cpu(bytes);
+      for (auto& slot : waiting_) destroy(slot.exchange(nullptr));
+      data = create(bytes);
       advise(data, MADV_HUGEPAGE);
     }
     c10::profiledCPUMemoryReporter().New(data, bytes);
@@ -46,13 +46,28 @@ class LargeBlocks final : public c10::Allocator {
   }
 
  private:
+  // A block's size is stored before it, since torch's allocator need not be the C library's.
+  static constexpr size_t kHeader = c10::gAlignment;
+
+  static size_t& size_of(void* data) { return static_cast<size_t*>(data)[-1]; }
+
+  static void* create(size_t bytes) {
+    void* data = static_cast<char*>(c10::alloc_cpu(kHeader + bytes)) + kHeader;
+    size_of(data) = bytes;
+    return data;
+  }
+
+  static void destroy(void* data) {
+    if (data) c10::free_cpu(static_cast<char*>(data) - kHeader);
+  }
+
   static void* take(size_t bytes) {
     for (auto& slot : waiting_) {
       void* data = slot.exchange(nullptr);
       if (!data) continue;
-      const size_t size = malloc_usable_size(data);
+      const size_t size = size_of(data);
       if (bytes <= size && size <= bytes + bytes / 8) return data;
-      c10::free_cpu(slot.exchange(data));
+      destroy(slot.exchange(data));
     }
     return nullptr;
   }
@@ -65,12 +80,12 @@ class LargeBlocks final : public c10::Allocator {
         if (void* empty = nullptr; slot.compare_exchange_strong(empty, data)) return;
       }
     }
-    c10::free_cpu(data);
+    destroy(data);
   }
 
-  // For the whole pages of a large block.
+  // For the whole pages of a large block, which leaves its header alone.
   static bool advise(void* data, int advice) {
-    const int64_t page = sysconf(_SC_PAGESIZE), size = malloc_usable_size(data);
+    const int64_t page = sysconf(_SC_PAGESIZE), size = size_of(data);
     char* start = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(data), page));
     return size >= kSmallest && madvise(start, (size / page - 1) * page, advice) == 0;
   }

@@ -30,7 +30,6 @@ class TiledProduct {
 
   void run() {
     const int64_t tasks = row_blocks_ * columns_.count(), slices = ceil_div(x_.cols, slice_);
-    thread_local Scratch input;
     if (tasks * columns_.width() >= kColsToPackAlone * threads_ && x_.cols <= kDepthToPackAlone) {
       // Each thread packs for itself. That costs less than passing the copy between cores.
       const int64_t call = new_call_number();
@@ -38,7 +37,7 @@ class TiledProduct {
         thread_local std::pair<int64_t, int64_t> held;
         const int64_t block = task / columns_.count();
         const int64_t first = first_panel(block), last = first_panel(block + 1);
-        float* own = input.get(ceil_div(panels_, row_blocks_) * kTileRows * x_.cols);
+        float* own = input().get(ceil_div(panels_, row_blocks_) * kTileRows * x_.cols);
         if (held != std::pair(call, block)) {
           held = {call, block};
           for (int64_t panel = first; panel < last; ++panel) {
@@ -48,7 +47,7 @@ class TiledProduct {
         multiply_block(task, own);
       });
     }
-    float* shared = input.get(vectors_ * kLanes * x_.cols);
+    float* shared = input().get(vectors_ * kLanes * x_.cols);
     run_tasks(panels_ * slices, threads_, [&](int64_t task) {
       const int64_t panel = task / slices, k = task % slices * slice_;
       pack(panel, k, depth_at(k), shared + row_of(panel) * x_.cols);
@@ -63,6 +62,11 @@ class TiledProduct {
   static constexpr int64_t kWideWeight = 2048;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
+
+  static Scratch& input() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
 
   // Panels share the rows evenly, so that none is too thin to keep the units busy.
   int64_t row_of(int64_t panel) const { return vectors_ * panel / panels_ * kLanes; }
