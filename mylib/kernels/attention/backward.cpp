@@ -7,6 +7,7 @@
 // and values' gradients, and the parts are added in a fixed order afterwards.
 #include "../common/product.h"
 #include "../common/tasks.h"
+#include "bias_gradient.h"
 #include "operands.h"
 
 namespace mylib {
@@ -35,12 +36,15 @@ void multiply_in_double(const Matrix& left, Block right, int64_t width, Block ou
 // Where one task's results go. Those that are not needed have no data.
 struct Targets {
   Matrix query;
-  Block key, value, bias;
+  Block key, value;
+  BiasSums bias;
 };
 
 class HeadBackward {
  public:
-  HeadBackward(const Head& head, const Matrix& grad, const Scoring& scoring, const Targets& targets)
+  // Scratch space grows with the keys. Where it is too large to keep, `for_this_call` provides it.
+  HeadBackward(const Head& head, const Matrix& grad, const Scoring& scoring, const Targets& targets,
+               Scratch& for_this_call)
       : head_(head),
         grad_(grad),
         scoring_(scoring),
@@ -49,8 +53,9 @@ class HeadBackward {
         values_(head.value.cols) {
     const int64_t widest = std::max(features_, values_), wide = Block::stride_for(widest);
     const int64_t keys = head.key.rows;
-    thread_local Scratch scratch;
-    float* next = scratch.get((2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * keys) * kStride);
+    const int64_t floats = (2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * keys) * kStride;
+    thread_local Scratch kept;
+    float* next = (floats > Scratch::kMostKept ? for_this_call : kept).get(floats);
     const auto take = [&](int64_t rows, int64_t stride) {
       return Block{std::exchange(next, next + rows * stride), stride};
     };
@@ -67,7 +72,9 @@ class HeadBackward {
   void run(int64_t top) {
     top_ = top, rows_ = std::min(kQueries, head_.query.rows - top);
     load_queries();
-    const int64_t end = scoring_.causal ? std::min(top + rows_, head_.key.rows) : head_.key.rows;
+    // A row whose weights are NaN has them at hidden keys too, as in eager.
+    const bool skips = scoring_.causal && is_finite({inverse_, at::kFloat, 1, rows_, 0, 1});
+    const int64_t end = skips ? std::min(top + rows_, head_.key.rows) : head_.key.rows;
     live_.clear();
     for (int64_t first = 0; first < end; first += kKeys)
       live_.push_back(weigh(first, std::min(kKeys, end - first)));
@@ -194,7 +201,7 @@ class HeadBackward {
   void to_score_gradients(int64_t first, int64_t count) const {
     const bool filled = head_.keep.data && scoring_.fill, capped = scoring_.softcap.has_value();
     const Vec scale(scoring_.scale);
-    const int64_t rows = rows_;
+    const int64_t rows = rows_, diagonal = scoring_.causal ? top_ : first + count;
     for (int64_t k = first; k < first + count; ++k) {
       float* row = of_scores_[k];
       for (int64_t q = 0; q < rows; q += kLanes) {
@@ -203,7 +210,9 @@ class HeadBackward {
         const Vec value = weight * (load_vec(row + q) - load_vec(mean_ + q));
         store_vec(row + q, filled ? value & (load_vec(keep_[k] + q) != Vec(0.f)) : value);
       }
-      for (int64_t q = 0; to_.bias.data && q < rows; ++q) to_.bias[top_ + q][k] = row[q];
+      // A hidden score has no gradient, even in a row of NaN.
+      if (k > diagonal) std::fill_n(row, std::min(k - diagonal, rows), 0.f);
+      if (to_.bias.data) to_.bias.add(top_, k, row, rows);
       for (int64_t q = 0; q < rows; q += kLanes) {
         store_vec(row + q, load_vec(row + q) * (capped ? scale * load_vec(slopes_[k] + q) : scale));
       }
@@ -288,29 +297,25 @@ mylib::Tensors<5> attention_backward(const at::Tensor& grad, const at::Tensor& q
   const Needs needs(needs_grad);
   const Stacked upstream(grad), out(output);
   const Stacked of_query(needs[0] ? Optional(heads_like(query, query.sizes())) : std::nullopt);
-  at::Tensor of_bias;
-  if (needs[3]) of_bias = new_output({in.batch(), in.heads(), queries, keys}, at::kFloat).zero_();
 
-  // A head is split only to keep threads busy. Its blocks are dealt out in turn, which evens out
-  // a causal mask.
   const int64_t threads = threads_for(stacks * queries * keys * query.size(-1));
   const int64_t blocks = ceil_div(queries, kQueries);
-  const int64_t parts = std::max<int64_t>(
-      std::min(blocks, ceil_div(4 * (threads - 1), std::max<int64_t>(stacks, 1))), 1);
+  const Split split(in, needs[3], blocks, threads);
+  const int64_t parts = split.parts;
   const Parts of_key(key, stacks * parts, needs[1]), of_value(value, stacks * parts, needs[2]);
-  run_tasks(stacks * parts, threads, [&](int64_t task) {
-    const int64_t stack = task / parts, item = stack / in.heads(), index = stack % in.heads();
-    const Head head = in.head(item, index, out, saved.data_ptr<float>());
-    const Block scores{needs[3] ? of_bias.data_ptr<float>() + stack * queries * keys : nullptr,
-                       keys};
-    const Targets targets{of_query.at(item, index), of_key[task], of_value[task], scores};
-    HeadBackward backward(head, upstream.at(item, index), in.scoring, targets);
-    for (int64_t block = task % parts; block < blocks; block += parts)
-      backward.run(block * kQueries);
+  const BiasGradient of_bias(in, split, needs[3]);
+  std::vector<Scratch> scratch(threads);
+  run_tasks(split.tasks(), threads, [&](int64_t task) {
+    split.for_each_head(task, [&](int64_t item, int64_t index, int64_t part) {
+      const Head head = in.head(item, index, out, saved.data_ptr<float>());
+      const int64_t own = (item * in.heads() + index) * parts + part;
+      const Targets targets{of_query.at(item, index), of_key[own], of_value[own], of_bias[task]};
+      HeadBackward backward(head, upstream.at(item, index), in.scoring, targets,
+                            scratch[threads > 1 ? at::get_thread_num() : 0]);
+      // Blocks are dealt out in turn, which evens out a causal mask.
+      for (int64_t block = part; block < blocks; block += parts) backward.run(block * kQueries);
+    });
   });
-  if (needs[3]) {
-    of_bias = heads_like(bias.value(), bias->sizes()).copy_(of_bias.sum_to_size(bias->sizes()));
-  }
   return {or_absent(of_query.tensor), of_key.total(in.group() * parts),
-          of_value.total(in.group() * parts), or_absent(of_bias), absent()};
+          of_value.total(in.group() * parts), of_bias.total(), absent()};
 }

@@ -4,6 +4,7 @@ One kernel owns blocks of queries and the other blocks of keys. Both compute the
 in return no sum needs atomics, so every run gives the same bits.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mylib.kernels.attention.layout import heads_like
+from mylib.kernels.attention.triton_bias import broadcast_bias_gradient
 from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
@@ -229,15 +231,18 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
         *((*batch, *(1, *x.shape)[-3:])[-query.ndim :] for x in (inputs.key, inputs.value)),
         (*query.shape[:-1], problem.keys),
     ]
+    sums_bias = needs_grad.bias and inputs.bias.numel() != math.prod(shapes[3])
+    wanted = *needs_grad[:3], needs_grad.bias and not sums_bias
     found = [
         _buffer(x, shape) if needed else None
-        for x, shape, needed in zip(inputs, shapes, needs_grad, strict=False)
+        for x, shape, needed in zip(inputs, shapes, wanted, strict=False)
     ]
     if found[3] is not None and inputs.causal:
         found[3].zero_()  # tiles above the diagonal are skipped
     grad_query, grad_key, grad_value, grad_bias = map(stacked, found)
     packed = saved[0].new_empty((stacks, 3, ceil_div(problem.rows, 128) * 128))
-    shared = *problem.arguments, matrices(grads[0]), packed
+    upstream = matrices(grads[0])
+    shared = *problem.arguments, upstream, packed
 
     def run(kernel: Any, tile: Tile, blocks: int, *own: Any) -> None:
         options = problem.constants | tile._asdict()
@@ -248,6 +253,8 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
     run(_of_queries, by_queries, ceil_div(problem.rows, by_queries.ROWS), *own)
     if needs_grad.key or needs_grad.value:
         run(_of_keys, by_keys, ceil_div(problem.keys, by_keys.KEYS), grad_key, grad_value)
+    if sums_bias:
+        found[3] = broadcast_bias_gradient(inputs.bias, problem, by_queries, upstream, packed)
     return [
         y if y is None or y.shape == x.shape else heads_like(x).copy_(y.sum_to_size(x.shape))
         for x, y in zip(inputs, found, strict=False)

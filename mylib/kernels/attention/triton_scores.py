@@ -127,7 +127,7 @@ def scores_of(
     EDGE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, their derivative by `raw`, and whether a fill left each one alone.
+    """The scores, their derivative by `raw`, and whether each one has a gradient.
 
     `place` is the item, heads, queries and keys, shaped so that they broadcast to the tile.
     `present` says which queries exist. Only an `EDGE` tile has queries or keys that do not, or
@@ -151,7 +151,7 @@ def scores_of(
         inside = present & (keys < count)
         if CAUSAL:
             inside &= keys <= queries
-        scores = tl.where(inside, scores, -INFINITY)
+        scores, live = tl.where(inside, scores, -INFINITY), live & inside
     return scores, slope, live
 
 
