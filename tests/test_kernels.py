@@ -6,12 +6,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_accurate, kernels_that_run, widened, with_gradients
+from helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
 from matrix import DTYPES, check, check_gradients, labels, load, make, weight
 from torch import randn
 
 import mylib
 from benchmarks.memory import peak_bytes
+from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
 
 
@@ -86,8 +87,7 @@ def test_attention_masks(queries, mask, target):
     for fill in fills:
         arguments = heads(queries, keys, **sizes) | {"keep": keep, "fill": fill}
         check("attention", arguments)
-        if fill != -math.inf or keep.any(-1).all():  # else eager's gradients are partly NaN
-            check_gradients("attention", arguments)
+        check_gradients("attention", arguments)
     for low in (-math.inf, torch.finfo().min):
         arguments = heads(queries, keys, **sizes) | {"bias": torch.where(keep, 0.0, low)}
         check("attention", arguments)
@@ -186,6 +186,23 @@ def test_discounted_cumsum_over_many_steps(dim, reverse, target):
         assert ran == ["mylib::discounted_cumsum"]
         exact = loop(x, torch.as_tensor(discount, dtype=torch.float64), dim, 2.0, reverse)
         torch.testing.assert_close(got.double().cpu(), exact, rtol=1.2e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("shape", [(), (3, 40)])
+def test_a_float32_discounts_gradient_beside_half_precision(dtype, shape, target):
+    op = catalog.find("discounted_cumsum")
+    args = randn(3, 40).to(dtype), 0.5 + torch.rand(shape) / 2, 1
+    eager, exact = (with_gradients(op.reference, given) for given in (args, widened(args)))
+    for function in (
+        mylib.ops.discounted_cumsum,
+        torch.ops.mylib.discounted_cumsum,
+        torch.compile(lambda *given: op(*given), backend=Recorder(), options=ALWAYS),
+    ):
+        with kernels_that_run() as ran:
+            got = with_gradients(function, args)
+        assert op.name in ran
+        assert_accurate(got, eager, exact)
 
 
 def test_a_zero_discount_ends_an_episode(target):

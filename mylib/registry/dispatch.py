@@ -51,6 +51,10 @@ class Registration:
         self._op = op
         self._kernels: dict[str, tuple[torch.library.Library, Kernel]] = {}
         self._choices: dict[Hashable, Kernel | None] = {}
+        # An op may wrap this, to convert its arguments where a gradient is needed.
+        self.differentiable_call: Callable[[Arguments], tuple[Tensor, ...]] = functools.partial(
+            gradients.differentiable_call, op
+        )
         name = op.spec.short_name
         if hasattr(getattr(torch.ops, op.spec.namespace), name):
             raise DeclarationError(f"{op.name} already exists outside mylib. Choose another name.")
@@ -89,6 +93,15 @@ class Registration:
             return self._packed(as_tuple(invoke(op.fake_function, op.spec, arguments)))
         return self._packed([y.new_empty(y.shape) for y in as_tuple(self._decompose(arguments))])
 
+    def call_reference(self, arguments: Arguments) -> Any:
+        """With the checks and the autocast rule that a kernel would have in front of it."""
+        self._require_choices(arguments)
+        converted = self._converted(arguments)
+        if converted is None:
+            return invoke(self._op.reference, self._op.spec, arguments)
+        with torch.autocast(tensors_in(converted)[0].device.type, enabled=False):
+            return invoke(self._op.reference, self._op.spec, converted)
+
     def _define(self, name: str, cudagraph_safe: bool) -> torch.library.Library:
         spec = self._op.spec
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
@@ -121,21 +134,28 @@ class Registration:
                 )
 
     def _decompose(self, arguments: Arguments) -> Any:
-        self._require_choices(arguments)
-        return self._packed(as_tuple(invoke(self._op.reference, self._op.spec, arguments)))
+        return self._packed(as_tuple(self.call_reference(arguments)))
+
+    def _converted(self, arguments: Arguments) -> Arguments | None:
+        """By the op's autocast rule, if it has one and autocast is on for its device."""
+        op, device = self._op, tensors_in(arguments)[0].device.type
+        if op.autocast_function is None or device not in ("cpu", "cuda"):
+            return None
+        if not torch.is_autocast_enabled(device):
+            return None
+        return {**arguments, **invoke(op.autocast_function, op.spec, arguments)}
 
     def _autocast(self, arguments: Arguments) -> Any:
-        op = self._op
-        if op.autocast_function is None:
+        converted = self._converted(arguments)
+        if converted is None:
             return self._decompose(arguments)
-        arguments = arguments | invoke(op.autocast_function, op.spec, arguments)
-        with torch.autocast(tensors_in(arguments)[0].device.type, enabled=False):
-            return self.overload(*arguments.values())
+        with torch.autocast(tensors_in(converted)[0].device.type, enabled=False):
+            return self.overload(*converted.values())
 
     def _autograd(self, arguments: Arguments) -> Any:
         if needs_reference(self._op.name, arguments):
             return self._decompose(arguments)
-        return self._packed(gradients.differentiable_call(self._op, arguments))
+        return self._packed(self.differentiable_call(arguments))
 
     def _run(self, arguments: Arguments) -> Any:
         layouts = map_tensors(lambda t: (t.shape, t.stride(), t.dtype, t.device), arguments)

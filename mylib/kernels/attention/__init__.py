@@ -10,6 +10,7 @@ from torch import Tensor, randn
 
 from mylib.kernels.attention import formulas, matchers, rules
 from mylib.kernels.attention.layout import heads_like
+from mylib.kernels.common.autocast import lowered
 from mylib.kernels.common.cuda import triton_kernel
 from mylib.kernels.common.rules import FLOATS, both, of_inputs
 from mylib.registry.op import fused_op
@@ -63,6 +64,12 @@ def _(*arguments: Any) -> Tensor:
     if rules.supports(*arguments) is True:
         return heads_like(query, (*query.shape[:-1], value.shape[-1]))
     return heads_like(query, attention.reference(*arguments).shape)
+
+
+@attention.autocast
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> dict[str, Tensor]:
+    """As for SDPA, but the bias is not rounded: the scores that it meets are float32."""
+    return lowered(query=query, key=key, value=value)
 
 
 saving = attention.saves(formulas.statistics)

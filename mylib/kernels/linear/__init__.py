@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, randn
 
 from mylib.kernels.common.activations import Activation, Gating, activate, slope
+from mylib.kernels.common.autocast import lowered
 from mylib.kernels.common.cuda import only_if_timed, triton_kernel
 from mylib.kernels.common.formulas import like, rows, wide
 from mylib.kernels.common.rules import FLOATS, of_inputs
@@ -111,6 +112,12 @@ def int8_linear(
         values = values - zero_point.reshape(len(weight), groups, 1)
     decoded = (values * scale.reshape(len(weight), groups, 1)).flatten(1).to(x.dtype)
     return linear.reference(x, decoded, bias, activation, residual)
+
+
+@int8_linear.autocast
+def _(x: Tensor, weight: Tensor, scale: Any, zero_point: Any, bias: Any, *_: Any) -> dict[str, Any]:
+    """As for `F.linear` of the decoded weight. Before its scale, the product overflows float16."""
+    return lowered(x=x, bias=bias)
 
 
 @fused_op(

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randint, randn
 
+from mylib.kernels.common.autocast import lowered
 from mylib.kernels.common.cuda import triton_kernel
 from mylib.kernels.common.formulas import like, wide
 from mylib.kernels.common.rules import FLOATS, of_inputs
@@ -67,9 +68,7 @@ def linear_cross_entropy(
 
 @linear_cross_entropy.autocast
 def _(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *rest: Any) -> dict[str, Any]:
-    dtype = torch.get_autocast_dtype(x.device.type)
-    operands = {"x": x, "weight": weight, "bias": bias}
-    cast = {k: v.to(dtype) for k, v in operands.items() if v is not None and v.dtype in FLOATS}
+    cast = lowered(x=x, weight=weight, bias=bias)
     return cast | {"class_weight": None if rest[0] is None else wide(rest[0]), "upcast": True}
 
 

@@ -11,7 +11,9 @@ from mylib.kernels.common.cuda import triton_kernel
 from mylib.kernels.common.formulas import like, wide
 from mylib.kernels.common.rules import FLOATS, broadcasts_to
 from mylib.kernels.scan import CUDA_SHAPES
+from mylib.registry.gradients import differentiable_call
 from mylib.registry.op import fused_op
+from mylib.registry.signature import Arguments
 
 
 def _step_shape(x: Tensor, dim: int) -> tuple[int, ...]:
@@ -109,6 +111,16 @@ def _takes_floats(*arguments: Any) -> bool | str:
     return all(x.dtype in (*FLOATS, torch.float64) for x in tensors) or "an operand is not a float"
 
 
+def _for_autograd(arguments: Arguments) -> tuple[Tensor, ...]:
+    """The discount's gradient is made of the output, so autograd must keep that unrounded."""
+    x = arguments["x"]
+    if x.dtype in FLOATS[1:] and arguments["discount"].requires_grad and torch.is_grad_enabled():
+        return (differentiable_call(discounted_scan, arguments | {"x": wide(x)})[0].to(x.dtype),)
+    return differentiable_call(discounted_scan, arguments)
+
+
+discounted_scan.registration.differentiable_call = _for_autograd
+discounted_scan.autocast(lambda *_: {})  # the reference would be a Python loop
 discounted_scan.fake(_output)
 discounted_scan.cpp_kernel("discounted.cpp", dtypes=FLOATS, supports=_takes_floats)
 triton_kernel(
