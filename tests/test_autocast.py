@@ -84,3 +84,14 @@ def test_int8_linear_does_not_overflow_before_its_scale():
         got, eager = mylib.ops.int8_linear(**arguments), decoded_linear(**arguments)
     assert "mylib::int8_linear" in ran
     assert_accurate(got, eager, decoded_linear(**widened(arguments)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_reference_gets_the_autocast_rule_under_vmap(compiled):
+    query, key, value = (4 * randn(3, 1, 2, 50, 64).bfloat16() for _ in range(3))
+    batched = torch.vmap(lambda *operands: mylib.ops.attention(*operands))
+    batched = torch.compile(batched, backend="aot_eager", fullgraph=True) if compiled else batched
+    with torch.autocast("cpu"):
+        got = batched(query.float(), key.float(), value)
+        eager = torch.stack([*map(sdpa, query.float(), key.float(), value)])
+    assert_accurate(got, eager, sdpa(*widened((query, key, value))))

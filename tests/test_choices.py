@@ -32,6 +32,7 @@ def assert_always_raises(op, arguments, parameter):
     for run in (
         call,
         torch.autocast("cpu")(call),
+        lambda tensors: torch.vmap(call)({key: x[None] for key, x in tensors.items()}),
         torch.compile(call, backend=Recorder(), options=ALWAYS),
         lambda tensors: torch.export.export(call, (tensors,)),
     ):

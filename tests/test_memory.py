@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_accurate, kernels_that_run, python, widened, with_gradients
 from torch import randn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mylib
 
@@ -71,3 +72,12 @@ def test_kernels_do_not_take_torchs_allocator_for_malloc():
     binary = mylib.ops.linear.kernels[0].body.build().read_bytes()
     assert b"madvise" in binary
     assert b"malloc_usable_size" not in binary
+
+
+def test_direct_calls_of_new_sizes_add_nothing_to_torchs_cache_of_fakes():
+    before = len(FakeTensorMode.cache)
+    with kernels_that_run() as ran:
+        for rows in range(1001, 1011):
+            mylib.ops.linear(randn(rows, 13), randn(3, 13))
+    assert "mylib::linear" in ran
+    assert len(FakeTensorMode.cache) == before

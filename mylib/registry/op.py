@@ -95,7 +95,7 @@ class FusedOp:
     def dispatch(self, arguments: Arguments) -> Any:
         overload = self.registration.overload
         if overload is None or needs_reference(self.name, arguments):
-            return invoke(self.reference, self.spec, arguments)
+            return self.registration.call_reference(arguments)
         result = overload(*arguments.values())
         return (result,) if self.spec.returns_tuple and self.spec.outputs == 1 else result
 

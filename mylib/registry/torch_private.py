@@ -62,7 +62,9 @@ def uses_cxx11_abi() -> bool:
 @contextlib.contextmanager
 def faked(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The arguments as fake tensors, out of sight of the profiler and the user's modes."""
-    with _unobserved(), FakeTensorMode(allow_non_fake_inputs=True):
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # it is global, and would keep an entry for each size for good
+    with _unobserved(), mode:
         yield {
             name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
             if isinstance(x, torch.Tensor)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mylib.registry.conventions import unless_absent
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke
@@ -73,11 +72,13 @@ def _by_declaration(
     assert op.gradient is not None
     inputs, count = case.arguments(device), op.spec.outputs
     flags = [name in names for name in inputs]
+    saved: tuple[Tensor | None, ...] = ()
     if op.saving is None:
-        results = run(op, inputs)
+        outputs = run(op, inputs)
     else:
-        results = run(op.saving, op.saving.convention.arguments(inputs, flags))
-    outputs, saved = results[:count], tuple(map(unless_absent, results[count:]))
+        given = op.saving.convention.arguments(inputs, flags)
+        results = run(op.saving, given)
+        outputs, saved = results[:count], op.saving.convention.restored(results[count:], given)
     grads = [laid if (laid := case.layout(x)).equal(x) else x for x in _upstream(outputs)]
     arguments = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, flags)
     gradients = dict(
