@@ -1,11 +1,14 @@
 """Exporting and importing verdicts, and the service."""
 
 import contextlib
+import http.server
 import json
 import os
 import socket
 import subprocess
 import sys
+import threading
+import tracemalloc
 import urllib.error
 import urllib.request
 
@@ -17,6 +20,7 @@ from test_selection import AUTO, args, layers
 from mylib.compile_backend import verdicts
 from mylib.registry import machine
 from mylib.tools import sharing
+from mylib.tools.errors import BadInput
 
 FORMAT_1 = {
     "format": 1,
@@ -79,9 +83,80 @@ def test_a_bad_file_is_refused_and_changes_nothing(command, tmp_path, verdict_fo
     assert not verdict_folder.exists()
 
 
-@pytest.mark.parametrize("source", ["missing.json", ".", "file:///in.json"])
+@pytest.mark.parametrize("source", ["missing.json", ".", "file:///in.json", "http://["])
 def test_a_bad_source(command, source):
     assert "Cannot read" in command("verdicts", "import", source)[0]
+
+
+@pytest.mark.parametrize("field", ["machine", "site", "format", "kernel_seconds"])
+@pytest.mark.parametrize("item", [0, [[[[[]]]]]])
+def test_a_long_list_is_refused_in_little_memory(tmp_path, verdict_folder, field, item):
+    (tmp_path / "in.json").write_bytes(changed(**{field: [item] * 250_000}))
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=rf"verdicts\.1\.{field}|brackets"):
+            sharing.import_from(str(tmp_path / "in.json"))
+        assert tracemalloc.get_traced_memory()[1] < sharing.LARGEST
+    finally:
+        tracemalloc.stop()
+
+
+class Detours(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        with contextlib.suppress(OSError):
+            getattr(self, self.path[1:])()
+
+    def file(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(FORMAT_1).encode())
+
+    def long(self):
+        self.wfile.write(b"HTTP/1.0 302 Found\r\nLocation: /file\r\n\r\n")
+        for _ in range(8):
+            self.wfile.write(bytes(sharing.LARGEST))
+        self.server.sent_all = True
+
+    def slow(self):
+        self.wfile.write(b"HTTP/1.0 302 Found\r\nLocation: /file\r\nPadding: ")
+        for _ in range(1000):
+            if self.server.over.wait(0.02):
+                return
+            self.wfile.write(b"x")
+        self.server.sent_all = True
+
+    def loop(self):
+        self.wfile.write(b"HTTP/1.0 302 Found\r\nLocation: /loop\r\n\r\n")
+
+    def ftp(self):
+        place = b"ftp://127.0.0.1:%d/" % self.server.server_port
+        self.wfile.write(b"HTTP/1.0 302 Found\r\nLocation: %s\r\n\r\n" % place)
+
+
+@pytest.fixture
+def detours(monkeypatch, verdict_folder):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Detours) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.sent_all, server.over = False, threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.over.set()
+        server.shutdown()
+
+
+def test_a_redirects_body_is_not_read(command, detours):
+    assert "Added 1" in command("verdicts", "import", f"{detours.url}/long")[1]
+    assert not detours.sent_all
+
+
+def test_the_deadline_covers_redirects_and_headers(command, detours, monkeypatch):
+    monkeypatch.setattr(sharing, "_SECONDS", 0.3)
+    assert "did not arrive" in command("verdicts", "import", f"{detours.url}/slow")[0]
+    assert not detours.sent_all
+
+
+@pytest.mark.parametrize(("path", "words"), [("loop", "loop. The last"), ("ftp", "neither http")])
+def test_a_bad_redirect(command, detours, path, words):
+    assert words in command("verdicts", "import", f"{detours.url}/{path}")[0]
 
 
 def test_a_verdict_applies_only_to_its_machine(verdict_folder):

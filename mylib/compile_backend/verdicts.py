@@ -33,7 +33,7 @@ class Verdict(BaseModel):
     op: str
     kernel: str
     site: str
-    machine: tuple[str, ...]
+    machine: tuple[str, ...] = Field(fail_fast=True)  # an error for each item could fill memory
     correct: bool
     kernel_seconds: float = Field(ge=0)
     inductor_seconds: float = Field(ge=0)

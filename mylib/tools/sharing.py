@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import http.client
 import json
-import time
+import threading
 import urllib.request
+from concurrent import futures
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +21,9 @@ from mylib.tools.errors import BadInput
 COLUMNS = ("op", "kernel", "choice", "result", "site", "machine")
 LARGEST = 16 << 20
 _LARGEST_VERDICT = 1 << 15
+_MOST_BRACKETS = LARGEST // 16  # parsed, each takes up to 200 bytes; exports have 1 in 40 bytes
 _SECONDS = 20
+_WEB = ("http://", "https://")
 
 
 class Bundle(BaseModel):
@@ -77,29 +80,53 @@ def import_from(source: str) -> Imported:
 
 
 def _fetch(source: str) -> bytes:
-    data, deadline = bytearray(), time.monotonic() + _SECONDS
+    """In a thread, since a socket's timeout starts anew with every byte of a header or a body."""
+    answer: futures.Future[bytes] = futures.Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(_read(source))
+        except Exception as problem:
+            answer.set_exception(problem)
+
+    threading.Thread(target=work, daemon=True).start()
+    if not futures.wait([answer], _SECONDS).done:
+        raise BadInput(f"{source} did not arrive within {_SECONDS} s.")
+    return answer.result()
+
+
+def _read(source: str) -> bytes:
+    if "://" in source and not source.lower().startswith(_WEB):
+        raise BadInput(f"Cannot read {source}: give a file, or an http or https URL.")
+    data = bytearray()
     try:
         with _open(source) as stream:
-            while chunk := stream.read1(1 << 16):
+            while len(data) <= LARGEST and (chunk := stream.read1(1 << 16)):
                 data += chunk
-                if len(data) > LARGEST:
-                    raise BadInput(f"{source} is larger than {LARGEST >> 20} MiB, the limit.")
-                if time.monotonic() > deadline:
-                    raise BadInput(f"{source} did not arrive within {_SECONDS} s.")
-    except (OSError, http.client.HTTPException) as problem:
-        raise BadInput(f"Cannot read {source}: {problem}.") from None
+    except (OSError, ValueError, http.client.HTTPException) as problem:
+        raise BadInput(f"Cannot read {source}: {' '.join(str(problem).split())}.") from None
+    if len(data) > LARGEST:
+        raise BadInput(f"{source} is larger than {LARGEST >> 20} MiB, the limit.")
     return bytes(data)
 
 
 def _open(source: str) -> Any:
-    if source.lower().startswith(("http://", "https://")):
-        return urllib.request.urlopen(source, timeout=_SECONDS)
     if "://" in source:
-        raise BadInput(f"Cannot read {source}: give a file, or an http or https URL.")
+        return urllib.request.build_opener(_Redirects).open(source, timeout=2 * _SECONDS)
     return Path(source).open("rb")
 
 
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, request: Any, answer: Any, *details: Any) -> Any:
+        answer.close()  # urllib would read its body, however long
+        if not details[-1].lower().startswith(_WEB):
+            raise OSError("it redirects to a URL that is neither http nor https")
+        return super().redirect_request(request, answer, *details)
+
+
 def _parse(source: str, data: bytes) -> Bundle:
+    if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
+        raise BadInput(f"{source} is no verdict file: it has over {_MOST_BRACKETS:,} brackets.")
     try:
         content = json.loads(data)  # which knows byte-order marks
     except (ValueError, RecursionError) as problem:
