@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -12,6 +13,8 @@ from helpers import ALWAYS, fused, kernels_that_run, python
 from torch import Tensor, randn
 
 import mylib
+from mylib.registry import machine
+from mylib.registry.cpp import compilers
 from mylib.registry.cpp.build import build
 
 KERNEL = """
@@ -122,6 +125,68 @@ def test_cache_hits_until_an_input_changes(source, compiles, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.9")
     build(source, "")
     assert compiles() == 4
+
+
+def test_each_compiler_has_its_own_build(source, compiles, tmp_path, monkeypatch):
+    first = build(source, "")
+    monkeypatch.setenv("CXX", f"env {tmp_path / 'compiler'}")
+    second = build(source, "")
+    (tmp_path / "compiler").write_text(COMPILER.replace("&& exit", "&& echo newer && exit"))
+    compilers.version.cache_clear()
+    assert len({first, second, build(source, "")}) == compiles() == 3
+
+
+def test_a_build_serves_a_machine_with_no_compiler(source, compiles, monkeypatch):
+    binary = build(source, "")
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    assert build(source, "") == binary
+    with pytest.raises(mylib.BuildError, match="no working C"):
+        build(source, "another binding")
+
+
+def test_a_native_build_serves_only_its_processor(source, compiles, monkeypatch):
+    monkeypatch.setenv("MYLIB_CXXFLAGS", "-march=native")
+    first = build(source, "")
+    monkeypatch.setattr(machine, "processor", lambda: "another")
+    assert build(source, "") != first
+
+
+@pytest.fixture
+def homeless(source, tmp_path, monkeypatch):
+    """Gives the cache that such a user should get."""
+    for name in ("HOME", "XDG_CACHE_HOME", "MYLIB_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"mylib-uid{os.getuid()}"
+
+
+@pytest.mark.parametrize("chosen", ["", "~/cache"])
+def test_no_home_directory(source, compiles, homeless, command, monkeypatch, chosen):
+    monkeypatch.setenv("MYLIB_CACHE_DIR", chosen)
+    assert build(source, "").is_relative_to(homeless)
+    assert f"{homeless}: 1 build(s)" in command("doctor")[1]
+    assert command("verdicts") == (0, "Nothing has been measured.\n")
+    op = mylib.fused_op("demo::scaled")(scaled)
+    op.kernel("cpu", profitable=lambda x, scale: True)(scaled)
+    assert fused(scaled, randn(5), options={"mylib.strict": True}).counts()
+
+
+@pytest.mark.parametrize("fault", ["open to all", "a link", "another's"])
+def test_no_binary_comes_from_a_folder_that_others_can_fill(
+    source, compiles, homeless, monkeypatch, fault
+):
+    build(source, "")
+    if fault == "open to all":
+        homeless.chmod(0o777)
+    elif fault == "a link":
+        homeless.symlink_to(homeless.rename(homeless.with_name("elsewhere")))
+    else:
+        other = os.getuid() + 1
+        homeless.rename(homeless.with_name(f"mylib-uid{other}"))
+        monkeypatch.setattr(os, "getuid", lambda: other)
+    build(source, "")
+    assert compiles() == 2
 
 
 def test_binary_cut_short_is_rebuilt(source, compiles):

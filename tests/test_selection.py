@@ -102,6 +102,39 @@ def test_writers_at_once_agree(verdict_folder):
     assert len(list(verdict_folder.iterdir())) == 1
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setenv("MYLIB_CXXFLAGS", "-O0"),
+        lambda patch: patch.setenv("CXX", "true"),
+        lambda patch: patch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16"),
+        lambda patch: torch.set_float32_matmul_precision("medium"),
+    ],
+    ids=["flags", "compiler", "math mode", "precision"],
+)
+def test_a_verdict_rests_on_the_compiler_and_on_onednn(change):
+    assert propose(1) == 1
+    with pytest.MonkeyPatch.context() as patch:
+        change(patch)
+        try:
+            assert propose(2) == 2
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert propose(3) == 1
+
+
+def test_arm_processors_are_told_apart(tmp_path, monkeypatch):
+    def name(*parts):
+        core = "processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {}\n\n"
+        (tmp_path / "cpuinfo").write_text("".join(map(core.format, parts)))
+        return machine.processor()
+
+    monkeypatch.setattr(machine, "_CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(machine, "_cpuinfo", machine._cpuinfo.__wrapped__)
+    assert len({name("0xd0c"), name("0xd40"), name("0xd0c", "0xd40")}) == 3
+    assert name("0xd0c") == name("0xd0c", "0xd0c")
+
+
 def test_format_1_opens():
     stored = """{"format":1,"key":"k","op":"mylib::linear","kernel":"cpp","site":"","machine":["a"],
         "correct":true,"kernel_seconds":0.001,"inductor_seconds":0.002}"""

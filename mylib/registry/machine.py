@@ -1,19 +1,50 @@
 """The processor at hand, and the folder where mylib remembers things about it."""
 
+import contextlib
 import functools
 import importlib
 import os
 import platform
+import stat
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import torch
 
+from mylib.registry.cpp import compilers
+
+_CPUINFO = Path("/proc/cpuinfo")
+_ONEDNN_VARIABLES = [
+    f"{prefix}_{name}"
+    for prefix in ("ONEDNN", "DNNL")
+    for name in ("DEFAULT_FPMATH_MODE", "MAX_CPU_ISA")
+]
+
 
 def cache_directory() -> Path:
     chosen = os.environ.get("MYLIB_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("mylib")
+    # With no home directory, `~` raises, or in an older platformdirs stays in the path.
+    with contextlib.suppress(RuntimeError):
+        if chosen:
+            return Path(chosen).expanduser().absolute()
+        if (usual := platformdirs.user_cache_path("mylib")).is_absolute():
+            return usual
+    return _among_temporary_files()
+
+
+def _among_temporary_files() -> Path:
+    """Binaries are loaded from it, so a folder that another user could fill will not do."""
+    with contextlib.suppress(OSError, AttributeError):  # Windows has no user ids
+        folder = Path(tempfile.gettempdir(), f"mylib-uid{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.lstat()
+        is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not is_shared:
+            return folder
+    return Path(os.devnull, "mylib")  # a cache that cannot be written
 
 
 def interpreting() -> bool:
@@ -27,31 +58,57 @@ def instruction_set() -> str:
 
 
 def has_feature(flag: str) -> bool:
-    return flag in _cpuinfo().get("flags", "").split()
+    return flag in _cpuinfo()[0].get("flags", "").split()
 
 
 def processor() -> str:
-    info = _cpuinfo()
-    name = info.get("model name") or platform.processor() or platform.machine()
-    # Virtual machines often give one name to several generations.
-    return (
-        f"{name} (family {info['cpu family']}, model {info['model']})" if "model" in info else name
-    )
+    first = _cpuinfo()[0]
+    if "cpu family" in first and "model" in first:
+        # Virtual machines often give one name to several generations.
+        name = first.get("model name") or platform.machine()
+        return f"{name} (family {first['cpu family']}, model {first['model']})"
+    # Arm cores have numbers in place of names, and one chip may have several kinds.
+    kinds = {
+        f"implementer {core.get('CPU implementer')}, part {core['CPU part']}"
+        for core in _cpuinfo()
+        if "CPU part" in core
+    }
+    if kinds:
+        return f"{platform.machine()} ({'; '.join(sorted(kinds))})"
+    # `platform` calls every Apple chip "arm".
+    known: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    return known.get("cpu_name") or platform.processor() or platform.machine()
 
 
 def identity() -> tuple[str, ...]:
-    """Everything about this machine that a choice of kernel rests on."""
+    """Everything about this machine that a choice of kernel rests on.
+
+    What a program may switch on comes last, so that a fresh process has a prefix of it.
+    """
     return (
         processor(),
         instruction_set(),
         str(torch.get_num_threads()),
         str(torch.__version__),
+        f"{compilers.identity() or 'no compiler'} {compilers.users_flags()}".strip(),
+        *_onednn(),
         *_gpus(),
     )
 
 
 def uses_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _onednn() -> list[str]:
+    """The settings, where not the default, that change the speed of the calls that we race."""
+    backend: Any = torch.backends.mkldnn
+    precisions = {kind: getattr(backend, kind).fp32_precision for kind in ("matmul", "conv")}
+    return [
+        *(f"{name}={os.environ[name]}" for name in _ONEDNN_VARIABLES if os.environ.get(name)),
+        *(f"oneDNN {kind} in {p}" for kind, p in precisions.items() if p not in ("none", "ieee")),
+        *([] if backend.enabled else ["no oneDNN"]),
+    ]
 
 
 def _gpus() -> list[str]:
@@ -68,11 +125,11 @@ def _triton_version() -> str:
 
 
 @functools.cache
-def _cpuinfo() -> dict[str, str]:
+def _cpuinfo() -> list[dict[str, str]]:
+    """The fields of each core."""
     try:
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        cores = _CPUINFO.read_text().split("\n\n")
     except OSError:
-        return {}
-    fields = (line.partition(":") for line in first.splitlines())
-    info = {key.strip(): value.strip() for key, _, value in fields}
-    return info if "cpu family" in info else {}
+        return [{}]
+    fields = ((line.partition(":") for line in core.splitlines()) for core in cores)
+    return [{key.strip(): value.strip() for key, _, value in core} for core in fields]

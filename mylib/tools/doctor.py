@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import shlex
-import subprocess
 from importlib import metadata
 from typing import Literal
 
@@ -13,7 +12,7 @@ from pydantic import BaseModel
 
 from mylib.compile_backend import verdicts
 from mylib.registry import machine, plugins
-from mylib.registry.cpp import toolchain
+from mylib.registry.cpp import compilers
 from mylib.registry.errors import BuildError
 from mylib.registry.text import table
 from mylib.tools.bench.results import Machine
@@ -50,8 +49,7 @@ class Findings(BaseModel):
 def examine() -> Findings:
     cache, problems = machine.cache_directory(), []
     try:
-        command = [*toolchain.compiler(), "--version"]
-        compiler = subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
+        compiler = compilers.version(*compilers.compiler())
     except BuildError as problem:
         compiler = None
         problems.append(str(problem))

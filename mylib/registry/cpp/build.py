@@ -5,6 +5,7 @@ checksum and arrives by a rename, so a reader needs no lock and never loads a da
 """
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import platform
@@ -18,7 +19,7 @@ import filelock
 import torch
 
 from mylib.registry import machine
-from mylib.registry.cpp import toolchain
+from mylib.registry.cpp import compilers, toolchain
 from mylib.registry.cpp.source import source_digest
 from mylib.registry.errors import BuildError
 from mylib.registry.fingerprint import digest
@@ -30,9 +31,15 @@ def build(source: Path, binding: str) -> Path:
     """The shared library for `source` followed by the text `binding`. Raises `BuildError`."""
     inputs = source_digest(source)
     torch_build = torch.__version__, torch.version.git_version
-    key = digest(inputs, binding, toolchain.code_flags(), torch_build, platform.machine())
-    name = f"{source.stem}-{key}"
-    folder = machine.cache_directory() / "builds" / name
+    flags, compiler = toolchain.code_flags(), compilers.identity()
+    native = "=native" in f"{compiler} {flags}"
+    target = machine.processor() if native else platform.machine()
+    stem = f"{source.stem}-{digest(inputs, binding, flags, torch_build, target)}"
+    builds = machine.cache_directory() / "builds"
+    if compiler is None and (binary := _by_any_compiler(builds, stem)):
+        return binary
+    name = f"{stem}-{digest(compiler)[:8]}"
+    folder = builds / name
     try:
         return _published(folder) or _build_in(folder, source, inputs, binding)
     except OSError as problem:
@@ -41,6 +48,14 @@ def build(source: Path, binding: str) -> Path:
         return _build_in(_temporary_cache() / name, source, inputs, binding)
     except OSError as problem:
         raise BuildError(f"mylib has nowhere to build {source.name}: {problem}") from problem
+
+
+def _by_any_compiler(builds: Path, stem: str) -> Path | None:
+    """What `mylib build` left for a machine that has no compiler."""
+    with contextlib.suppress(OSError):
+        folders = sorted(folder for folder in builds.iterdir() if folder.name.startswith(stem))
+        return next(filter(None, map(_published, folders)), None)
+    return None
 
 
 def _published(folder: Path) -> Path | None:
