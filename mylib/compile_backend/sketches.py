@@ -6,7 +6,7 @@ A sketch finds an op's operands by structure alone. It says nothing of shapes, d
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ import torch
 
 from mylib.compile_backend import scalars, torch_private
 from mylib.compile_backend.patterns import Pattern, trace, upstream
+from mylib.registry import examples, traces
 from mylib.registry.fingerprint import fingerprint
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, invoke, map_tensors, tensors_in
-from mylib.registry.specs import ParameterSpec
+from mylib.registry.signature import Arguments, invoke, map_tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def sketches(op: FusedOp) -> list[Sketch]:
     spellings = op.spellings[1:] if op.matchers else op.spellings
     if not spellings:
         return []
-    version = fingerprint(*spellings)  # a reference may read a global that has changed
+    version = fingerprint(*spellings, traces.digest_of(op))  # what they read may have changed
     if op not in _known or _known[op][0] != version:
         _known[op] = version, _trace_all(op, spellings)
     return _known[op][1]
@@ -53,7 +53,7 @@ def sketches(op: FusedOp) -> list[Sketch]:
 
 def _trace_all(op: FusedOp, spellings: list[Callable[..., Any]]) -> list[Sketch]:
     with torch_private.outside_tracing():
-        variants = list(_variants(op, op.examples()))
+        variants = examples.variants(op.spec, op.examples(), scalars.probe, torch.Tensor.dim)
     distinct: dict[Any, Sketch] = {}
     failures = []
     with torch_private.fresh_fake_mode():
@@ -77,31 +77,3 @@ def _trace_all(op: FusedOp, spellings: list[Callable[..., Any]]) -> list[Sketch]
             "declare it with match=False"
         )
     return list(distinct.values())
-
-
-def _variants(op: FusedOp, examples: list[Arguments]) -> Iterator[Arguments]:
-    parameters = op.spec.parameters
-    shown = {name for example in examples for name, x in example.items() if x is not None}
-    seen = set()
-    for example in examples:
-        options = [_values(p, i, example, shown) for i, p in enumerate(parameters)]
-        for values in itertools.product(*options):
-            variant = dict(zip(example, values, strict=True))
-            key = tuple(map_tensors(lambda t: t.ndim, variant).values())
-            if key not in seen:
-                seen.add(key)
-                yield variant
-
-
-def _values(parameter: ParameterSpec, index: int, example: Arguments, shown: set[str]) -> list[Any]:
-    value = example[parameter.name]
-    if parameter.choices:
-        values: list[Any] = list(parameter.choices)
-    elif parameter.kind == "float":
-        values = [scalars.probe(index)]
-    elif value is not None or parameter.name in shown:
-        values = [value]
-    else:  # no example shows it, and an optional tensor is most often a weight or a bias
-        first = tensors_in(example)[0]
-        values = [first.new_empty(first.shape[-1:]) if parameter.kind == "tensor" else 0]
-    return [*values, None] if parameter.optional else values

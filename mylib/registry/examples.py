@@ -1,6 +1,7 @@
 """An op's example arguments, and what running the reference on them proves at declaration."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +26,42 @@ def draw(spec: OpSpec, examples: Examples | None) -> list[Arguments]:
             bind(spec, (), example) if isinstance(example, Mapping) else bind(spec, example, {})
             for example in examples()
         ]
+
+
+def variants(
+    spec: OpSpec,
+    examples: list[Arguments],
+    probe: Callable[[int], float],
+    aspect: Callable[[torch.Tensor], Hashable],
+) -> list[Arguments]:
+    """The examples with every choice, and with and without each optional argument.
+
+    A float is `probe` of its position. Tensors count as equal if their `aspect` is.
+    """
+    shown = {name for example in examples for name, x in example.items() if x is not None}
+    distinct: dict[Hashable, Arguments] = {}
+    for example in examples:
+        options = [_values(p, probe(i), example, shown) for i, p in enumerate(spec.parameters)]
+        for values in itertools.product(*options):
+            variant = dict(zip(example, values, strict=True))
+            distinct.setdefault(tuple(map_tensors(aspect, variant).values()), variant)
+    return list(distinct.values())
+
+
+def _values(
+    parameter: ParameterSpec, probe: float, example: Arguments, shown: set[str]
+) -> list[Any]:
+    value = example[parameter.name]
+    if parameter.choices:
+        values: list[Any] = list(parameter.choices)
+    elif parameter.kind == "float":
+        values = [probe]
+    elif value is not None or parameter.name in shown:
+        values = [value]
+    else:  # no example shows it, and an optional tensor is most often a weight or a bias
+        first = tensors_in(example)[0]
+        values = [first.new_empty(first.shape[-1:]) if parameter.kind == "tensor" else 0]
+    return [*values, None] if parameter.optional else values
 
 
 def resized(example: Arguments, sizes: Mapping[int, int]) -> Arguments:

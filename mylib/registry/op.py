@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from mylib.registry import arrays, catalog, conventions, examples
+from mylib.registry import arrays, catalog, conventions, examples, traces
 from mylib.registry.conventions import Backward, Saving
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.dispatch import Registration, needs_reference
@@ -184,7 +184,7 @@ class FusedOp:
             return convention.outputs([*as_tuple(self.registration.fake(own)), *saved], arguments)
 
         self._withdraw(self.saving)
-        self.saving = Companion(convention, reference)
+        self.saving = Companion(convention, reference, function)
         self.saving.fake_function = fake
         self._changed()
         return self.saving
@@ -210,7 +210,8 @@ class FusedOp:
         )
         convention.require_fit(function, f"{self.name}: the backward")
         self._withdraw(self.gradient)
-        self.gradient = Companion(convention, conventions.flattened(convention, function, True))
+        reference = conventions.flattened(convention, function, True)
+        self.gradient = Companion(convention, reference, function)
         self._changed()
         return self.gradient
 
@@ -226,6 +227,8 @@ class FusedOp:
         kernels = [(k.spec.model_dump(), k.source, k.supports, k.profitable) for k in self.kernels]
         return fingerprint(
             self.spec.model_dump_json(),
+            # A companion has no examples of its own, and is traced with its op.
+            None if isinstance(self, Companion) else traces.digest_of(self),
             *self.spellings,
             *self.matchers,
             *kernels,
@@ -289,7 +292,10 @@ class FusedOp:
 class Companion(FusedOp, Generic[Convention]):
     """An op that `saves` or `backward` made. Its kernels have that function's signature."""
 
-    def __init__(self, convention: Convention, reference: Callable[..., Any]) -> None:
+    def __init__(
+        self, convention: Convention, reference: Callable[..., Any], declared: Callable[..., Any]
+    ) -> None:
+        self.declared = declared
         self.convention: Convention = convention
         super().__init__(convention.spec, reference, None)
 

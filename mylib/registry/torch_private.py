@@ -2,13 +2,16 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._library import simple_registry
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
@@ -16,6 +19,10 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 def is_plain(tensor: torch.Tensor) -> bool:
     """A dense tensor of no subclass, or a tracer's stand-in for one."""
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def has_own_version(kind: type, op: str) -> bool:
@@ -83,6 +90,54 @@ def _unobserved() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
     ):
         yield
+
+
+def current_compile() -> object | None:
+    """An object that stands for Dynamo's compile of one frame, while that is under way."""
+    return torch._guards.CompileContext.try_get()
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """The same state of the dispatcher, whether or not a compile or a user's mode is active."""
+    with (
+        _unobserved(),
+        no_python_dispatcher(),
+        torch._guards.tracing(None),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def watched_fake_mode(note: Callable[..., None]) -> Iterator[None]:
+    """`note` gets each ATen call with its arguments, and then its result."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which imports SymPy
+
+    log = logging.getLogger(FakeTensor.__module__)  # it would print the errors that we expect
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), _Watch(note):
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, note: Callable[..., None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(func, args, kwargs)
+        reads_constant = func is torch.ops.aten._local_scalar_dense.default and not is_fake(args[0])
+        with _unobserved() if reads_constant else contextlib.nullcontext():
+            result = func(*args, **(kwargs or {}))
+        self._note(result)
+        return result
 
 
 def below_autograd() -> Any:
