@@ -117,7 +117,7 @@ def test_a_kernels_conditions_are_asked_in_each_call():
     def function(x, gain):
         return (x * gain).sin().cos()
 
-    wave, calls = declare(supports=lambda x, gain: x.shape[0] % 4 == 0 and gain > 0)
+    _, calls = declare(supports=lambda x, gain: x.shape[0] % 4 == 0 and gain > 0)
     compiled = torch.compile(function, backend=Recorder(), options=ALWAYS, dynamic=True)
     counters.clear()
     for rows, gain in [(8, 2.0), (9, 2.0), (12, -1.0), (16, 3.0)]:

@@ -118,6 +118,16 @@ def test_the_caller_changes_the_result(returned):
     require_eagers(function, masked_inputs(), "attention", Recorder(), lambda y, *_: y.mul_(2))
 
 
+def test_a_write_that_eager_refuses_gives_no_wrong_gradient():
+    def function(q, k):
+        return F.scaled_dot_product_attention(q, k, k)
+
+    inputs = tuple(randn(2, 1, 2, 8, 16))
+    compiled = torch.compile(with_write(function, 1), backend=Recorder(), options=ALWAYS)
+    got, unwritten = (step(f, inputs, lambda *_: None)[:2] for f in (compiled, function))
+    torch.testing.assert_close(got, unwritten)
+
+
 def test_a_weight_that_the_graph_changes_is_not_steady():
     w = torch.nn.Parameter(int8(2048, 1024), requires_grad=False)
     x, scale, before = randn(4, 1024, requires_grad=True), randn(2048, 1) / 999, w.clone()
@@ -135,7 +145,7 @@ def snapshots_in(function, *args):
 
 
 def test_only_what_eager_does_not_save_is_copied():
-    q, k, bias, keep = masked_inputs()
+    q, k, bias, _ = masked_inputs()
     q, k = q.requires_grad_(), k.requires_grad_()
     assert snapshots_in(lambda q: F.scaled_dot_product_attention(*[q[None]] * 3), q) == 0
     assert snapshots_in(lambda *xs: by_hand(*xs, bias > 0).sin(), q, k, bias) == 1

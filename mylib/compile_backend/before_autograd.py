@@ -18,6 +18,10 @@ from mylib.compile_backend.sites import Site
 from mylib.registry.op import FusedOp
 
 _LARGEST_COPY = 32 << 20  # beyond it, a site would take much more memory than under Inductor
+_TOO_COSTLY = (
+    "its backward would need a copy of {} MB, since that tensor is an input or a result of the "
+    "graph and may change"
+)
 
 
 class BeforeAutograd:
@@ -62,12 +66,9 @@ class BeforeAutograd:
                 if reason := lifter.why_unsafe(site):
                     return Choice(None, reason)
                 choice = self._choose(site, lifter.needs_grad(site))
-                if choice.kernel and (size := lifter.copied_bytes(site)) > self._largest_copy:
-                    return Choice(
-                        None,
-                        f"its backward would need a copy of {size >> 20} MB, since that tensor is "
-                        "an input or a result of the graph and may change",
-                    )
+                copied = lifter.exposure.copied_bytes(site) if choice.kernel else 0
+                if copied > self._largest_copy:
+                    return Choice(None, _TOO_COSTLY.format(copied >> 20))
                 return choice
 
             with dynamo_nodes.autocast((None, None)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from mylib.compile_backend.sites import Site
 from mylib.compile_backend.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
-from mylib.registry.fingerprint import digest
+from mylib.registry.fingerprint import digest, own_source
 
 
 class _Uncacheable(BaseException):
@@ -72,7 +71,7 @@ class Compilation:
 
     def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, with our pass after any that the user set."""
-        key = self._cache_key()
+        key = functools.cache(self._cache_key)
         hooks = {"joint_custom_pre_pass": self._joint, "post_grad_custom_pre_pass": self._post_grad}
         return config | {
             name: torch_private.pass_after_users(name, config, run, key)
@@ -149,7 +148,7 @@ class Compilation:
     def _cache_key(self) -> str:
         """All that Inductor's caches know of us. Not the verdicts: the first run adds to those."""
         return digest(
-            _own_source(),
+            own_source(),
             self._options.model_dump(),
             self._policy,
             [op.fingerprint() for op in self._ops],
@@ -178,9 +177,3 @@ def _warn_of_late_pass() -> None:
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-@functools.cache
-def _own_source() -> str:
-    package = Path(__file__).parents[1]
-    return digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))

@@ -9,39 +9,55 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from typing import Any
 
+import torch
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes
+from mylib.compile_backend import dynamo_nodes, guards, operands, torch_private
 from mylib.compile_backend.normalize import VIEWS, NormalForm
 from mylib.compile_backend.shadow import Shadow
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.snapshots import snapshot
 from mylib.compile_backend.terms import Term
 
 _NO_NEW_MEMORY = VIEWS | {"cast", "detached"}
 
 
 class Exposure:
-    def __init__(self, shadow: Shadow, form: NormalForm, steady: Collection[int]) -> None:
+    def __init__(self, shadow: Shadow, form: NormalForm, steady: Collection[int] | None) -> None:
+        """`steady` is None in a checkpointed region, whose inputs eager reads late as well."""
         self._shadow = shadow
         self._form = form
         self._steady = steady
 
-    def may_change(self, term: Term, site: Site) -> bool:
-        """Where eager saves the same memory, it forbids the write for us."""
-        exposed = self._memory.get(_owner(term), set()) & self._exposed
-        return bool(exposed and exposed - self._saved_by_eager(site))
+    def shields(self, site: Site) -> dict[str | int, Any]:
+        """For each operand or output that needs it, the op that keeps it from later writes."""
+        found = {key: self._shield(term, site) for key, term in _saved(site).items()}
+        return {key: shield for key, shield in found.items() if shield is not None}
 
-    def is_written_after(self, term: Term, site: Site) -> bool:
-        """Within the graph."""
+    def copied_bytes(self, site: Site) -> int:
+        copied = [term for term in _saved(site).values() if self._shield(term, site) is snapshot]
+        compact = (term.args[0] if term.op == "expand" else term for term in copied)
+        with torch_private.fake_mode_of(site.work):
+            fakes = [operands.blank(term, self._form) for term in compact]
+        return sum((torch_private.hint(x.numel()) or 0) * x.element_size() for x in fakes)
+
+    def _shield(self, term: Term, site: Site) -> Any:
         memory = self._memory.get(_owner(term), set())
-        last = self._shadow.last_write(memory)
-        return last is not None and last > self._shadow.origin[max(site.work)]
+        last_write = self._shadow.last_write(memory)
+        is_written = last_write is not None and last_write > self._shadow.origin[max(site.work)]
+        exposed = memory & self._exposed
+        # Where eager saves the same memory, it forbids a caller's write for us.
+        if exposed and (is_written or exposed - self._saved_by_eager(site)):
+            return snapshot
+        # Autograd would refuse the write. Once that is traced, Inductor removes the clone.
+        return torch.ops.aten.clone.default if is_written else None
 
     def _saved_by_eager(self, site: Site) -> set[int]:
         calls = {self._shadow.origin[node] for node in site.inside}
-        operands = {source for call in calls for source in call.all_input_nodes} - calls
-        return dynamo_nodes.saved_by_autograd(calls, operands)
+        inputs = {source for call in calls for source in call.all_input_nodes} - calls
+        return dynamo_nodes.saved_by_autograd(calls, inputs)
 
     @functools.cached_property
     def _memory(self) -> dict[object, set[int]]:
@@ -54,6 +70,8 @@ class Exposure:
 
     @functools.cached_property
     def _exposed(self) -> set[int]:
+        if self._steady is None:
+            return set()
         shadow, graph = self._shadow, self._shadow.source
         inputs = [
             node
@@ -66,6 +84,20 @@ class Exposure:
             if term := self._form.term_of.get(node):
                 exposed |= self._memory.get(_owner(term), set())
         return exposed.union(*map(shadow.storages, graph.output_node().all_input_nodes))
+
+
+def _saved(site: Site) -> dict[str | int, Term]:
+    """The operands by name and the outputs by position that the op's backward may read."""
+    assert site.match is not None and site.op.gradient is not None
+    kept = site.op.gradient.convention.keeps
+    values: dict[Any, Any] = site.match.arguments | dict(enumerate(site.match.outputs))
+    if (saving := site.op.saving) is not None and not saving.kernels:
+        with torch_private.fake_mode_of(site.work), guards.no_guards():
+            fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
+            arguments = saving.convention.arguments(fakes, [True] * len(fakes))
+            handed_on = dynamo_nodes.storages(saving.convention.saved(arguments))
+        kept = kept | {name for name, x in fakes.items() if dynamo_nodes.storages(x) & handed_on}
+    return {key: x for key, x in values.items() if key in kept and isinstance(x, Term)}
 
 
 def _owner(term: Term) -> object:

@@ -17,15 +17,13 @@ import sympy
 import torch
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes, guards, operands, torch_private
+from mylib.compile_backend import dynamo_nodes, operands, torch_private
 from mylib.compile_backend.exposure import Exposure
 from mylib.compile_backend.normalize import VIEWS, detached, op_name
 from mylib.compile_backend.rewrite import REMARK, Rewriter
 from mylib.compile_backend.select import Choice
 from mylib.compile_backend.shadow import Shadow, opaque
 from mylib.compile_backend.sites import Site
-from mylib.compile_backend.snapshots import snapshot
-from mylib.compile_backend.terms import Term
 from mylib.registry.kernel import Kernel
 
 aten = torch.ops.aten
@@ -44,18 +42,17 @@ class Lifter(Rewriter):
     """Inserts the op itself, so that autograd finds its backward. Kernels are chosen after that."""
 
     def __init__(self, shadow: Shadow, steady: Collection[int] | None) -> None:
-        """`steady` is None in a checkpointed region, whose inputs eager reads late as well."""
         super().__init__(shadow.graph)
+        self.exposure = Exposure(shadow, self.form, steady)
         self._shadow = shadow
-        self._exposure = Exposure(shadow, self.form, steady or ())
-        self._is_recomputed = steady is None
         self._ends: dict[fx.Node, fx.Node] = {}
         """Dynamo's nodes that get a new value, and ours that held the old one."""
         self._covered: set[fx.Node] = set()
         self._replaced: dict[fx.Node, fx.Node] = {}
         """For each new result, the node whose place it took."""
-        self._remarks: dict[Any, str] = {}
         self._successors: dict[fx.Node, fx.Node] = {}
+        """For each of Dynamo's nodes that has got its new value, the node that holds it."""
+        self._remarks: dict[Any, str] = {}
         self._lifted = dict(shadow.holder)
         self._symbols = {
             torch_private.expression(value): node
@@ -112,20 +109,6 @@ class Lifter(Rewriter):
         """For each of the op's parameters."""
         return [any(map(self.needs_gradient, operands.nodes_in(x))) for x in site.recipes.values()]
 
-    def copied_bytes(self, site: Site) -> int:
-        """What it costs to keep the site's saved tensors safe."""
-        copied = (t for t in _saved(site).values() if self._shield(t, site) is snapshot)
-        with torch_private.fake_mode_of(site.work):
-            fakes = (operands.blank(_unexpanded(term), self.form) for term in copied)
-            return sum((torch_private.hint(x.numel()) or 0) * x.element_size() for x in fakes)
-
-    def _shield(self, term: Term, site: Site) -> Any:
-        """How a value that our backward saves is kept from later writes, if it must be."""
-        if not self._is_recomputed and self._exposure.may_change(term, site):
-            return snapshot
-        # Autograd would refuse the write. Once that is traced, Inductor removes the clone.
-        return aten.clone.default if self._exposure.is_written_after(term, site) else None
-
     def _is_cheap(self, node: fx.Node, site: Site, anew: bool = False) -> bool:
         """Whether views and casts give this value from those that Dynamo's graph will have."""
         if node in site.outputs or (node in self._shadow.holder and not anew):
@@ -148,9 +131,9 @@ class Lifter(Rewriter):
         self._replaced |= {self.current(old): old for old in site.outputs}
 
     def _call(self, site: Site, choice: Choice, call: Any) -> list[fx.Node]:
-        shields = {key: self._shield(term, site) for key, term in _saved(site).items()}
+        shields = self.exposure.shields(site)
         recipes = {
-            name: operands.Step(shields[name], (recipe,)) if shields.get(name) else recipe
+            name: operands.Step(shields[name], (recipe,)) if name in shields else recipe
             for name, recipe in site.recipes.items()
         }
         results = super()._call(
@@ -159,7 +142,7 @@ class Lifter(Rewriter):
         if choice.remark:
             is_piece = results[0].target is operator.getitem
             self._remarks[results[0].args[0] if is_piece else results[0]] = choice.remark
-        return [call(shields[i], y) if shields.get(i) else y for i, y in enumerate(results)]
+        return [call(shields[i], y) if i in shields else y for i, y in enumerate(results)]
 
     def close(self) -> None:
         for old, value in sorted(self._ends.items()):
@@ -219,24 +202,6 @@ class Lifter(Rewriter):
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self._successors.get(self._lifted[node], self._lifted[node])
-
-
-def _saved(site: Site) -> dict[str | int, Term]:
-    """The operands by name and the outputs by position that the op's backward may read."""
-    assert site.match is not None and site.op.gradient is not None
-    kept = site.op.gradient.convention.keeps
-    values: dict[Any, Any] = site.match.arguments | dict(enumerate(site.match.outputs))
-    if (saving := site.op.saving) is not None and not saving.kernels:
-        with torch_private.fake_mode_of(site.work), guards.no_guards():
-            fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
-            arguments = saving.convention.arguments(fakes, [True] * len(fakes))
-            handed_on = dynamo_nodes.storages(saving.convention.saved(arguments))
-        kept = kept | {name for name, x in fakes.items() if dynamo_nodes.storages(x) & handed_on}
-    return {key: x for key, x in values.items() if key in kept and isinstance(x, Term)}
-
-
-def _unexpanded(term: Term) -> Term:
-    return term.args[0] if term.op == "expand" else term
 
 
 def _hoist(node: fx.Node, place: fx.Node) -> None:

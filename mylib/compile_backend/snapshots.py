@@ -21,12 +21,12 @@ def _copy(x: Tensor) -> Tensor:
 
 
 # Defined on import, because a cached graph calls it with no pass having run.
-_op = torch.library.custom_op(
-    "mylib_runtime::snapshot", _copy, mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
-)
-_op.register_fake(_copy)
-_op.register_autograd(lambda ctx, grad: grad)
+_library = torch.library.Library("mylib_runtime", "FRAGMENT")
+_library.define("snapshot(Tensor x) -> Tensor", tags=[torch.Tag.needs_exact_strides])
 snapshot: Any = torch.ops.mylib_runtime.snapshot.default
+_library.impl("snapshot", _copy, "CompositeExplicitAutograd")
+torch.library.register_fake(snapshot, _copy, lib=_library)
+torch.library.register_autograd(snapshot, lambda ctx, grad: grad, lib=_library)
 
 
 def steady_inputs(inputs: Sequence[Any]) -> frozenset[int]:

@@ -278,7 +278,9 @@ def _quiet() -> Iterator[None]:
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, before: Sequence[Any], ours: Callable[[fx.Graph], None], key: str) -> None:
+    def __init__(
+        self, before: Sequence[Any], ours: Callable[[fx.Graph], None], key: Callable[[], str]
+    ) -> None:
         self._before, self._ours, self._key = before, ours, key
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -288,14 +290,14 @@ class _Pass(CustomGraphPass):
 
     def uuid(self) -> Any:
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._before]
-        return None if None in keys else repr((*keys, self._key))
+        return None if None in keys else repr((*keys, self._key()))
 
     def __deepcopy__(self, memo: Any) -> _Pass:  # Inductor copies its config
         return self
 
 
 def pass_after_users(
-    hook: str, config: dict[str, Any], run: Callable[[fx.Graph], None], key: str
+    hook: str, config: dict[str, Any], run: Callable[[fx.Graph], None], key: Callable[[], str]
 ) -> Any:
     users = config.get(hook, getattr(inductor_config, hook))
     if isinstance(users, list | tuple):
