@@ -131,7 +131,11 @@ def saved_by_autograd(calls: Iterable[fx.Node], operands: Iterable[fx.Node]) -> 
     """The storages that eager saves in `calls`, read off the example values' own history."""
 
     def histories(nodes: Iterable[fx.Node]) -> list[Any]:
-        return [x.grad_fn for x in torch_private.tensors_within(list(map(example, nodes)))]
+        found = []
+        for x in torch_private.tensors_within(list(map(example, nodes))):
+            with contextlib.suppress(RuntimeError):  # a piece of a split that was written to
+                found.append(x.grad_fn)
+        return found
 
     saved: set[int] = set()
     seen, waiting = {None, *histories(operands)}, histories(calls)
