@@ -25,8 +25,8 @@ CHOICES = {
         "F.gelu(h, approximate='tanh')",
         "h.relu()",
         "h.clamp(min=0)",
-        "h * h.sigmoid()",
-        "0.5 * h * (1 + torch.erf(h / math.sqrt(2)))",
+        "(h * h.sigmoid())",
+        "(0.5 * h * (1 + torch.erf(h / math.sqrt(2))))",
     ),
     "LOSS_OPTIONS": (
         "reduction='mean'",
