@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def test_every_matched_op_has_several_spellings():
 @pytest.mark.parametrize("op", OPS)
 def test_each_spelling_fuses_until_it_is_mutated(op):
     for spelling in OPS[op].spellings:
-        source = plain(random.Random(0), op, spelling).source()
+        source = replace(plain(random.Random(0), op, spelling), dtype="float32").source()
         verdict = judge(source)
         assert f"mylib::{op}" in verdict.fused and not verdict.findings, source
 
