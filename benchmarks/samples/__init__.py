@@ -1,0 +1,1 @@
+"""PyTorch's own samples of ops and modules, run through the backend."""
