@@ -64,6 +64,11 @@ def test_an_operand_and_its_twin(name):
     assert "mylib::linear_cross_entropy_backward" in report.counts()
 
 
+def test_twins_without_gradients_are_one_value():
+    report = fused(lambda z: F.linear(z.T, z.detach().T), randn(16, 5))
+    assert report.counts() == {"mylib::linear": 1}
+
+
 def test_a_twin_that_gains_a_gradient_later():
     assert trained(joined_later, randn(2, 11, 32)).counts()
 

@@ -62,8 +62,7 @@ class Excerpt:
         self._form, self._current = rewriter.form, rewriter.current
         steps = {node for node in site.inside if op_name(node) not in _GIVEN}
         leaves = self._leaves_of(steps)
-        terms = [self._form.term_of.get(leaf, leaf) for leaf in leaves]
-        if len(set(terms)) < len(terms):  # that these are equal is a part of the claim
+        if len(set(map(self._origin, leaves))) < len(leaves):  # a part of the claim, so run too
             while repeats := set(filter(self._repeats_a_value, leaves)):
                 steps |= repeats
                 leaves = self._leaves_of(steps)
@@ -79,6 +78,13 @@ class Excerpt:
         read = [source for step in sorted(steps) for source in step.all_input_nodes]
         read += map(self._current, self.site.nodes_needed())
         return [node for node in dict.fromkeys(read) if node not in steps and not _is_number(node)]
+
+    def _origin(self, leaf: fx.Node) -> object:
+        """Equal for leaves of which the rewrite may take one for a view of the other."""
+        term = self._form.term_of.get(leaf)
+        while term is not None and len(sources := operands.derived_from(term)) == 1:
+            term = sources[0]
+        return term or leaf
 
     def _repeats_a_value(self, node: fx.Node) -> bool:
         if (term := self._form.term_of.get(node)) is None:

@@ -7,7 +7,6 @@ import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,8 @@ from torch import Tensor
 
 from mylib.kernels.common.rules import FLOATS
 from mylib.registry.examples import Examples
-from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Rule
 from mylib.registry.op import FusedOp
-
-_KERNELS = Path(__file__).parents[1]
 
 
 def triton_kernel(
@@ -36,7 +32,7 @@ def triton_kernel(
         device = next(_tensors(arguments)).device
         return _why_no_triton(device) or supports(*arguments, **keywords)
 
-    function = _Deferred(module, op.spec.function_name, _source(module.partition(".")[0]))
+    function = _Deferred(module, op.spec.function_name)
     op.kernel(
         "cuda",
         name="triton",
@@ -55,8 +51,6 @@ def only_if_timed(*arguments: object) -> str:
 class _Deferred:
     module: str
     name: str
-    source: str
-    """Puts the Triton code into the op's fingerprint."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return _load(self.module, self.name)(*arguments, **keywords)
@@ -65,12 +59,6 @@ class _Deferred:
 @functools.cache
 def _load(module: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"mylib.kernels.{module}"), name)
-
-
-@functools.cache
-def _source(family: str) -> str:
-    files = [file for part in (family, "common") for file in (_KERNELS / part).glob("triton_*.py")]
-    return digest(*(file.read_bytes() for file in sorted(files)))
 
 
 def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:
