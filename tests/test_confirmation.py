@@ -7,7 +7,7 @@ from helpers import ALWAYS, fused, kernels_that_run, trained
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import confirm
+from mylib.compile_backend import confirm, select
 from mylib.compile_backend.shrink import resizings
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
@@ -151,3 +151,21 @@ def test_a_wrong_backward_kernel_with_a_rule_is_declined():
     with pytest.warns(mylib.FallbackWarning, match="wrong result"):
         report = trained(lambda x: (2 * x).sin(), randn(9), options=RULES)
     assert "demo::scaled_sine_backward" not in report.counts()
+
+
+def test_a_users_kernel_for_a_built_in_op_is_checked_too(monkeypatch):
+    op = mylib.ops.reverse_cumsum
+    monkeypatch.setattr(op, "kernels", [])
+    op.kernel("cpu", name="mine", profitable=lambda x, dim: True)(lambda x, dim: x.cumsum(dim))
+    with pytest.warns(mylib.FallbackWarning, match="wrong result"):
+        assert not fused(lambda x: x.flip(0).cumsum(0).flip(0), randn(9), options=RULES).counts()
+
+
+def test_at_a_very_large_site_a_kernel_is_checked_on_an_example(monkeypatch):
+    monkeypatch.setattr(select, "_MOST_ELEMENTS", 100)
+    shapes = []
+    declare().kernel("cpu", profitable=lambda x, gain: True)(
+        lambda x, gain: shapes.append(x.shape) or (x * gain).sin()
+    )
+    assert mylib.explain(lambda x: (2 * x).sin(), randn(20, 30), options=RULES).counts()
+    assert shapes == [(4, 4), (20, 30)]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -155,7 +156,7 @@ def _compare_on(
             convert(leaf.meta["val"].dtype), copy=True
         )
     trained = [values[leaf].requires_grad_() for leaf in excerpt.trained if draw.with_gradients]
-    with torch.enable_grad(), torch_private.converting_dtypes(convert):
+    with torch.enable_grad(), _converting(convert):
         try:
             expected = _with_gradients(excerpt.run_nodes(scene, values), trained)
         except Exception as problem:
@@ -180,6 +181,18 @@ def _compare_on(
             raise _Differs(
                 f"on samples, the op's {what} is {error:.2g} of its size off the graph's"
             )
+
+
+def _converting(convert: Callable[[torch.dtype], torch.dtype]) -> Any:
+    """Each op that asks for a dtype gets `convert` of it."""
+
+    def converted(value: Any) -> Any:
+        return convert(value) if isinstance(value, torch.dtype) else value
+
+    def call(op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
+
+    return torch_private.observing_ops(call)
 
 
 def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 
 from mylib.compile_backend import guards, operands, timing, torch_private, verdicts
 from mylib.compile_backend.sites import Site
-from mylib.registry import catalog, gradients
+from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
-from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
+
+_MOST_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -45,19 +47,17 @@ class Selector:
                 self._choices[key] = self._choose(site, fakes)
             elif key not in self._choices and needs_grad is not None:
                 try:
-                    self._choices[key] = self._choose_with_backward(site.op, fakes, needs_grad)
+                    self._choices[key] = self._choose_with_backward(site, fakes, needs_grad)
                 except Exception as problem:
                     self._on_failure(f"selecting kernels for {site.op.name}", problem)
                     self._choices[key] = Choice(None, _first_line(problem))
         return self._choices[key]
 
-    def _choose_with_backward(
-        self, op: FusedOp, fakes: Arguments, needs_grad: list[bool]
-    ) -> Choice:
+    def _choose_with_backward(self, site: Site, fakes: Arguments, needs_grad: list[bool]) -> Choice:
         """As direct calls will, this takes the first kernel of each pass that supports the site."""
         if not torch_private.has_hints(fakes.values()):
             return Choice(None, "a size depends on the data")
-        device = tensors_in(fakes)[0].device
+        op, device = site.op, tensors_in(fakes)[0].device
         kernels = []
         for member, arguments in gradients.calls(op, fakes, needs_grad):
             reasons = {k: k.why_unsupported(arguments) for k in member.kernels if k.serves(device)}
@@ -75,9 +75,8 @@ class Selector:
             kernel.prepare()
         first = kernels[0][0]
         step = timing.Step(op, first, map_tensors(torch_private.at_hint, fakes), needs_grad)
-        has_rule = any(kernel.profitable for kernel, _ in kernels)
-        if self._policy != "auto" or has_rule:
-            return self._untimed(step, has_rule)
+        if self._policy != "auto" or any(kernel.profitable for kernel, _ in kernels):
+            return self._untimed(site, step, [kernel for kernel, _ in kernels])
         verdict = verdicts.recall_or_measure(step.key(), step.measure)
         reason = f"with its backward, kernel {first.spec.name} {verdict}"
         return Choice(first if verdict.wins else None, reason)
@@ -130,22 +129,41 @@ class Selector:
         elif site.direct:
             choice = Choice(kernel, f"kernel {kernel.spec.name}")
         else:
-            choice = self._untimed(trial, kernel.profitable is not None)
+            choice = self._untimed(site, trial, [kernel])
         return replace(choice, deferred=bool(undecided)), seconds
 
-    def _untimed(self, trial: timing.Trial | timing.Step, has_rule: bool) -> Choice:
+    def _untimed(self, site: Site, trial: timing.Trial | timing.Step, used: list[Kernel]) -> Choice:
         """Timing holds a kernel against its reference. Without it, a user's is checked here.
 
         `always` forces a kernel that has no rule yet, so that its author can watch it run.
         """
         kernel = trial.kernel
-        is_forced = self._policy == "always" and not has_rule
-        if kernel.op.namespace == catalog.BUILT_IN or is_forced or trial.is_correct():
+        is_forced = self._policy == "always" and not any(k.profitable for k in used)
+        if is_forced or all(k.is_built_in for k in used) or _affordable(site, trial).is_correct():
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
         op = kernel.op.public_name
         warn_once(f"{op}: {reason}, so Inductor runs those sites. `mylib check {op}` says more.")
         return Choice(None, reason)
+
+
+def _affordable(site: Site, trial: timing.Trial | timing.Step) -> timing.Trial | timing.Step:
+    """At an example's shapes, if the reference would need the memory that the kernel saves."""
+    values = torch_private.tensors_within([node.meta["val"] for node in site.work])
+    if sum(torch_private.hint(x.numel()) or 0 for x in values) <= _MOST_ELEMENTS:
+        return trial
+    with torch_private.outside_tracing():
+        examples = site.op.examples()
+    for example in examples:
+        with contextlib.suppress(Exception):  # it does not fit the site's other arguments
+            fakes = {
+                name: x.new_empty(example[name].shape) if isinstance(x, torch.Tensor) else x
+                for name, x in trial.fakes.items()
+            }
+            site.op.registration.fake(fakes)
+            if trial.kernel.op != site.op.spec or not trial.kernel.why_unsupported(fakes):
+                return replace(trial, fakes=fakes)
+    return trial
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

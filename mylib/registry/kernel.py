@@ -41,6 +41,8 @@ class Kernel:
     """A digest of the body."""
     examples: Examples | None
     """Further arguments of the op, which reach the kernel's other configurations."""
+    is_built_in: bool
+    """A user may add a kernel to a built-in op, so the op's name does not tell."""
 
     @property
     def entry(self) -> str:

@@ -114,7 +114,8 @@ class FusedOp:
                     raise DeclarationError(f'{self.name}: NumPy needs the device "cpu".')
                 body = self._accept(arrays.on_arrays(function), "the NumPy kernel")
                 options.setdefault("dtypes", arrays.DTYPES)
-            self._add_kernel(body, fingerprint(function), device, "python", options)
+            is_built_in = type(function).__module__.startswith("mylib.kernels.")
+            self._add_kernel(body, fingerprint(function), device, is_built_in, options)
             return function
 
         return add
@@ -126,7 +127,8 @@ class FusedOp:
         """
         caller = inspect.stack(0)[1].frame.f_globals.get("__file__")
         function = CppFunction(self.spec, (Path(caller).parent if caller else Path.cwd()) / path)
-        self._add_kernel(function, function.source, "cpu", "cpp", options)
+        is_built_in = function.path.is_relative_to(Path(__file__).resolve().parents[1] / "kernels")
+        self._add_kernel(function, function.source, "cpu", is_built_in, options)
 
     def fake(self, function: Function) -> Function:
         """Says what the outputs' shapes, dtypes and strides are, in place of "contiguous"."""
@@ -250,7 +252,7 @@ class FusedOp:
         return function
 
     def _add_kernel(
-        self, body: Any, source: str, device: Any, language: Any, options: KernelOptions
+        self, body: Any, source: str, device: Any, is_built_in: bool, options: KernelOptions
     ) -> None:
         if self.registration.overload is None:
             raise DeclarationError(f"{self.name} was declared again. Add kernels to the new op.")
@@ -262,6 +264,7 @@ class FusedOp:
             for rule in [options.get(keyword)]
         )
         dtypes = options.get("dtypes")
+        language: Any = "cpp" if isinstance(body, CppFunction) else "python"
         try:
             spec = KernelSpec(
                 name=options.get("name") or ("cpp" if language == "cpp" else device),
@@ -273,7 +276,14 @@ class FusedOp:
         except ValidationError as problem:
             raise _invalid(self.name, problem, f"{_NAMING}.") from None
         kernel = Kernel(
-            self.spec, spec, body, supports, profitable, source, options.get("examples")
+            self.spec,
+            spec,
+            body,
+            supports,
+            profitable,
+            source,
+            options.get("examples"),
+            is_built_in,
         )
         self.registration.define(kernel)
         self.kernels = [k for k in self.kernels if k.spec.name != spec.name] + [kernel]

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mylib.compile_backend import torch_private
 from mylib.registry.signature import Arguments
 from mylib.tools.check.oracle import is_inexact
+from mylib.tools.verify import torch_private
 from mylib.tools.verify.copies import Copier
 from mylib.tools.verify.randomness import Generators
 from mylib.tools.verify.reach import Reach

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.compile_backend import torch_private
 from mylib.registry.signature import Arguments
 from mylib.registry.torch_private import is_plain
 from mylib.tools.errors import BadInput
+from mylib.tools.verify import torch_private
 
 _ALIGNMENT = 64  # elements: a kernel may take another path for data that is not aligned
 

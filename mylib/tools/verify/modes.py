@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mylib.compile_backend import torch_private
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import as_tuple, bind, invoke
 from mylib.tools.check.oracle import NARROW
+from mylib.tools.verify import torch_private
 
 
 class References(TorchFunctionMode):

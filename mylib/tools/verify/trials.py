@@ -12,14 +12,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
 from mylib.compile_backend.options import split
 from mylib.compile_backend.report import Stage, source_line
 from mylib.compile_backend.sites import Site
+from mylib.compile_backend.torch_private import (
+    eager_backward,
+    inductor_settings,
+    lower_with_inductor,
+    uncached,
+)
 from mylib.registry.op import FusedOp
 from mylib.tools.check.results import summary
+from mylib.tools.verify import torch_private
 from mylib.tools.verify.call import Call, Wrap
 from mylib.tools.verify.judge import Judge
 from mylib.tools.verify.modes import References, eagerly
@@ -65,12 +71,12 @@ class _Limited(Backend):
         module: fx.GraphModule,
         example_inputs: Sequence[Any],
         config: dict[str, Any],
-        lower: Callable[..., Any] = torch_private.lower_with_inductor,
+        lower: Callable[..., Any] = lower_with_inductor,
     ) -> Callable[..., Any]:
         compilation.veto = self._veto
         self._trial.graphs += 1
         # The backward pass is compiled here too: later it might be on a thread with the caches on.
-        with torch_private.uncached(), torch_private.eager_backward():
+        with uncached(), eager_backward():
             config = config | {"fx_graph_cache": False, "fx_graph_remote_cache": False}
             return super().compile(compilation, module, example_inputs, config, lower)
 
@@ -91,8 +97,8 @@ class Trials:
 
     def plain_inductor(self, options: dict[str, Any]) -> Trial:
         ours, theirs = split(options)
-        config = torch_private.inductor_settings(ours.mode, theirs).config
-        with torch_private.uncached(), torch_private.eager_backward():
+        config = inductor_settings(ours.mode, theirs).config
+        with uncached(), eager_backward():
             return self._judged(Trial(), self._compiling("inductor", config))
 
     def uncompiled(self, limit: int | None = None) -> Trial:
