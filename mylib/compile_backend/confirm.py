@@ -81,7 +81,8 @@ def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
             )
         return False, f"it is not confirmed: {difference}"
     except _CannotRun as obstacle:
-        return site.match.proved and not symbols, str(obstacle)
+        # A trace proves values. It knows nothing of gradients, or of other values of a number.
+        return site.match.proved and not symbols and not excerpt.trained, str(obstacle)
     if symbols:
         # The match was made at the numbers' present values. It must hold at others too.
         others = {

@@ -61,10 +61,8 @@ def fuse(
             else:
                 rewriter.replace(site, choice)
                 taken |= site.work
-                remark = choice.remark or earlier_remark(max(site.work))
-                log.add(
-                    site.op, site.work, "fused", "; ".join(filter(None, (choice.reason, remark)))
-                )
+                notes = choice.reason, choice.remark or earlier_remark(max(site.work))
+                log.add(site.op, site.work, "fused", "; ".join(filter(None, notes)))
 
     for (op, work), reason in refused.items():
         log.add(op, work, "declined", reason)

@@ -275,16 +275,8 @@ class FusedOp:
             )
         except ValidationError as problem:
             raise _invalid(self.name, problem, f"{_NAMING}.") from None
-        kernel = Kernel(
-            self.spec,
-            spec,
-            body,
-            supports,
-            profitable,
-            source,
-            options.get("examples"),
-            is_built_in,
-        )
+        further = options.get("examples")
+        kernel = Kernel(self.spec, spec, body, supports, profitable, source, further, is_built_in)
         self.registration.define(kernel)
         self.kernels = [k for k in self.kernels if k.spec.name != spec.name] + [kernel]
         self._changed()
