@@ -120,6 +120,17 @@ def test_a_large_site_is_confirmed_at_smaller_sizes(monkeypatch, training):
     assert "too large to confirm, and was confirmed at smaller sizes" in str(report)
 
 
+@pytest.mark.parametrize("width", [1152, 2048])
+def test_a_large_square_weight_in_groups_is_confirmed(width):
+    def function(x, w, scale):
+        return F.linear(x, (w.view(width, -1, 32).float() * scale).view(width, width))
+
+    w, scale = torch.ones(width, width, dtype=torch.int8), randn(width, width // 32, 1)
+    report = mylib.explain(function, (randn(384, width), w, scale), options=ALWAYS)
+    assert report.counts() == {"mylib::int8_linear": 1}
+    assert "confirmed at smaller sizes" in str(report)
+
+
 def test_a_large_wrong_claim_is_declined(monkeypatch):
     monkeypatch.setattr(confirm, "_MOST_ELEMENTS", 1 << 14)
     skipping_steps(declare())

@@ -175,6 +175,7 @@ class Excerpt:
 
         arguments = {name: follow(recipe) for name, recipe in site.recipes.items()}
         arguments |= {name: follow(recipe).item() for name, recipe in site.numbers.items()}
+        arguments = {name: scene.resize.constant(x) for name, x in arguments.items()}
         outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))
         for index, shape in site.shapes.items():
             outputs[index] = outputs[index].reshape(list(map(scene.resize, follow(shape))))
@@ -191,11 +192,12 @@ def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name is None or name == "aten::sym_size":
         return target(*args, **kwargs)
     given = torch_private.arguments_by_name(target, args, kwargs)
-    for key in torch_private.integer_parameters(target) if scene.resize.swaps else ():
-        size = given[key]
-        given[key] = (
-            [*map(scene.resize, size)] if isinstance(size, list) else size and scene.resize(size)
-        )
+    sizes = torch_private.integer_parameters(target) if scene.resize.swaps else ()
+    for key, x in given.items():
+        if key not in sizes:
+            given[key] = scene.resize.constant(x)
+        elif x:
+            given[key] = list(map(scene.resize, x)) if isinstance(x, list) else scene.resize(x)
     given |= {key: torch.device("cpu") for key, x in given.items() if isinstance(x, torch.device)}
     if stand_in := _STAND_INS.get(short_name(name)):
         return stand_in(**given)

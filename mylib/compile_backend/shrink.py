@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 Shape = tuple[int, ...]
 
-_SHORTEST = 64  # shorter axes are heads and features, on which constants tend to rest
+_LONG = 64  # shorter axes are heads, groups and features, on which constants tend to rest
+_SHORTEST = 8
 _MOST_TRIES = 8
 
 
@@ -20,16 +22,25 @@ class Resizing:
     """
 
     swaps: tuple[tuple[int, int], ...] = ()
-    kept: int | None = None
+    divisor: int | None = None
+    """A size on which constants are taken to rest, as `smoothing / classes` does."""
 
     def __call__(self, size: int) -> int:
         if size < 0:
             return -self(-size)
-        for old, new in self.swaps if size != self.kept else ():
+        for old, new in self.swaps:
             times = round(size / old)
-            if times and abs(size - times * old) <= times:
+            if times and abs(size - times * old) <= (times if old >= _LONG else 0):
                 return size - times * (old - new)
         return size
+
+    def constant(self, value: Any) -> Any:
+        if self.divisor is None or type(value) not in (int, float):
+            return value
+        if value == self.divisor:
+            return type(value)(self(self.divisor))
+        is_share = isinstance(value, float) and abs(value) * self.divisor <= 1
+        return value * self.divisor / self(self.divisor) if is_share else value
 
     def keeps_count(self, before: Shape, after: Shape) -> bool:
         return math.prod(map(self, before)) == math.prod(map(self, after))
@@ -38,15 +49,23 @@ class Resizing:
 def resizings(
     sizes: set[int], reshapes: Sequence[tuple[Shape, Shape]], fits: Callable[[Resizing], bool]
 ) -> Iterator[Resizing]:
-    """A constant may rest on a size, as `smoothing / classes` does. So later ones keep a size."""
-    long = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)
-    for kept in [None, *long][:_MOST_TRIES]:
-        resizing = Resizing((), kept)
-        for size in long:
-            if size != kept and resizing(size) == size:
-                # Each gets its own size, so that axes stay apart.
-                tried = Resizing((*resizing.swaps, (size, 24 + 4 * len(resizing.swaps))), kept)
-                if all(tried.keeps_count(*reshape) for reshape in reshapes):
-                    resizing = tried
-        if fits(resizing):
-            yield resizing
+    """The same sizes each time, with another guess at what the constants rest on."""
+    longest_first = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)
+    resizing = Resizing()
+    for size in longest_first:
+        if size < _LONG and fits(resizing):
+            break
+        if resizing(size) == size:
+            new = _replacement(size, sizes) + 2 * len(resizing.swaps)  # so that axes stay apart
+            tried = Resizing((*resizing.swaps, (size, new)))
+            if new < size and all(tried.keeps_count(*reshape) for reshape in reshapes):
+                resizing = tried
+    if fits(resizing):
+        for divisor in [None, *longest_first][:_MOST_TRIES]:
+            yield Resizing(resizing.swaps, divisor)
+
+
+def _replacement(size: int, sizes: set[int]) -> int:
+    """Even, and smaller for a size that is a factor of much larger ones."""
+    times = max(other // size for other in sizes if other % size == 0)
+    return 24 if size >= _LONG and times <= 8 else 2
