@@ -7,7 +7,7 @@ from helpers import ALWAYS, fused, kernels_that_run, trained
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import confirm, select
+from mylib.compile_backend import agreement, confirm
 from mylib.compile_backend.shrink import resizings
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
@@ -173,7 +173,7 @@ def test_a_users_kernel_for_a_built_in_op_is_checked_too(monkeypatch):
 
 
 def test_at_a_very_large_site_a_kernel_is_checked_on_an_example(monkeypatch):
-    monkeypatch.setattr(select, "_MOST_ELEMENTS", 100)
+    monkeypatch.setattr(agreement, "_MOST_ELEMENTS", 100)
     shapes = []
     declare().kernel("cpu", profitable=lambda x, gain: True)(
         lambda x, gain: shapes.append(x.shape) or (x * gain).sin()

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from mylib.compile_backend import guards, operands, timing, torch_private, verdicts
+from mylib.compile_backend import agreement, guards, operands, timing, torch_private, verdicts
 from mylib.compile_backend.sites import Site
 from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
-
-_MOST_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -73,10 +70,11 @@ class Selector:
                 return Choice(None, reason)
         for kernel, _ in kernels:
             kernel.prepare()
-        first = kernels[0][0]
-        step = timing.Step(op, first, map_tensors(torch_private.at_hint, fakes), needs_grad)
-        if self._policy != "auto" or any(kernel.profitable for kernel, _ in kernels):
-            return self._untimed(site, step, [kernel for kernel, _ in kernels])
+        used, hinted = [kernel for kernel, _ in kernels], map_tensors(torch_private.at_hint, fakes)
+        if self._policy != "auto" or any(kernel.profitable for kernel in used):
+            return self._untimed(site, used, hinted, needs_grad)
+        first = used[0]
+        step = timing.Step(op, first, hinted, needs_grad)
         verdict = verdicts.recall_or_measure(step.key(), step.measure)
         reason = f"with its backward, kernel {first.spec.name} {verdict}"
         return Choice(first if verdict.wins else None, reason)
@@ -119,51 +117,32 @@ class Selector:
         if policy != "always" and not timed and (reason := kernel.why_unprofitable(hinted)):
             return Choice(None, reason), None
         kernel.prepare()
-        trial, seconds = timing.Trial(site, kernel, hinted), None
+        seconds = None
         if timed:
+            trial = timing.Trial(site, kernel, hinted)
             verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
-            choice = Choice(
-                kernel if verdict.wins else None, f"kernel {kernel.spec.name} {verdict}"
-            )
-            seconds = verdict.kernel_seconds
-        elif site.direct:
-            choice = Choice(kernel, f"kernel {kernel.spec.name}")
+            reason, seconds = f"kernel {kernel.spec.name} {verdict}", verdict.kernel_seconds
+            choice = Choice(kernel if verdict.wins else None, reason)
         else:
-            choice = self._untimed(site, trial, [kernel])
+            choice = self._untimed(site, [kernel], hinted, None)
         return replace(choice, deferred=bool(undecided)), seconds
 
-    def _untimed(self, site: Site, trial: timing.Trial | timing.Step, used: list[Kernel]) -> Choice:
+    def _untimed(
+        self, site: Site, used: list[Kernel], fakes: Arguments, needs_grad: list[bool] | None
+    ) -> Choice:
         """Timing holds a kernel against its reference. Without it, a user's is checked here.
 
         `always` forces a kernel that has no rule yet, so that its author can watch it run.
         """
-        kernel = trial.kernel
+        kernel = used[0]
         is_forced = self._policy == "always" and not any(k.profitable for k in used)
-        if is_forced or all(k.is_built_in for k in used) or _affordable(site, trial).is_correct():
+        is_trusted = site.direct or is_forced or all(k.is_built_in for k in used)
+        if is_trusted or agreement.is_correct(site, kernel, fakes, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
         op = kernel.op.public_name
         warn_once(f"{op}: {reason}, so Inductor runs those sites. `mylib check {op}` says more.")
         return Choice(None, reason)
-
-
-def _affordable(site: Site, trial: timing.Trial | timing.Step) -> timing.Trial | timing.Step:
-    """At an example's shapes, if the reference would need the memory that the kernel saves."""
-    values = torch_private.tensors_within([node.meta["val"] for node in site.work])
-    if sum(torch_private.hint(x.numel()) or 0 for x in values) <= _MOST_ELEMENTS:
-        return trial
-    with torch_private.outside_tracing():
-        examples = site.op.examples()
-    for example in examples:
-        with contextlib.suppress(Exception):  # it does not fit the site's other arguments
-            fakes = {
-                name: x.new_empty(example[name].shape) if isinstance(x, torch.Tensor) else x
-                for name, x in trial.fakes.items()
-            }
-            site.op.registration.fake(fakes)
-            if trial.kernel.op != site.op.spec or not trial.kernel.why_unsupported(fakes):
-                return replace(trial, fakes=fakes)
-    return trial
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

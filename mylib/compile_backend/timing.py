@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import operands, torch_private
+from mylib.compile_backend import agreement, operands, torch_private
 from mylib.compile_backend.normalize import op_name
 from mylib.compile_backend.samples import Pool
 from mylib.compile_backend.sites import Site
@@ -20,14 +20,13 @@ from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
+from mylib.registry.signature import Arguments, as_tuple, tensors_in
 
 # Inductor hands these to a library and generates loops for everything else.
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
 # In a loop on the CPU, each of these costs as much as a sigmoid at least.
 _SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def library_calls(site: Site) -> list[fx.Node]:
@@ -56,11 +55,6 @@ class Trial:
             correct, seconds = self._measure(self._cold(self.site.recipes.values()), calls)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
-    def is_correct(self) -> bool:
-        with torch_private.outside_tracing(), torch.no_grad():
-            reference = positional_reference(self.site.op)
-            return _agrees(self.kernel.overload, reference, _samples(self.fakes))
-
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) if self.kernel.profitable else []
 
@@ -76,8 +70,8 @@ class Trial:
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
         device = tensors_in(arguments)[0].device
-        reference = positional_reference(op)
-        correct = _agrees(self.kernel.overload, reference, list(arguments.values()))
+        reference = agreement.positional_reference(op)
+        correct = agreement.agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
         if correct and calls:
             parts = [pool.call(*call) for call in calls]
@@ -102,45 +96,15 @@ class Step:
         return digest(self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad)
 
     def measure(self) -> Verdict:
-        correct, seconds = self.is_correct(), [0.0, 0.0]
-        if correct:
-            with torch_private.outside_tracing():
-                (ours, reference), args = self._contenders(), _samples(self.fakes)
+        with torch_private.outside_tracing():
+            ours, reference = agreement.steps(self.op, self.needs_grad)
+            args = agreement.samples(self.fakes)
+            correct, seconds = agreement.agrees(ours, reference, args), [0.0, 0.0]
+            if correct:
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]
                 device = tensors_in(self.fakes)[0].device
                 seconds = race([functools.partial(call, *args) for call in calls], device)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
-
-    def is_correct(self) -> bool:
-        with torch_private.outside_tracing():
-            ours, reference = self._contenders()
-            return _agrees(ours, reference, _samples(self.fakes))
-
-    def _contenders(self) -> list[Callable[..., Any]]:
-        functions = self.op.registration.overload, positional_reference(self.op)
-        return list(map(self._with_gradients, functions))
-
-    def _with_gradients(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @torch.enable_grad()
-        def step(*args: Any) -> tuple[Tensor, ...]:
-            flags = zip(args, self.needs_grad, strict=True)
-            leaves = {i: x.detach().requires_grad_() for i, (x, flag) in enumerate(flags) if flag}
-            results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(args))))
-            live = [y for y in results if y.requires_grad]
-            values = [y.detach() for y in live]  # they serve as upstream gradients too
-            found = torch.autograd.grad(live, [*leaves.values()], values, materialize_grads=True)
-            return *values, *found
-
-        return step
-
-
-def positional_reference(op: FusedOp) -> Callable[..., Any]:
-    """With every argument by position, as in the schema."""
-    return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
-
-
-def _samples(fakes: Arguments) -> list[Any]:
-    return Pool().call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
 
 
 def _verdict(
@@ -175,23 +139,6 @@ def _run_baseline(calls: Sequence[Call], passes: Sequence[Callable[[Tensor], Ten
     results = [as_tuple(call())[0] for call in calls]
     for step in passes:
         step(max(results, key=Tensor.numel))
-
-
-def _agrees(ours: Callable[..., Any], reference: Callable[..., Any], args: list[Any]) -> bool:
-    """A net for gross faults, against the reference in at least float32."""
-    outputs = as_tuple(ours(*args))
-    tensors = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x.is_floating_point()]
-    tolerance = max((torch.finfo(x.dtype).eps ** 0.5 / 2 for x in tensors), default=0.0)
-    if any(x.is_cuda for x in tensors) and machine.uses_tf32():
-        tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
-    widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in args]
-    for got, want in zip(outputs, as_tuple(reference(*widened)), strict=True):
-        if got.shape != want.shape:
-            return False
-        scale = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
-        if not torch.allclose(got.to(want.dtype), want, 0, tolerance * scale, equal_nan=True):
-            return False
-    return True
 
 
 def _is_graph_input(recipe: Any) -> bool:

@@ -1,0 +1,97 @@
+"""Holding a kernel against its op's reference, on samples of a site's operands."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.samples import Pool
+from mylib.compile_backend.sites import Site
+from mylib.registry import machine
+from mylib.registry.kernel import Kernel
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke
+
+Function: TypeAlias = Callable[..., Any]
+
+_HALVES = (torch.float16, torch.bfloat16)
+_MOST_ELEMENTS = 1 << 27
+
+
+def is_correct(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None) -> bool:
+    """With `needs_grad`, a training step of the op. `fakes` have plain sizes."""
+    fakes = _affordable(site, kernel, fakes)
+    with torch_private.outside_tracing(), torch.no_grad():
+        if needs_grad is None:
+            return agrees(kernel.overload, positional_reference(site.op), samples(fakes))
+        return agrees(*steps(site.op, needs_grad), samples(fakes))
+
+
+def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
+    """At an example's shapes, if the reference would need the memory that the kernel saves."""
+    values = torch_private.tensors_within([node.meta["val"] for node in site.work])
+    if sum(torch_private.hint(x.numel()) or 0 for x in values) <= _MOST_ELEMENTS:
+        return fakes
+    with torch_private.outside_tracing():
+        examples = site.op.examples()
+    for example in examples:
+        with contextlib.suppress(Exception):  # it does not fit the site's other arguments
+            small = {
+                name: x.new_empty(example[name].shape) if isinstance(x, Tensor) else x
+                for name, x in fakes.items()
+            }
+            site.op.registration.fake(small)
+            if kernel.op != site.op.spec or not kernel.why_unsupported(small):
+                return small
+    return fakes
+
+
+def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
+    """A net for gross faults, against the reference in at least float32."""
+    outputs = as_tuple(ours(*args))
+    tensors = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x.is_floating_point()]
+    tolerance = max((torch.finfo(x.dtype).eps ** 0.5 / 2 for x in tensors), default=0.0)
+    if any(x.is_cuda for x in tensors) and machine.uses_tf32():
+        tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
+    widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in args]
+    for got, want in zip(outputs, as_tuple(reference(*widened)), strict=True):
+        if got.shape != want.shape:
+            return False
+        scale = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
+        if not torch.allclose(got.to(want.dtype), want, 0, tolerance * scale, equal_nan=True):
+            return False
+    return True
+
+
+def samples(fakes: Arguments) -> list[Any]:
+    return Pool().call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
+
+
+def positional_reference(op: FusedOp) -> Function:
+    """With every argument by position, as in the schema."""
+    return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
+
+
+def steps(op: FusedOp, needs_grad: list[bool]) -> tuple[Function, Function]:
+    """A forward and a backward pass through the op, and through its reference."""
+    ours, reference = op.registration.overload, positional_reference(op)
+    return _with_gradients(ours, needs_grad), _with_gradients(reference, needs_grad)
+
+
+def _with_gradients(function: Function, needs_grad: list[bool]) -> Function:
+    @torch.enable_grad()
+    def step(*args: Any) -> tuple[Tensor, ...]:
+        flags = zip(args, needs_grad, strict=True)
+        leaves = {i: x.detach().requires_grad_() for i, (x, flag) in enumerate(flags) if flag}
+        results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(args))))
+        live = [y for y in results if y.requires_grad]
+        values = [y.detach() for y in live]  # they serve as upstream gradients too
+        found = torch.autograd.grad(live, [*leaves.values()], values, materialize_grads=True)
+        return *values, *found
+
+    return step
