@@ -3,6 +3,7 @@
 Run `python -m benchmarks.costs`. Each figure comes from a new process with caches of its own.
 """
 
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from pathlib import Path
 import torch
 
 import mylib
-from benchmarks import models
+from benchmarks import models, training
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite import Rewriter
@@ -38,15 +39,15 @@ def prime() -> dict[str, float]:
     return {}
 
 
-def first_call(backend: str) -> dict[str, float]:
-    case = models.CASES["bert"]()
+def first_call(backend: str, name: str) -> dict[str, float]:
+    case = (models.CASES | training.CASES)[name]()
     start = time.perf_counter()
-    model = torch.compile(case.function, backend=backend)
-    model(*case.args)
+    call = case.driver(torch.compile(case.function, backend=backend), case.args)
+    call()
     seconds = time.perf_counter() - start
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from the present size
     for _ in range(5):
-        model(*case.args)
+        call()
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return {"seconds": seconds, "peak_mb": int(peak) / 1024}
 
@@ -88,9 +89,9 @@ def main() -> None:
         run("priming:", "primed", "prime")
         for backend in ("inductor", "mylib"):
             shutil.copytree(f"{folder}/primed", f"{folder}/{backend}")
-        for state in ("cold", "warm", "warm"):
+        for name, state in itertools.product(("bert", "smollm2-step"), ("cold", "warm", "warm")):
             for backend in ("inductor", "mylib"):
-                run(f"BERT, {backend}, {state} caches:", backend, "first_call", backend)
+                run(f"{name}, {backend}, {state} caches:", backend, "first_call", backend, name)
         run("matching:", "primed", "matching")
 
 

@@ -7,7 +7,7 @@ from helpers import ALWAYS, fused, kernels_that_run, trained
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import agreement, confirm
+from mylib.compile_backend import agreement, confirm, torch_private
 from mylib.compile_backend.shrink import resizings
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
@@ -60,7 +60,7 @@ def test_a_wrong_matcher_under_inductor():
 
     skipping_steps(declare())
     x, compiled = randn(9), torch.compile(function, backend="mylib", options=ALWAYS)
-    with pytest.warns(mylib.FallbackWarning, match="is wrong"):
+    with pytest.warns(mylib.FallbackWarning, match="is wrong"), torch_private.uncached():
         compiled(x)
     with kernels_that_run() as ran:
         torch.testing.assert_close(compiled(x), function(x))

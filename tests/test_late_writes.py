@@ -161,7 +161,7 @@ def test_a_large_copy_is_declined(monkeypatch):
 
 
 @pytest.mark.core
-def test_a_fused_training_graph_is_cached():
+def test_a_fused_training_graph_is_cached(monkeypatch):
     def function(q):
         return F.scaled_dot_product_attention(q, q, q).transpose(1, 2).sin()
 
@@ -171,6 +171,8 @@ def test_a_fused_training_graph_is_cached():
         compiled = torch.compile(function, backend="mylib", options=ALWAYS)
         with kernels_that_run() as ran:  # the second time, no pass runs
             compiled(randn(2, 2, 9, 16, requires_grad=True)).sum().backward()
+        if hasattr(torch._inductor.config, "pre_grad_pass_timing"):
+            monkeypatch.setattr(before_autograd, "Shadow", None)
     assert "mylib::attention_backward" in ran
     assert counters["aot_autograd"]["autograd_cache_bypass"] == 0
     assert counters["aot_autograd"]["autograd_cache_hit"] >= 1

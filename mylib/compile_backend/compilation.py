@@ -1,4 +1,4 @@
-"""One Dynamo graph's way through Inductor, with our pass before autograd and at two hooks."""
+"""One Dynamo graph's way through Inductor, with our pass at three of its hooks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import guards, torch_private, verdicts
+from mylib.compile_backend import torch_private, verdicts
 from mylib.compile_backend.before_autograd import BeforeAutograd
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.journal import Journal
@@ -46,6 +46,7 @@ class Compilation:
         self.veto: Callable[[Site, Stage], bool] | None = None
         """Asked before a site gets its kernel. Inductor's caches do not know of it."""
         self._options = options
+        self._module = module
         self._ops = options.ops()
         self._overridden = any(map(torch_private.overrides_functions, example_inputs))
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
@@ -61,18 +62,14 @@ class Compilation:
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
 
-    def before_autograd(self, module: fx.GraphModule) -> None:
-        try:
-            guards.settle_constants(module.graph)
-            stage = BeforeAutograd(self._ops, self._choose, self._fail, self._policy == "always")
-            self.journal.record(stage.run(module, self._steady))
-        except Exception as problem:
-            self._fail("rewriting a graph before autograd", problem)
-
     def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, with our pass after any that the user set."""
         key = functools.cache(self._cache_key)
-        hooks = {"joint_custom_pre_pass": self._joint, "post_grad_custom_pre_pass": self._post_grad}
+        hooks = {
+            "pre_grad_custom_pass": self._pre_grad,
+            "joint_custom_pre_pass": self._joint,
+            "post_grad_custom_pre_pass": self._post_grad,
+        }
         return config | {
             name: torch_private.pass_after_users(name, config, run, key)
             for name, run in hooks.items()
@@ -90,6 +87,16 @@ class Compilation:
         except _Uncacheable:
             with torch_private.uncached(post_grad_custom_pre_pass=None):  # that hook has run
                 return compiler(module, *args, **kwargs)
+
+    def _pre_grad(self, graph: fx.Graph) -> None:
+        """As a hook, this is skipped where AOTAutograd's cache has the graph."""
+        if graph is not self._module.graph:  # the stage finds the subgraphs that it takes
+            return
+        try:
+            stage = BeforeAutograd(self._ops, self._choose, self._fail, self._policy == "always")
+            self.journal.record(stage.run(self._module, self._steady))
+        except Exception as problem:
+            self._fail("rewriting a graph before autograd", problem)
 
     def _joint(self, graph: fx.Graph) -> None:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""

@@ -39,6 +39,11 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def lacks_example(node: fx.Node) -> bool:
+    """As may a call that an earlier pass has added."""
+    return node.op.startswith("call_") and "example_value" not in node.meta
+
+
 def set_example(node: fx.Node, value: Any) -> None:
     """Without one, AOTAutograd's cache is bypassed."""
     node.meta["example_value"] = value

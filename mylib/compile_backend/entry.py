@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.options import split
 from mylib.registry import catalog
@@ -63,7 +63,7 @@ class Backend:
         config: dict[str, Any],
         lower: Callable[..., Any] = torch_private.lower_with_inductor,
     ) -> Callable[..., Any]:
-        compilation.before_autograd(module)
+        guards.settle_constants(module.graph)
         lower = functools.partial(compilation.lower, lower)
         return torch_private.compile_graph(module, example_inputs, lower, compilation.hooks(config))
 

@@ -63,8 +63,8 @@ class Shadow:
 
     def storages(self, node: fx.Node) -> set[int]:
         value = dynamo_nodes.example(node)
-        unknown = {_ANY_STORAGE} if id(value) in self._restyled else set()
-        return dynamo_nodes.storages(value) | unknown
+        is_unknown = id(value) in self._restyled or dynamo_nodes.lacks_example(node)
+        return dynamo_nodes.storages(value) | ({_ANY_STORAGE} if is_unknown else set())
 
     def last_write(self, storages: set[int]) -> fx.Node | None:
         found = map(self._last_writes.get, (*storages, _ANY_STORAGE) if storages else ())

@@ -37,6 +37,7 @@ from torch.utils._python_dispatch import (
 )
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_pre_pass")
 
 # Nodes and ops
 
@@ -364,7 +365,7 @@ def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> 
     def build() -> Any:
         with (
             torch.no_grad(),
-            inductor_config.patch(joint_custom_pre_pass=None, post_grad_custom_pre_pass=None),
+            inductor_config.patch(dict.fromkeys(_HOOKS)),
         ):
             return inductor.compile_fx(make_fx(of_tensors, tracing_mode="fake")(*tensors), tensors)
 
