@@ -294,6 +294,9 @@ class _Pass(CustomGraphPass):
     def __deepcopy__(self, memo: Any) -> _Pass:  # Inductor copies its config
         return self
 
+    def __reduce__(self) -> Any:  # torch 2.11 pickles the pre-grad hook into its cache keys
+        return str, (self.uuid(),)
+
 
 def pass_after_users(
     hook: str, config: dict[str, Any], run: Callable[[fx.Graph], None], key: Callable[[], str]
