@@ -95,6 +95,14 @@ def test_a_scale_from_a_marked_length(backend, training):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+def test_a_dynamic_float_under_the_cpp_wrapper():
+    function, inputs, op = CASES["scale"]
+    options = ALWAYS | {"cpp_wrapper": True}
+    compiled = torch.compile(function, backend="mylib", options=options, dynamic=True)
+    for number in (0.5, 2.0):
+        require_eagers(compiled, function, (*inputs(), number), f"mylib::{op}", False)
+
+
 def test_a_number_that_only_happens_to_be_the_ops():
     def function(x, w, half):
         return half * (h := x @ w.T) * (1 + torch.erf(h / math.sqrt(2)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import urllib.parse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,9 @@ def pack(op: FusedOp, kernel: str | None, arguments: Arguments) -> tuple[list[An
     """The arguments of `overload`. With no `kernel`, the first that supports the call runs."""
     plain = {k: x for k, x in arguments.items() if isinstance(x, int | float | str | None)}
     tensors = [x for name, x in arguments.items() if name not in plain]
-    return tensors, json.dumps({"op": op.name, "kernel": kernel, "arguments": plain})
+    plan = json.dumps({"op": op.name, "kernel": kernel, "arguments": plain})
+    # Inductor's C++ wrapper pastes a string between quotes as it is.
+    return tensors, urllib.parse.quote(plan, safe=" {}:,")
 
 
 def op_of(plan: str) -> FusedOp:
@@ -53,7 +56,7 @@ def op_of(plan: str) -> FusedOp:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(plan: str) -> dict[str, Any]:
-    return json.loads(plan)
+    return json.loads(urllib.parse.unquote(plan))
 
 
 def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[FusedOp, Arguments]:
