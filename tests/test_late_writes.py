@@ -118,6 +118,16 @@ def test_the_caller_changes_the_result(returned):
     require_eagers(function, masked_inputs(), "attention", Recorder(), lambda y, *_: y.mul_(2))
 
 
+def test_what_eager_saves_for_a_dead_end_is_not_safe():
+    def function(v, k):
+        with torch.no_grad():
+            q = v.view_as(v)
+        return (q @ k.mT).softmax(-1) @ v
+
+    inputs = tuple(randn(2, 2, 9, 16))
+    require_eagers(function, inputs, "attention", Recorder(), lambda y, v, k: overwrite(k))
+
+
 def test_a_write_that_eager_refuses_gives_no_wrong_gradient():
     def function(q, k):
         return F.scaled_dot_product_attention(q, k, k)

@@ -57,6 +57,8 @@ class Exposure:
     def _saved_by_eager(self, site: Site) -> set[int]:
         calls = {self._shadow.origin[node] for node in site.inside}
         inputs = {source for call in calls for source in call.all_input_nodes} - calls
+        if not self._shadow.dead_ends.isdisjoint(calls | inputs):
+            return set()  # what eager saves for such a gradient, it never reads
         return dynamo_nodes.saved_by_autograd(calls, inputs)
 
     @functools.cached_property

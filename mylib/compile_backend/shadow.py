@@ -47,6 +47,8 @@ class Shadow:
         self.switches: list[fx.Node] = []
         """Our nodes that switch gradients on or off."""
         self.results: list[fx.Node] = []
+        self.dead_ends: set[fx.Node] = set()
+        """Dynamo's nodes that require a gradient and pass none on, as a view under `no_grad`."""
         self._traces = traces
         self._sizes: set[Any] = set()
         self._restyled = dynamo_nodes.restyled(graph)
@@ -78,6 +80,8 @@ class Shadow:
         elif dynamo_nodes.is_number(node):  # a size or a float, whatever it was computed from
             self._hold(node, self._opaque(node, []))
         elif (piece := self._piece(node)) is not None:
+            if node.all_input_nodes[0] in self.dead_ends:
+                self.dead_ends.add(node)
             self._hold(node, piece, since=self._current[node.all_input_nodes[0]][1])
         else:
             self._call(node, [self._read(source, node) for source in node.all_input_nodes])
@@ -151,9 +155,13 @@ class Shadow:
         return self._traces[key]
 
     def _copy(self, node: fx.Node, trace: fx.Graph, sources: list[fx.Node]) -> Any:
-        if not self._grad_modes[-1] or dynamo_nodes.cuts_gradient(node):
+        cuts = not self._grad_modes[-1] or dynamo_nodes.cuts_gradient(node)
+        trained = set(filter(dynamo_nodes.needs_gradient, node.all_input_nodes))
+        if dynamo_nodes.needs_gradient(node) and (cuts or trained <= self.dead_ends):
+            self.dead_ends.add(node)
+        if cuts:
             sources = [
-                self._derived(detached, ours) if dynamo_nodes.needs_gradient(theirs) else ours
+                self._derived(detached, ours) if theirs in trained else ours
                 for ours, theirs in zip(sources, node.all_input_nodes, strict=True)
             ]
         placeholders = trace.find_nodes(op="placeholder")
