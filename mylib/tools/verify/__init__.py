@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend import torch_private
 from mylib.compile_backend.options import OptionError, split
+from mylib.compile_backend.torch_private import inductor_settings
 from mylib.tools.errors import BadInput
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
 from mylib.tools.verify.judge import Judge
@@ -72,6 +72,6 @@ def _validate(options: dict[str, Any]) -> None:
     """Or a bad option would count as an error of the compiled model."""
     ours, theirs = split(options)
     try:
-        torch_private.inductor_settings(ours.mode, theirs)
+        inductor_settings(ours.mode, theirs)
     except RuntimeError as problem:
         raise OptionError(str(problem).partition(", known options")[0]) from None
