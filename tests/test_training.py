@@ -104,6 +104,17 @@ def test_site_with_dynamic_shapes_or_checkpointed(name):
     assert report.counts().keys() == both(op)
 
 
+def test_the_output_has_eagers_layout_where_a_trained_bias_changes_that():
+    def function(q, bias):
+        return F.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, bias)
+
+    args = randn(2, 9, 4, 16, requires_grad=True), randn(9, 9, requires_grad=True)
+    recorder = Recorder()
+    got = torch.compile(function, backend=recorder, options=ALWAYS)(*args)
+    assert got.stride() == function(*args).stride()
+    assert recorder.report().counts().keys() == both("attention")
+
+
 def test_rope_unless_its_tables_learn(target):
     args = shapes((2, 2, 19, 16), (19, 16), (19, 16))()
     assert trained(rope, *args, frozen=(1, 2)).counts().keys() == both("rope")

@@ -20,7 +20,7 @@ from torch import fx
 from mylib.compile_backend import dynamo_nodes, operands, torch_private
 from mylib.compile_backend.exposure import Exposure
 from mylib.compile_backend.normalize import VIEWS, detached, op_name
-from mylib.compile_backend.rewrite import REMARK, Rewriter
+from mylib.compile_backend.rewrite import REMARK, Rewriter, in_layout
 from mylib.compile_backend.select import Choice
 from mylib.compile_backend.shadow import Shadow, opaque
 from mylib.compile_backend.sites import Site
@@ -150,7 +150,11 @@ class Lifter(Rewriter):
             for source in self._sources(value):
                 _hoist(source, old)
             with dynamo_nodes.inserting_without_autocast(old, self._shadow.autocast[old]):
-                new = self._lift(value, old)
+                # A trace has no gradients, and so may pick a kernel with another layout than eager.
+                lifted, call = self._lift(value, old), functools.partial(_call_for, old)
+                new = in_layout(dynamo_nodes.example(old), value.meta["val"], lifted, call)
+            if new is not lifted:
+                dynamo_nodes.set_example(new, dynamo_nodes.example(old))
             old.replace_all_uses_with(new)
             self._successors[old] = new
         for node in sorted(self._covered, reverse=True):
@@ -193,8 +197,7 @@ class Lifter(Rewriter):
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._lift(x, place))
         if op_name(node) == "convert_element_type":
             args, kwargs = args[:1], {"dtype": args[1]}
-        new = self._lifted[node] = place.graph.call_function(target, tuple(args), dict(kwargs))
-        new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+        new = self._lifted[node] = _call_for(place, target, *args, **kwargs)
         if node in self._remarks:
             new.meta["custom"] = new.meta.get("custom", {}) | {REMARK: self._remarks[node]}
         dynamo_nodes.set_example(new, node.meta["val"])
@@ -202,6 +205,12 @@ class Lifter(Rewriter):
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self._successors.get(self._lifted[node], self._lifted[node])
+
+
+def _call_for(place: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    new = place.graph.call_function(target, args, kwargs)
+    new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+    return new
 
 
 def _hoist(node: fx.Node, place: fx.Node) -> None:

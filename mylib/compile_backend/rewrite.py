@@ -156,6 +156,11 @@ def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:
         return new
     if (have.dtype, torch_private.hint(have.shape)) != (want.dtype, torch_private.hint(want.shape)):
         raise RuntimeError(f"{new.target} gives {have} in place of {want}")
+    return in_layout(want, have, new, call)
+
+
+def in_layout(want: torch.Tensor, have: torch.Tensor, new: fx.Node, call: Any) -> fx.Node:
+    """`new`, whose value is like `have`, with its axes in memory as those of `want` lie."""
     if _axis_order(want, skip_units=True) == _axis_order(have, skip_units=True):
         return new
     order = _axis_order(want)
