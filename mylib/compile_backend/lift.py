@@ -66,6 +66,8 @@ class Lifter(Rewriter):
         origins = [shadow.origin[node] for node in sorted(site.inside)]
         if reason := next(filter(None, map(shadow.unsafe.get, origins)), None):
             return reason
+        if all(shadow.origin[y] in shadow.dead_ends for y in site.outputs):
+            return "its gradient ends at a view that was made without gradients"
         last = max(site.work)
         if _any_between(shadow.writes, min(site.inside), last):
             return "a tensor may be changed in place midway"

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import dynamo_nodes, torch_private
+from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.normalize import detached, op_name, rewritten
 
 aten = torch.ops.aten
@@ -150,7 +150,8 @@ class Shadow:
         key = node.target, repr((spelled, list(map(_layout, values)))), self.autocast[node]
         if key not in self._traces:
             self._traces[key] = None
-            with contextlib.suppress(Exception):  # Inductor will meet the same error, if it is one
+            # Inductor will meet the same error, if it is one. Dynamo has made the needed guards.
+            with contextlib.suppress(Exception), guards.no_guards():
                 self._traces[key] = dynamo_nodes.trace(node, values)
         return self._traces[key]
 

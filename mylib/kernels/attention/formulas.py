@@ -25,7 +25,7 @@ def scores_of(*arguments: Any) -> Scores:
     query, key, value, bias, keep, causal, scale, softcap, fill = arguments
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError("query, key and value must have the same dtype")
-    slope = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    slope = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
     scores = wide(query) @ per_query_head(key, query).mT * slope
     if softcap is not None:
         bent = torch.tanh(scores / softcap)

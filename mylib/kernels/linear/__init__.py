@@ -100,7 +100,7 @@ def int8_linear(
     `scale` and `zero_point` have one row for each output feature and one column for each group.
     """
     if scale is None:
-        scale = x.new_ones(len(weight))
+        scale = x.new_ones(weight.shape[0])
     groups = scale.shape[1] if scale.ndim == 2 else 1
     dtype = torch.promote_types(x.dtype, torch.float32)
     if groups == 1 and zero_point is None and x.is_floating_point():
@@ -109,8 +109,8 @@ def int8_linear(
         return out if residual is None else out + residual
     values = weight.unflatten(1, (groups, weight.shape[1] // groups)).to(dtype)
     if zero_point is not None:
-        values = values - zero_point.reshape(len(weight), groups, 1)
-    decoded = (values * scale.reshape(len(weight), groups, 1)).flatten(1).to(x.dtype)
+        values = values - zero_point.reshape(weight.shape[0], groups, 1)
+    decoded = (values * scale.reshape(weight.shape[0], groups, 1)).flatten(1).to(x.dtype)
     return linear.reference(x, decoded, bias, activation, residual)
 
 
