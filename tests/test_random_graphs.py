@@ -129,3 +129,8 @@ def test_a_run_outlives_a_worker():
     found = {seed: verdict.findings for seed, verdict in verdicts(range(6), work, jobs=2)}
     assert found.pop(2) == {"crash": "the worker ended with status 3"}
     assert found == {seed: {} for seed in (0, 1, 3, 4, 5)}
+
+
+@pytest.mark.parametrize("seed", [7, 673, 1008, 1030, 2160, 4744, 8479])
+def test_rare_layouts_dead_ends_and_guards(seed):
+    assert not verdict_of(seed).findings, source_of(seed)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from tests.random_graphs.building import source_of
 from tests.random_graphs.judging import judge
 from tests.random_graphs.running import verdict_of, verdicts, warm_up
 from tests.random_graphs.summary import Summary
@@ -51,9 +50,9 @@ def main():
         if args.programs == 1:
             for kind, detail in verdict.inductors_own.items():
                 print(f"# Inductor's own, {kind}: {detail}")
-        # What crashed a worker may be the building itself, so it is not repeated here.
-        if args.programs == 1 or verdict.findings.keys() - {"crash"}:
-            print(source_of(seed))
+        # Building it here would run a backward pass, after which no forked worker could run one.
+        if args.programs == 1 or verdict.findings:
+            print(verdict.source)
         if summary.programs % 100 == 0:
             print(summary.progress())
     print(summary)

@@ -39,6 +39,7 @@ class Verdict:
     fused: dict[str, int] = field(default_factory=dict)
     skipped: bool = False
     seconds: float = 0.0
+    source: str = ""
 
 
 class WithInductor(Recorder):

@@ -28,7 +28,8 @@ def warm_up(inductor):
 
 def verdict_of(seed, inductor=False):
     start = time.process_time()
-    return replace(judge(source_of(seed), inductor), seconds=time.process_time() - start)
+    source = source_of(seed)
+    return replace(judge(source, inductor), seconds=time.process_time() - start, source=source)
 
 
 # CPython maps and unmaps its stack of frames in small chunks, thousands of times in a compile.
