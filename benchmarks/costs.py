@@ -21,8 +21,8 @@ import mylib
 from benchmarks import models, training
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
-from mylib.compile_backend.rewrite import Rewriter
-from mylib.compile_backend.select import Selector
+from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select.selector import Selector
 from mylib.registry import catalog
 from mylib.tools.demo import Block
 

@@ -57,7 +57,7 @@ def triton_target(monkeypatch):
 @pytest.fixture
 def verdict_folder(tmp_path, monkeypatch):
     """Empty verdicts, beside the usual builds."""
-    from mylib.compile_backend import verdicts
+    from mylib.compile_backend.select import verdicts
 
     monkeypatch.setattr(verdicts, "_folder", lambda: tmp_path / "verdicts")
     return tmp_path / "verdicts"

@@ -11,8 +11,9 @@ from torch import randn
 from torch._inductor import config as inductor_config
 
 import mylib
-from mylib.compile_backend import compilation, timing, torch_private
+from mylib.compile_backend import compilation, torch_private
 from mylib.compile_backend.recorder import Recorder
+from mylib.compile_backend.select import timing
 from mylib.tools.demo import Block
 
 

@@ -7,8 +7,10 @@ from helpers import ALWAYS, fused, kernels_that_run, trained
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import agreement, confirm, torch_private
-from mylib.compile_backend.shrink import resizings
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.confirm import confirmer
+from mylib.compile_backend.confirm.shrink import resizings
+from mylib.compile_backend.select import agreement
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
 
@@ -98,8 +100,10 @@ def test_equal_layers_are_confirmed_once_and_no_random_number_is_drawn(monkeypat
             x = activation(F.linear(x, w))
         return x
 
-    seen, real = [], confirm._confirm
-    monkeypatch.setattr(confirm, "_confirm", lambda excerpt: seen.append(excerpt) or real(excerpt))
+    seen, real = [], confirmer._confirm
+    monkeypatch.setattr(
+        confirmer, "_confirm", lambda excerpt: seen.append(excerpt) or real(excerpt)
+    )
     args, state = (randn(4, 8), randn(8, 8)), torch.get_rng_state()
     assert fused(layers, *args).counts() == {"mylib::linear": 4}
     assert len(seen) == 2
@@ -113,7 +117,7 @@ def shifted_loss(h, w, y):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_large_site_is_confirmed_at_smaller_sizes(monkeypatch, training):
-    monkeypatch.setattr(confirm, "_MOST_ELEMENTS", 1 << 19)
+    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 19)
     args = randn(3, 200, 80), randn(500, 80).requires_grad_(training), torch.randint(500, (3, 200))
     report = mylib.explain(shifted_loss, args, options=ALWAYS)
     assert report.counts()["mylib::linear_cross_entropy"] == 1
@@ -132,7 +136,7 @@ def test_a_large_square_weight_in_groups_is_confirmed(width):
 
 
 def test_a_large_wrong_claim_is_declined(monkeypatch):
-    monkeypatch.setattr(confirm, "_MOST_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 14)
     skipping_steps(declare())
     assert fused(lambda x: (2 * x).sin(), randn(300, 300)).counts()
     report = fused(lambda x: (2 * x + 1).sin(), randn(300, 300))

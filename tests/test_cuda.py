@@ -17,8 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import mylib
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
-from mylib.compile_backend.rewrite import Rewriter
-from mylib.compile_backend.select import Selector
+from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select.selector import Selector
 from mylib.kernels.common import cuda
 from mylib.registry import catalog
 from mylib.tools.demo import Block

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mylib
-from mylib.compile_backend import timing
+from mylib.compile_backend.select import timing
 
 OPTIONS = {"mylib.strict": True}
 

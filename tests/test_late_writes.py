@@ -10,8 +10,8 @@ from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_map_only
 
 import mylib
-from mylib.compile_backend import before_autograd
 from mylib.compile_backend.recorder import Recorder
+from mylib.compile_backend.training import before_autograd
 
 
 def grouped(q, keys, values):

@@ -10,7 +10,7 @@ from helpers import fused
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import timing, verdicts
+from mylib.compile_backend.select import timing, verdicts
 from mylib.registry import machine
 
 AUTO = {"mylib.strict": True}

@@ -17,7 +17,7 @@ from helpers import fused, python
 from test_commands import OPS
 from test_selection import AUTO, args, layers
 
-from mylib.compile_backend import verdicts
+from mylib.compile_backend.select import verdicts
 from mylib.registry import machine
 from mylib.tools import sharing
 from mylib.tools.errors import BadInput
@@ -214,7 +214,7 @@ def test_one_machine_tunes_for_another(command, tmp_path, verdict_folder, monkey
 
     code = """
         import torch, mylib
-        from mylib.compile_backend import timing
+        from mylib.compile_backend.select import timing
         timing.Trial.measure = None
         layers = lambda x, w: ((x @ w.T).sin() @ w.T).sin()
         args = torch.randn(20, 256), torch.randn(256, 256)

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private, verdicts
-from mylib.compile_backend.before_autograd import BeforeAutograd
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
-from mylib.compile_backend.journal import Journal
-from mylib.compile_backend.normalize import PYTHON_FLOAT
+from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import Options
-from mylib.compile_backend.recompute import decode_weights_again
-from mylib.compile_backend.report import Stage, source_line
-from mylib.compile_backend.rewrite import Rewriter
-from mylib.compile_backend.select import Choice, Selector
-from mylib.compile_backend.sites import Site
-from mylib.compile_backend.snapshots import steady_inputs
+from mylib.compile_backend.report.decisions import Stage, source_line
+from mylib.compile_backend.report.journal import Journal
+from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select import verdicts
+from mylib.compile_backend.select.selector import Choice, Selector
+from mylib.compile_backend.training.before_autograd import BeforeAutograd
+from mylib.compile_backend.training.recompute import decode_weights_again
+from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source

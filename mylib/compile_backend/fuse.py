@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from torch import fx
 
-from mylib.compile_backend import match, sites
-from mylib.compile_backend.confirm import Confirmer
-from mylib.compile_backend.near_misses import NearMiss
-from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.report import Decision, Stage, Status, source_line
-from mylib.compile_backend.rewrite import Rewriter, earlier_remark
-from mylib.compile_backend.select import Choice
-from mylib.compile_backend.sites import Site
-from mylib.compile_backend.terms import Term
+from mylib.compile_backend.confirm.confirmer import Confirmer
+from mylib.compile_backend.form.normalize import NormalForm
+from mylib.compile_backend.form.terms import Term
+from mylib.compile_backend.match import search, sites
+from mylib.compile_backend.match.near_misses import NearMiss
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.report.decisions import Decision, Stage, Status, source_line
+from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
+from mylib.compile_backend.select.selector import Choice
 from mylib.registry import catalog, deferred
 from mylib.registry.op import FusedOp
 
@@ -77,7 +77,7 @@ def fuse(
 def _sites_of(op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[NearMiss]) -> list[Site]:
     calls = graph.find_nodes(op="call_function", target=op.registration.overload)
     found = [sites.direct_call(op, node) for node in calls]
-    for result in match.find(op, form):
+    for result in search.find(op, form):
         if isinstance(result, NearMiss):
             misses.append(result)
         elif site := sites.locate(result, form):

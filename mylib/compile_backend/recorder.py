@@ -10,8 +10,8 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
-from mylib.compile_backend.journal import Journal
-from mylib.compile_backend.report import Report
+from mylib.compile_backend.report.decisions import Report
+from mylib.compile_backend.report.journal import Journal
 
 
 class Recorder(Backend):

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from pydantic import BaseModel
 
-from mylib.compile_backend import verdicts
+from mylib.compile_backend.select import verdicts
 from mylib.registry import machine, plugins
 from mylib.registry.cpp import compilers
 from mylib.registry.errors import BuildError

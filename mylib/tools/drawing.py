@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
-from mylib.compile_backend.journal import Node, Snapshot
-from mylib.compile_backend.report import Decision
+from mylib.compile_backend.report.decisions import Decision
+from mylib.compile_backend.report.journal import Node, Snapshot
 from mylib.tools.errors import BadInput
 from mylib.tools.markup import Markup, element
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.journal import Journal
 from mylib.compile_backend.options import split
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.report import COLUMNS, Report
+from mylib.compile_backend.report.decisions import COLUMNS, Report
+from mylib.compile_backend.report.journal import Journal
 from mylib.tools import drawing, markup
 
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mylib.compile_backend import verdicts
-from mylib.compile_backend.verdicts import Verdict
+from mylib.compile_backend.select import verdicts
+from mylib.compile_backend.select.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.text import table
 from mylib.tools.errors import BadInput

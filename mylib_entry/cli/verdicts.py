@@ -48,6 +48,6 @@ def import_verdicts(
 @app.command()
 def clear() -> None:
     """Delete every verdict, so that the next compile measures again."""
-    from mylib.compile_backend import verdicts
+    from mylib.compile_backend.select import verdicts
 
     verdicts.clear()

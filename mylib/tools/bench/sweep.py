@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel
 
-from mylib.compile_backend.agreement import positional_reference
+from mylib.compile_backend.select.agreement import positional_reference
 from mylib.registry import examples, torch_private
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in

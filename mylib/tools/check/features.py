@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.report import Report
+from mylib.compile_backend.report.decisions import Report
 from mylib.registry import examples
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke, tensors_in

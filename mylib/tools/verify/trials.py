@@ -14,9 +14,9 @@ from torch import fx
 
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
+from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import split
-from mylib.compile_backend.report import Stage, source_line
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend.report.decisions import Stage, source_line
 from mylib.compile_backend.torch_private import (
     eager_backward,
     inductor_settings,

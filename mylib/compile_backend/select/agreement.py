@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.samples import Pool
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.select.samples import Pool
 from mylib.registry import machine
 from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.operands import blank
-from mylib.compile_backend.terms import Term
-from mylib.compile_backend.unify import Alignment, Unifier
+from mylib.compile_backend.form.normalize import NormalForm
+from mylib.compile_backend.form.terms import Term
+from mylib.compile_backend.match.operands import blank
+from mylib.compile_backend.match.unify import Alignment, Unifier
 from mylib.registry.matcher import holds
 from mylib.registry.numbers import present
 from mylib.registry.signature import Arguments, as_tuple

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.normalize import op_name
-from mylib.compile_backend.report import Decision, Report, Stage, source_line
+from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.report.decisions import Decision, Report, Stage, source_line
 from mylib.registry.kernel import dtype_name
 from mylib.registry.text import printable
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend import agreement, guards, operands, timing, torch_private, verdicts
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.select import agreement, timing, verdicts
 from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from mylib.compile_backend import guards, scalars
-from mylib.compile_backend.near_misses import NearMiss, near_miss
-from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.patterns import Pattern, trace_key, trace_on, upstream
-from mylib.compile_backend.sketches import Sketch, sketches
-from mylib.compile_backend.terms import Term
-from mylib.compile_backend.unify import Alignment, Unifier
+from mylib.compile_backend import guards
+from mylib.compile_backend.form.normalize import NormalForm
+from mylib.compile_backend.form.terms import Term
+from mylib.compile_backend.match import scalars
+from mylib.compile_backend.match.near_misses import NearMiss, near_miss
+from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
+from mylib.compile_backend.match.sketches import Sketch, sketches
+from mylib.compile_backend.match.unify import Alignment, Unifier
 from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind, invoke

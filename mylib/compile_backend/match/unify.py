@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.terms import BARRIERS, Term
+from mylib.compile_backend.form.terms import BARRIERS, Term
 
 _IDENTITY = {"add": 0, "mul": 1}
 

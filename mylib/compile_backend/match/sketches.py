@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend import scalars, torch_private
-from mylib.compile_backend.patterns import Pattern, trace, upstream
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.match import scalars
+from mylib.compile_backend.match.patterns import Pattern, trace, upstream
 from mylib.registry import examples, traces
 from mylib.registry.fingerprint import fingerprint
 from mylib.registry.op import FusedOp

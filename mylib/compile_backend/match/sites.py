@@ -10,10 +10,11 @@ import networkx as nx
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import operands, torch_private
-from mylib.compile_backend.match import Match
-from mylib.compile_backend.normalize import COPIES, VIEWS, NormalForm, op_name
-from mylib.compile_backend.terms import BARRIERS, Term
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name
+from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.search import Match
 from mylib.registry.numbers import Varying, present
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind

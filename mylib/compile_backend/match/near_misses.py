@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mylib.compile_backend.terms import BARRIERS, Term
-from mylib.compile_backend.unify import Fact
+from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.compile_backend.match.unify import Fact
 from mylib.registry.kernel import dtype_name
 from mylib.registry.op import FusedOp
 

@@ -15,8 +15,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import algebra, guards, torch_private
-from mylib.compile_backend.terms import Queries, Shape, Term, TermGraph
+from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.form import algebra
+from mylib.compile_backend.form.terms import Queries, Shape, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
 from mylib.registry.numbers import Varying
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.terms import Term, adds_leading_units, broadcast_shape
+from mylib.compile_backend.form.terms import Term, adds_leading_units, broadcast_shape
 from mylib.registry.numbers import Varying
 
 _LARGEST_UNROLLED_POWER = 3

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import agreement, operands, torch_private
-from mylib.compile_backend.normalize import op_name
-from mylib.compile_backend.samples import Pool
-from mylib.compile_backend.sites import Site
-from mylib.compile_backend.stopwatch import Call, race
-from mylib.compile_backend.verdicts import Verdict
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.select import agreement
+from mylib.compile_backend.select.samples import Pool
+from mylib.compile_backend.select.stopwatch import Call, race
+from mylib.compile_backend.select.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel

@@ -7,8 +7,8 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.normalize import VIEWS, op_name
-from mylib.compile_backend.snapshots import snapshot
+from mylib.compile_backend.form.normalize import VIEWS, op_name
+from mylib.compile_backend.training.snapshots import snapshot
 
 _DECODING = VIEWS | {"convert_element_type", "sub", "mul"}
 

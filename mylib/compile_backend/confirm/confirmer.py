@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import guards, operands, torch_private
-from mylib.compile_backend.excerpt import Excerpt, Scene
-from mylib.compile_backend.report import source_line
-from mylib.compile_backend.rewrite import Rewriter
-from mylib.compile_backend.select import Choice
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.confirm.excerpt import Excerpt, Scene
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.report.decisions import source_line
+from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select.selector import Choice
 from mylib.registry.errors import warn_once
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds

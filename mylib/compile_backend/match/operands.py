@@ -14,8 +14,8 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.normalize import NormalForm
-from mylib.compile_backend.terms import Term
+from mylib.compile_backend.form.normalize import NormalForm
+from mylib.compile_backend.form.terms import Term
 from mylib.registry.numbers import Varying
 
 aten, prims = torch.ops.aten, torch.ops.prims

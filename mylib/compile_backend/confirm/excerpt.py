@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from mylib.compile_backend import guards, operands, shrink, torch_private
-from mylib.compile_backend.normalize import PYTHON_FLOAT, VIEWS, op_name, short_name
-from mylib.compile_backend.rewrite import Rewriter
-from mylib.compile_backend.shrink import Resizing
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.confirm import shrink
+from mylib.compile_backend.confirm.shrink import Resizing
+from mylib.compile_backend.form.normalize import PYTHON_FLOAT, VIEWS, op_name, short_name
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.registry.signature import as_tuple, invoke
 
 _GIVEN = ("input", "constant", "opaque", "rewritten")

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import operands, torch_private
-from mylib.compile_backend.patterns import normal_form
-from mylib.compile_backend.select import Choice
-from mylib.compile_backend.sites import Site, early_users
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.match import operands
+from mylib.compile_backend.match.patterns import normal_form
+from mylib.compile_backend.match.sites import Site, early_users
+from mylib.compile_backend.select.selector import Choice
 from mylib.registry import deferred
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import as_tuple, invoke

@@ -22,7 +22,7 @@ Stage = Literal["inference", "before autograd", "forward", "backward"]
 COLUMNS = ("where", "graph", "op", "sites", "result")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = tuple(
-    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent)
+    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parents[1])
 )
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes
 from mylib.compile_backend.fuse import fuse
-from mylib.compile_backend.lift import Lifter
-from mylib.compile_backend.report import Decision
-from mylib.compile_backend.select import Choice
-from mylib.compile_backend.shadow import Shadow
-from mylib.compile_backend.sites import Site
+from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.report.decisions import Decision
+from mylib.compile_backend.select.selector import Choice
+from mylib.compile_backend.training import dynamo_nodes
+from mylib.compile_backend.training.lift import Lifter
+from mylib.compile_backend.training.shadow import Shadow
 from mylib.registry.op import FusedOp
 
 _LARGEST_COPY = 32 << 20  # beyond it, a site would take much more memory than under Inductor

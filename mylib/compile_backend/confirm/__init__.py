@@ -1,0 +1,1 @@
+"""Running a site beside the nodes that it would replace."""

@@ -1,0 +1,1 @@
+"""An ATen graph read as terms, in which equal spellings are equal."""

@@ -1,0 +1,1 @@
+"""Finding each op among the terms, and the FX nodes that it would replace."""

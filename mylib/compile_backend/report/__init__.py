@@ -1,0 +1,1 @@
+"""What was decided at each site, and who hears of it."""

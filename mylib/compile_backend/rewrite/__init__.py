@@ -1,0 +1,1 @@
+"""Putting a call in place of a site."""

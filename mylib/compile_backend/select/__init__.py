@@ -1,0 +1,1 @@
+"""Choosing a kernel for a site, or Inductor, by rule or by timing."""

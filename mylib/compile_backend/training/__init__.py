@@ -1,0 +1,1 @@
+"""The stage before autograd, and what a backward pass may read."""
