@@ -9,10 +9,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-import helpers
-
 import mylib_entry.cli
 from mylib.registry import catalog, errors
+from tests import helpers
 
 
 @pytest.fixture(autouse=True)

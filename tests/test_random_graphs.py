@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import python
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
+from tests.helpers import python
 from tests.random_graphs import judging
 from tests.random_graphs.building import plain, seeds_of, source_of
 from tests.random_graphs.judging import Verdict, judge

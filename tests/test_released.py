@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import kernels_that_run
 
 from mylib.tools import catalogue
+from tests.helpers import kernels_that_run
 
 RELEASED = Path(__file__).parent / "released"
 CATALOGUE = json.loads((RELEASED / "catalogue.json").read_text("utf-8"))

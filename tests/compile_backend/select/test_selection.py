@@ -1,0 +1,159 @@
+"""Rules, measurements and verdicts. The clock is replaced wherever an assertion rests on it."""
+
+import concurrent.futures
+import json
+import shutil
+
+import pytest
+import torch
+from torch import Tensor, randn
+
+import mylib
+from mylib.compile_backend.select import timing, verdicts
+from mylib.registry import machine
+from tests.helpers import fused
+
+AUTO = {"mylib.strict": True}
+RULES = AUTO | {"mylib.select": "rules"}
+
+pytestmark = pytest.mark.usefixtures("verdict_folder")
+
+
+def layers(x, w):
+    return ((x @ w.T).sin() @ w.T).sin()
+
+
+def args():
+    return randn(20, 256), randn(256, 256) / 16
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Set `clock.seconds` to what the kernel and Inductor take."""
+
+    def race(contenders, arguments):
+        race.count += 1
+        for call in contenders:
+            call()
+        return race.seconds
+
+    race.count, race.seconds = 0, [1e-3, 2e-3]
+    monkeypatch.setattr(timing, "race", race)
+    return race
+
+
+def test_measured_once_per_shape_and_remembered(clock):
+    for _ in range(2):
+        report = fused(layers, *args(), options=AUTO)
+        assert report.counts() == {"mylib::linear": 2}
+        assert "took 1 ms, Inductor 2 ms" in str(report)
+    assert clock.count == 1
+    fused(layers, randn(21, 256), args()[1], options=AUTO)
+    assert clock.count == 2
+
+
+def test_a_tie_goes_to_inductor(clock):
+    clock.seconds = [0.99e-3, 1e-3]
+    report = fused(layers, *args(), options=AUTO)
+    assert not report.counts()
+    assert "declined: kernel cpp took 0.99 ms, Inductor 1 ms" in str(report)
+
+
+def test_rules_time_nothing(clock):
+    assert "too small" in str(fused(layers, randn(2, 8), randn(8, 8), options=RULES))
+    assert fused(lambda x: x.flip(0).cumsum(0).flip(0), randn(99, 99), options=AUTO).counts()
+    assert clock.count == 0
+
+
+@pytest.mark.parametrize("damage", [b"", b"{", b"\xff\xfe", b"[]", b'{"format": 2}'])
+def test_damaged_verdict_is_rebuilt(clock, verdict_folder, damage):
+    fused(layers, *args(), options=AUTO)
+    (file,) = verdict_folder.glob("*.json")
+    file.write_bytes(damage)
+    assert fused(layers, *args(), options=AUTO).counts()
+    assert clock.count == 2
+    assert json.loads(file.read_text())["format"] == 1
+
+
+def test_deleting_the_verdicts_starts_a_new_epoch(verdict_folder):
+    first = verdicts.epoch()
+    assert verdicts.epoch() == first
+    shutil.rmtree(verdict_folder)
+    assert verdicts.epoch() != first
+
+
+def propose(seconds):
+    verdict = verdicts.Verdict(
+        key="key",
+        op="demo::op",
+        kernel="k",
+        site="",
+        machine=machine.identity(),
+        correct=True,
+        kernel_seconds=seconds,
+        inductor_seconds=1,
+    )
+    return verdicts.recall_or_measure("key", lambda: verdict).kernel_seconds
+
+
+def test_writers_at_once_agree(verdict_folder):
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(propose, range(32)))) == 1
+    assert len(list(verdict_folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setenv("MYLIB_CXXFLAGS", "-O0"),
+        lambda patch: patch.setenv("CXX", "true"),
+        lambda patch: patch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16"),
+        lambda patch: torch.set_float32_matmul_precision("medium"),
+    ],
+    ids=["flags", "compiler", "math mode", "precision"],
+)
+def test_a_verdict_rests_on_the_compiler_and_on_onednn(change):
+    assert propose(1) == 1
+    with pytest.MonkeyPatch.context() as patch:
+        change(patch)
+        try:
+            assert propose(2) == 2
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert propose(3) == 1
+
+
+def test_arm_processors_are_told_apart(tmp_path, monkeypatch):
+    def name(*parts):
+        core = "processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {}\n\n"
+        (tmp_path / "cpuinfo").write_text("".join(map(core.format, parts)))
+        return machine.processor()
+
+    monkeypatch.setattr(machine, "_CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(machine, "_cpuinfo", machine._cpuinfo.__wrapped__)
+    assert len({name("0xd0c"), name("0xd40"), name("0xd0c", "0xd40")}) == 3
+    assert name("0xd0c") == name("0xd0c", "0xd0c")
+
+
+def test_format_1_opens():
+    stored = """{"format":1,"key":"k","op":"mylib::linear","kernel":"cpp","site":"","machine":["a"],
+        "correct":true,"kernel_seconds":0.001,"inductor_seconds":0.002}"""
+    assert verdicts.Verdict.model_validate_json(stored).wins
+
+
+def test_users_kernel_is_timed_against_its_compiled_reference(verdict_folder):
+    @mylib.fused_op("demo::wave")
+    def wave(x: Tensor, gain: float) -> Tensor:
+        return x.sin().cos() * gain
+
+    wave.kernel("cpu", name="wrong")(lambda x, gain: x.cos() * gain)
+    wave.kernel("cpu", name="right")(lambda x, gain: torch.cos(torch.sin(x)) * gain)
+    report = fused(lambda x: 2 * x.sin().cos(), randn(50, 50), options=AUTO)
+    stored = {
+        v["kernel"]: v for v in (json.loads(f.read_text()) for f in verdict_folder.glob("*.json"))
+    }
+    assert not stored["wrong"]["correct"]
+    assert stored["right"]["correct"]
+    assert stored["right"]["inductor_seconds"] > 0
+    assert "fused: kernel wrong" not in str(report)
+    assert "kernel right took" in str(report)

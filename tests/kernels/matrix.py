@@ -1,0 +1,219 @@
+"""Arguments for each built-in op, and what a call of its kernel must satisfy."""
+
+import functools
+import math
+
+import pytest
+import torch
+from torch import randn
+from torch.utils._pytree import tree_leaves
+
+from mylib.registry import catalog
+from mylib.registry.signature import map_tensors
+from tests.helpers import assert_accurate, kernels_that_run, noise_like, widened
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def weight(rows, width):
+    return randn(rows, width) / math.sqrt(width)
+
+
+def labels(shape, classes):
+    """Every fourth is ignored."""
+    found = torch.randint(classes, shape)
+    found.view(-1)[3::4] = -100
+    return found
+
+
+# Each op's arguments for leading axes `rows` and a last axis of `width`.
+MAKERS = {
+    "linear": lambda rows, width: {
+        "x": randn(*rows, width),
+        "weight": weight(53, width),
+        "bias": randn(53),
+        "activation": "gelu",
+        "residual": randn(*rows, 53),
+    },
+    "gated_linear": lambda rows, width: {
+        "x": randn(*rows, width),
+        "gate_weight": weight(53, width),
+        "up_weight": weight(53, width),
+        "gate_bias": randn(53),
+        "up_bias": randn(53),
+    },
+    "qkv_linear": lambda rows, width: {
+        "x": randn(*rows, width),
+        "q_weight": weight(53, width),
+        "k_weight": weight(7, width),
+        "v_weight": weight(100, width),
+        "k_bias": randn(7),
+    },
+    "int8_linear": lambda rows, width: {
+        "x": randn(*rows, width),
+        "weight": torch.randint(-128, 128, (53, width), dtype=torch.int8),
+        "scale": randn(53) / 64 / math.sqrt(width),
+        "bias": randn(53),
+    },
+    "attention": lambda rows, width: {
+        "query": randn(*(rows or (1,)), width),
+        "key": randn(*rows[:-1], 37, width),
+        "value": randn(*rows[:-1], 37, 20),
+        "bias": randn(*rows[-1:], 37),
+    },
+    "rms_norm": lambda rows, width: {"x": randn(*rows, width), "weight": randn(width)},
+    "add_rms_norm": lambda rows, width: {
+        "x": randn(*rows, width),
+        "residual": randn(*rows, width),
+        "weight": randn(width),
+    },
+    "layer_norm": lambda rows, width: {
+        "x": randn(*rows, width) + 3,
+        "weight": randn(width),
+        "bias": randn(width),
+    },
+    "add_layer_norm": lambda rows, width: {
+        "x": randn(*rows, width),
+        "residual": randn(*rows, width),
+        "weight": randn(width),
+    },
+    "glu": lambda rows, width: {"gate": 3 * randn(*rows, width), "up": randn(*rows, width)},
+    "rope": lambda rows, width: {
+        "x": randn(*rows, 2 * width),
+        "cos": randn(*rows[-1:], 2 * width),
+        "sin": randn(*rows[-1:], 2 * width),
+    },
+    "reverse_cumsum": lambda rows, width: {"x": randn(*rows, width), "dim": 0},
+    "discounted_cumsum": lambda rows, width: {
+        "x": randn(*rows, width),
+        "discount": torch.rand(*rows, width) * (torch.rand(*rows, width) > 0.1),
+        "dim": -len(rows[-1:]) - 1,
+        "initial": randn(width if rows else ()),
+    },
+    "cross_entropy": lambda rows, width: {
+        "logits": 3 * randn(*rows, width + 1),
+        "target": labels(rows, width + 1),
+        "class_weight": torch.rand(width + 1) + 0.5,
+        "label_smoothing": 0.1,
+    },
+    "linear_cross_entropy": lambda rows, width: {
+        "x": randn(*rows, width),
+        "weight": weight(211, width),
+        "target": labels(rows, 211),
+        "bias": randn(211),
+        "softcap": 4.0,
+    },
+}
+
+WIDEST_ON_CUDA = {"attention": 256, "rope": 2048} | {n: 16384 for n in MAKERS if "norm" in n}
+
+LAYOUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
+    "reversed axes": lambda x: (
+        x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1])
+    ),
+    "sliced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "padded rows": lambda x: torch.cat([x, x[..., :3]], -1)[..., :-3],
+    "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "expanded": lambda x: x[:1].expand(x.shape),
+    "expanded last": lambda x: x[..., :1].expand(x.shape),
+    "channels last": lambda x: (
+        x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+    ),
+}
+
+each_op = pytest.mark.parametrize("name", MAKERS)
+each_op_with_backward = pytest.mark.parametrize(
+    "name", [name for name in MAKERS if catalog.find(name).gradient]
+)
+
+
+def make(name, rows=(2, 11), width=40, dtype=torch.float32):
+    return map_tensors(
+        lambda x: x.to(dtype) if x.is_floating_point() else x, MAKERS[name](rows, width)
+    )
+
+
+def floats_in(arguments):
+    return [k for k, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
+
+
+def trainable_in(arguments):
+    """The kernels have no gradient for these: eager has none, or the reference serves."""
+    fixed = ("class_weight", "cos", "sin")
+    return [key for key in floats_in(arguments) if key not in fixed]
+
+
+def is_empty(arguments):
+    return next(iter(arguments.values())).numel() == 0
+
+
+def check(name, arguments):
+    """The kernel runs, is accurate, leaves its inputs alone, and has the fake kernel's layout."""
+    op = catalog.find(name)
+    before = map_tensors(torch.clone, arguments)
+    with kernels_that_run(is_empty(arguments)) as ran:
+        got = op(**arguments)
+    assert op.name in ran
+    assert_accurate(got, op.reference(**arguments), op.reference(**widened(arguments)))
+    torch.testing.assert_close(
+        [x for x in arguments.values() if torch.is_tensor(x)],
+        [x for x in before.values() if torch.is_tensor(x)],
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+    )
+    meta = map_tensors(
+        lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), arguments
+    )
+    for real, fake in zip(tree_leaves(got), tree_leaves(op(**meta)), strict=True):
+        assert real.shape == fake.shape
+        assert real.numel() == 0 or real.squeeze().stride() == fake.squeeze().stride()
+    return got
+
+
+def gradients(function, arguments, trainable, used, twice):
+    """Backward runs twice, gives the same bits, and leaves the upstream gradients alone."""
+    leaves = {key: arguments[key].detach().requires_grad_() for key in trainable}
+    given = arguments | leaves | {key: leaves[same] for key, same in twice.items()}
+    outputs = [y for y in tree_leaves(function(**given))[used] if y.requires_grad]
+    if not outputs:
+        return []
+    upstream = noise_like(outputs)
+    first, second = (
+        torch.autograd.grad(
+            outputs, list(leaves.values()), upstream, retain_graph=True, materialize_grads=True
+        )
+        for _ in range(2)
+    )
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(first, second)
+    same(upstream, noise_like(outputs))
+    return outputs, first
+
+
+def load(op):
+    """A first call that loads the library would be recorded twice."""
+    for kernel in op.kernels:
+        if kernel.serves(torch.get_default_device()):
+            kernel.prepare()
+
+
+def check_gradients(name, arguments, trainable=None, used=slice(None), twice=None):
+    op = catalog.find(name)
+    load(op)
+    how = trainable or trainable_in(arguments), used, twice or {}
+    before = map_tensors(torch.clone, arguments)
+    with kernels_that_run(is_empty(arguments)) as ran:
+        got = gradients(op, arguments, *how)
+    assert op.name in ran
+    if op.gradient is not None:  # the discounted scan's backward calls the op itself
+        assert op.gradient.name in ran if op.gradient.kernels else ran.count(op.name) == 3
+    exact = gradients(op.reference, widened(before), *how)
+    assert_accurate(got, gradients(op.reference, arguments, *how), exact)
+
+
+def choices(name):
+    for parameter in catalog.find(name).spec.parameters:
+        for choice in parameter.choices + (None,) * parameter.optional:
+            yield make(name) | {parameter.name: choice}

@@ -1,0 +1,249 @@
+"""What is particular to CUDA. Tests that need a GPU skip without one."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import mylib
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select.selector import Selector
+from mylib.kernels.common import cuda
+from mylib.registry import catalog
+from mylib.tools.demo import Block
+from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients
+from tests.kernels.matrix import check, each_op, floats_in, make, trainable_in
+from tests.kernels.test_large import NAMES, check_the_last_rows
+
+needs_gpu = [
+    pytest.mark.triton,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
+    pytest.mark.usefixtures("triton_target"),
+]
+
+
+def on_gpu(test):
+    for mark in needs_gpu:
+        test = mark(test)
+    return test
+
+
+def model(x, w, q):
+    h = F.silu(F.linear(x, w)) * F.linear(x, w + 1)
+    attended = (5 * torch.tanh(q @ q.mT / 5)).softmax(-1) @ q
+    return F.rms_norm(h, h.shape[-1:], None, 1e-6), attended, x.flip(0).cumsum(0).flip(0)
+
+
+def rewritten_for_cuda(policy):
+    def fail(doing, problem):
+        raise problem
+
+    with FakeTensorMode():
+        shapes = (64, 64), (96, 64), (2, 4, 32, 16)
+        fakes = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+        graph = torch_private.trace_to_aten(model, fakes).graph
+        decisions = fuse(Rewriter(graph), "inference", catalog.ops(), Selector(policy, fail), fail)
+    return {str(node.target) for node in graph.nodes if "mylib" in str(node.target)}, decisions
+
+
+def test_a_graph_of_fake_cuda_tensors_gets_the_triton_kernels():
+    names = "gated_linear", "rms_norm", "attention", "reverse_cumsum"
+    assert rewritten_for_cuda("always")[0] == {f"mylib.{name}__triton.default" for name in names}
+    assert rewritten_for_cuda("rules")[0] == {f"mylib.{name}__triton.default" for name in names[2:]}
+
+
+def test_without_triton_or_on_an_old_gpu_sites_are_declined(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cuda, "find_spec", lambda name: None)
+        targets, decisions = rewritten_for_cuda("always")
+        assert not targets
+        assert "triton is not installed" in {d.reason for d in decisions}
+        check("glu", make("glu"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    assert "capability 7.5" in cuda._why_no_triton(torch.device("cuda"))
+
+
+@pytest.mark.triton
+def test_importing_starts_neither_cuda_nor_triton():
+    code = "import mylib, sys, torch; print(torch.cuda.is_initialized(), 'triton' in sys.modules)"
+    assert python(code).stdout.split() == ["False", "False"]
+
+
+def test_check_names_a_users_kernel_that_does_not_compile_or_fit(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "mine.py").write_text("""
+import mylib, torch, triton, triton.language as tl
+
+@triton.autotune([triton.Config({"N": n}, num_warps=8) for n in (32, 256, 33)], key=[])
+@triton.jit
+def square(x, out, N: tl.constexpr):
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+    tile = tl.load(x + at)
+    tl.store(out + at, tl.dot(tile, tile))
+
+@mylib.fused_op("demo::square")
+def op(x: torch.Tensor) -> torch.Tensor:
+    return x @ x
+
+@op.kernel("cuda", dtypes=[torch.float16])
+def _(x):
+    assert x.is_cuda
+    out = torch.empty_like(x)
+    square[(1,)](x, out)
+    return out
+""")
+    words = ["check", "demo::square", "--import", "mine.py", "--arch", "sm_86", "--json"]
+    code = f"import sys, mylib_entry.cli as cli; sys.argv[1:] = {words}; cli.main()"
+    result = python(code, cwd=tmp_path, check=False, TRITON_INTERPRET=0)
+    assert result.returncode == 1, result.stderr
+    broken, fits, too_large = sorted(
+        json.loads(result.stdout)["builds"], key=lambda b: b["shared_bytes"]
+    )
+    assert (fits["problem"], fits["function"]) == (None, "square")
+    assert fits["registers"] > 0
+    assert "shared memory" in too_large["problem"]
+    assert "power of 2" in broken["problem"]
+
+
+def test_the_gpu_command_runs_in_the_interpreter(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", tmp_path / "gpu.json"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    data = json.loads((tmp_path / "gpu.json").read_text())
+    assert data["device"] == "interpreter"
+    assert data["rows"]["tests"]["passed"]
+    assert data["rows"]["gemma2-step"]["timings"]["mylib"]["error"] < 1e-4
+
+
+@on_gpu
+@each_op
+def test_graph_capture_on_another_stream(name):
+    """Capture fails on any wait for the device, and replay shows that the stream was followed."""
+    op, arguments = catalog.find(name), make(name)
+    keys = trainable_in(arguments)
+
+    def step():
+        leaves = {key: arguments[key].detach().requires_grad_() for key in keys}
+        out = torch.utils._pytree.tree_leaves(op(**arguments | leaves))[0]
+        found = torch.autograd.grad(out, [*leaves.values()], out.detach(), materialize_grads=True)
+        return out.detach(), *found
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with kernels_that_run() as ran, torch.cuda.graph(graph, stream=stream):
+        got = step()
+    assert op.name in ran
+    arguments[keys[0]].mul_(0.5)
+    graph.replay()
+    torch.testing.assert_close(got, step(), rtol=0, atol=0)
+
+
+@on_gpu
+def test_reduce_overhead():
+    block, counters = Block(64, 2), torch._dynamo.utils.counters
+    skips = counters["inductor"]["cudagraph_skips"]
+    compiled = torch.compile(
+        block, backend="mylib", options=ALWAYS | {"mylib.mode": "reduce-overhead"}
+    )
+    for turn in range(4):
+        x = randn(2, 40, 64)
+        with kernels_that_run() as ran:
+            got = with_gradients(compiled, [x])
+        # From the third call on, graphs are replayed and no op is called.
+        assert ("mylib::attention_backward" in ran) == (turn < 2)
+        torch.testing.assert_close(got, with_gradients(block, [x]), rtol=1e-4, atol=1e-4)
+        del got
+    assert counters["inductor"]["cudagraph_skips"] == skips
+
+
+@on_gpu
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_of_pytorchs_attention_kernels_is_found(backend):
+    q, k, v = (randn(2, 4, 37, 64).half() for _ in range(3))
+    keep = None if backend == "FLASH_ATTENTION" else randn(2, 1, 37, 37) > -1
+    exact = F.scaled_dot_product_attention(*widened((q, k, v, keep)), is_causal=keep is None)
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+
+        def function(q, k, v):
+            return F.scaled_dot_product_attention(q, k, v, keep, is_causal=keep is None)
+
+        with kernels_that_run() as ran:
+            got = torch.compile(function, backend="mylib", options=ALWAYS)(q, k, v)
+        assert_accurate(got, function(q, k, v), exact)
+    assert "mylib::attention" in ran
+
+
+@on_gpu
+@each_op
+def test_no_compile_for_each_length(name, monkeypatch):
+    import triton
+
+    compiles = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiles.append(1)
+    )
+    for length in range(33, 48):
+        if length == 34:
+            compiles.clear()
+        catalog.find(name)(**make(name, (length,), 64, torch.bfloat16))
+    assert not compiles
+
+
+@on_gpu
+def test_tf32_follows_torchs_setting(monkeypatch):
+    x, w = randn(256, 256), randn(256, 256)
+    errors = []
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        errors.append((mylib.ops.linear(x, w) - x.double() @ w.double().T).abs().max())
+    assert errors[0] < 1e-4 < errors[1] < 0.2
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["linear", "attention", "rms_norm", "linear_cross_entropy"])
+def test_mixed_devices_raise_as_in_eager(name):
+    arguments = make(name)
+    key = floats_in(arguments)[1]
+    with pytest.raises(RuntimeError, match="device"):
+        catalog.find(name)(**arguments | {key: arguments[key].cpu()})
+
+
+@on_gpu
+def test_a_label_out_of_range_stops_the_device_as_in_eager():
+    code = """
+        import mylib, torch
+        logits, target = torch.randn(2, 9).cuda(), torch.tensor([1, 9]).cuda()
+        mylib.ops.cross_entropy(logits, target).item()
+    """
+    result = python(code, check=False)
+    assert result.returncode != 0
+    assert "target of cross_entropy is out of bounds" in result.stderr + result.stdout
+
+
+@on_gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_more_than_two_to_the_31_elements(name):
+    if torch.cuda.get_device_properties(0).total_memory < 70e9:
+        pytest.skip("it takes much memory")
+    check_the_last_rows(name)
+    torch.cuda.empty_cache()
+
+
+@on_gpu
+def test_auto_times_on_the_device(verdict_folder):
+    x, w = randn(512, 256).half(), randn(512, 256).half()
+    report = mylib.explain(lambda x, w: F.gelu(F.linear(x, w)), (x, w))
+    assert "ms, Inductor" in str(report)
+    verdict = json.loads(next(verdict_folder.glob("*.json")).read_text())
+    assert torch.cuda.get_device_name() in verdict["machine"]

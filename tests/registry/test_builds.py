@@ -1,0 +1,225 @@
+"""C++ builds. A script stands in for the compiler wherever only the cache's behaviour is tested."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+import torch
+from torch import Tensor, randn
+
+import mylib
+from mylib.registry import machine
+from mylib.registry.cpp import compilers
+from mylib.registry.cpp.build import build
+from tests.helpers import ALWAYS, fused, kernels_that_run, python
+
+KERNEL = """
+#include <ATen/core/Tensor.h>
+#include "factor.h"
+
+at::Tensor scaled(const at::Tensor& x, double scale) {
+  at::Tensor out = x.contiguous().clone();
+  for (int64_t i = 0; i < out.numel(); ++i) out.data_ptr<float>()[i] *= scale * FACTOR;
+  return out;
+}
+"""
+COMPILER = """#!/bin/sh
+[ "$1" = --version ] && exit 0
+for last; do :; done
+echo run >> "$0.log"
+echo half > "$last"
+sleep "${PAUSE:-0}"
+echo whole > "$last"
+"""
+BUILD = """
+import pathlib, sys
+from mylib.registry.cpp.build import build
+print(build(pathlib.Path(sys.argv[1]), ""))
+"""
+
+
+def scaled(x: Tensor, scale: float = 2.0) -> Tensor:
+    return x.abs() * scale
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    folder = tmp_path / "a folder's name"
+    folder.mkdir()
+    (folder / "kernel.cpp").write_text(KERNEL)
+    (folder / "factor.h").write_text("#define FACTOR 1\n")
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(folder / "the cache"))
+    return folder / "kernel.cpp"
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """Counts the runs of the stand-in compiler."""
+    script, log = tmp_path / "compiler", tmp_path / "compiler.log"
+    script.write_text(COMPILER)
+    script.chmod(0o755)
+    log.touch()
+    monkeypatch.setenv("CXX", str(script))
+    return lambda: len(log.read_text().split())
+
+
+def start_build(source, pause):
+    environment = os.environ | {"PAUSE": str(pause)}
+    command = [sys.executable, "-c", BUILD, source]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, start_new_session=True
+    )
+
+
+def test_users_kernel_is_built_called_from_cpp_and_replaced(source):
+    x = randn(5).abs()
+    for factor in (1, 3):
+        source.with_name("factor.h").write_text(f"#define FACTOR {factor}\n")
+        op = mylib.fused_op("demo::scaled")(scaled)
+        op.cpp_kernel(source)
+        with kernels_that_run() as ran:
+            assert torch.equal(op(x), x * (2 * factor))
+        assert ran
+        assert torch._C._dispatch_has_kernel_for_dispatch_key("demo::scaled__cpp", "CPU")
+        if factor == 1:
+            assert fused(lambda x: x.abs() / 2, x).counts() == {"demo::scaled": 1}
+
+
+def test_compile_error_gives_one_warning_and_the_right_result(source):
+    source.with_name("factor.h").write_text('#include "not_there.h"\n')
+    op, x = mylib.fused_op("demo::scaled")(scaled), randn(5)
+    op.cpp_kernel(source)
+    with pytest.warns(mylib.FallbackWarning, match="not_there.h") as caught:
+        assert torch.equal(op(x), scaled(x))
+        assert not fused(scaled, x, options={"mylib.select": "always"}).counts()
+    assert sum(w.category is mylib.FallbackWarning for w in caught) == 1
+    with pytest.raises(Exception, match=r"not_there\.h"):
+        fused(scaled, x, options=ALWAYS)
+
+
+def test_no_compiler(tmp_path):
+    code = """
+        import pytest, torch, mylib
+        x, w = torch.randn(9, 8), torch.randn(7, 8)
+        function = lambda x, w: (x @ w.T).relu().sin()
+        assert torch.equal(torch.compile(function, backend="mylib")(x, w), function(x, w))
+        assert torch.equal(mylib.ops.linear(x, w), x @ w.T)
+        with pytest.raises(Exception, match="no working C"):
+            torch.compile(function, backend="mylib", options={"mylib.strict": True})(x, w)
+    """
+    result = python(code, CXX="/no/such/compiler", MYLIB_CACHE_DIR=tmp_path)
+    assert result.stderr.count("FallbackWarning: mylib found no working C++ compiler") == 1
+
+
+def test_cache_hits_until_an_input_changes(source, compiles, monkeypatch):
+    first = build(source, "")
+    assert (build(source, ""), compiles()) == (first, 1)
+    source.with_name("factor.h").write_text("#define FACTOR 2\n")
+    build(source, "")
+    monkeypatch.setattr("mylib.registry.machine.instruction_set", lambda: "another")
+    build(source, "")
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    build(source, "")
+    assert compiles() == 4
+
+
+def test_each_compiler_has_its_own_build(source, compiles, tmp_path, monkeypatch):
+    first = build(source, "")
+    monkeypatch.setenv("CXX", f"env {tmp_path / 'compiler'}")
+    second = build(source, "")
+    (tmp_path / "compiler").write_text(COMPILER.replace("&& exit", "&& echo newer && exit"))
+    compilers.version.cache_clear()
+    assert len({first, second, build(source, "")}) == compiles() == 3
+
+
+def test_a_build_serves_a_machine_with_no_compiler(source, compiles, monkeypatch):
+    binary = build(source, "")
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    assert build(source, "") == binary
+    with pytest.raises(mylib.BuildError, match="no working C"):
+        build(source, "another binding")
+
+
+def test_a_native_build_serves_only_its_processor(source, compiles, monkeypatch):
+    monkeypatch.setenv("MYLIB_CXXFLAGS", "-march=native")
+    first = build(source, "")
+    monkeypatch.setattr(machine, "processor", lambda: "another")
+    assert build(source, "") != first
+
+
+@pytest.fixture
+def homeless(source, tmp_path, monkeypatch):
+    """Gives the cache that such a user should get."""
+    for name in ("HOME", "XDG_CACHE_HOME", "MYLIB_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"mylib-uid{os.getuid()}"
+
+
+@pytest.mark.parametrize("chosen", ["", "~/cache"])
+def test_no_home_directory(source, compiles, homeless, command, monkeypatch, chosen):
+    monkeypatch.setenv("MYLIB_CACHE_DIR", chosen)
+    assert build(source, "").is_relative_to(homeless)
+    assert f"{homeless}: 1 build(s)" in command("doctor")[1]
+    assert command("verdicts") == (0, "Nothing has been measured.\n")
+    op = mylib.fused_op("demo::scaled")(scaled)
+    op.kernel("cpu", profitable=lambda x, scale: True)(scaled)
+    assert fused(scaled, randn(5), options={"mylib.strict": True}).counts()
+
+
+@pytest.mark.parametrize("fault", ["open to all", "a link", "another's"])
+def test_no_binary_comes_from_a_folder_that_others_can_fill(
+    source, compiles, homeless, monkeypatch, fault
+):
+    build(source, "")
+    if fault == "open to all":
+        homeless.chmod(0o777)
+    elif fault == "a link":
+        homeless.symlink_to(homeless.rename(homeless.with_name("elsewhere")))
+    else:
+        other = os.getuid() + 1
+        homeless.rename(homeless.with_name(f"mylib-uid{other}"))
+        monkeypatch.setattr(os, "getuid", lambda: other)
+    build(source, "")
+    assert compiles() == 2
+
+
+def test_binary_cut_short_is_rebuilt(source, compiles):
+    build(source, "").write_text("wh")
+    assert build(source, "").read_text() == "whole\n"
+    assert compiles() == 2
+
+
+def test_unwritable_cache(source, compiles, monkeypatch, capsys):
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(source / "below a file"))
+    assert build(source, "").read_text() == "whole\n"
+    assert "set MYLIB_CACHE_DIR" in capsys.readouterr().err
+
+
+def test_full_cache(source, compiles, tmp_path, capsys):
+    full = 'case "$last" in *"the cache"*) echo "No space left on device" >&2; exit 1;; esac\n'
+    (tmp_path / "compiler").write_text(COMPILER.replace("echo half", full + "echo half"))
+    assert build(source, "").read_text() == "whole\n"
+    assert "no space left" in capsys.readouterr().err
+
+
+def test_four_first_builds_compile_once(source, compiles):
+    processes = [start_build(source, 2) for _ in range(4)]
+    assert len({process.communicate(timeout=300)[0] for process in processes}) == 1
+    assert [process.returncode for process in processes] == [0] * 4
+    assert compiles() == 1
+
+
+def test_killed_build_blocks_nobody(source, compiles):
+    process = start_build(source, 300)
+    while not compiles() and process.poll() is None:
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert build(source, "").read_text() == "whole\n"
+    assert compiles() == 2
