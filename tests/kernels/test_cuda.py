@@ -16,7 +16,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Selector
-from mylib.kernels.common import cuda
+from mylib.kernels.kit import cuda
 from mylib.registry import catalog
 from mylib.tools.demo import Block
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients

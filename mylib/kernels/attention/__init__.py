@@ -10,9 +10,9 @@ from torch import Tensor, randn
 
 from mylib.kernels.attention import formulas, matchers, rules
 from mylib.kernels.attention.layout import heads_like
-from mylib.kernels.common.autocast import lowered
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.rules import FLOATS, both, of_inputs
+from mylib.kernels.kit.autocast import lowered
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.rules import FLOATS, both, of_inputs
 from mylib.registry.op import fused_op
 
 

@@ -1,5 +1,6 @@
 // attention: the split into tasks.
-#include "../common/tasks.h"
+#include <mylib/tasks.h>
+
 #include "decode.h"
 #include "operands.h"
 #include "prefill.h"

@@ -5,8 +5,9 @@
 //
 // Tiles are held as [keys, queries], as in the forward pass. A task sums its own part of the keys'
 // and values' gradients, and the parts are added in a fixed order afterwards.
-#include "../common/product.h"
-#include "../common/tasks.h"
+#include <mylib/blocks.h>
+#include <mylib/tasks.h>
+
 #include "bias_gradient.h"
 #include "operands.h"
 

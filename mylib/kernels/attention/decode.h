@@ -2,9 +2,10 @@
 // place.
 #pragma once
 
+#include <mylib/few_rows.h>
+
 #include <span>
 
-#include "../common/few_rows.h"
 #include "head.h"
 
 namespace mylib {

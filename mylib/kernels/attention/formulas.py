@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mylib.kernels.common.formulas import like, wide
+from mylib.kernels.kit.formulas import like, wide
 
 
 class Scores(NamedTuple):

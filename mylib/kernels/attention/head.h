@@ -1,12 +1,12 @@
 // The operands of one attention head, and how its raw scores become weights.
 #pragma once
 
+#include <mylib/math.h>
+#include <mylib/matrix.h>
+
 #include <cmath>
 #include <limits>
 #include <optional>
-
-#include "../common/activations.h"
-#include "../common/matrix.h"
 
 namespace mylib {
 

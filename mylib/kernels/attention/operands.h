@@ -1,7 +1,8 @@
 // The operands of one call of attention, checked, and cut into heads.
 #pragma once
 
-#include "../common/gradients.h"
+#include <mylib/gradients.h>
+
 #include "head.h"
 
 namespace mylib {

@@ -4,7 +4,8 @@
 // they lie, the softmax needs no sum across lanes, and its weights are already a packed operand.
 #pragma once
 
-#include "../common/tile.h"
+#include <mylib/tile.h>
+
 #include "keys.h"
 
 namespace mylib {

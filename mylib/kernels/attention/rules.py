@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mylib.kernels.common.rules import FLOATS, broadcasts_to
+from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry import machine
 
 _WIDEST_ON_CUDA = 256

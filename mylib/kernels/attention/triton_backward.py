@@ -26,8 +26,8 @@ from mylib.kernels.attention.triton_scores import (
     stacked,
     store_rows,
 )
-from mylib.kernels.common.triton_launch import ceil_div, has_large_shared_memory, launch
-from mylib.kernels.common.triton_math import dot, exp, load
+from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
+from mylib.kernels.kit.triton_math import dot, exp, load
 
 
 def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:

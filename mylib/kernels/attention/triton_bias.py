@@ -20,8 +20,8 @@ from mylib.kernels.attention.triton_scores import (
     rows_of,
     scores_of,
 )
-from mylib.kernels.common.triton_launch import ceil_div, launch
-from mylib.kernels.common.triton_math import dot, exp, load
+from mylib.kernels.kit.triton_launch import ceil_div, launch
+from mylib.kernels.kit.triton_math import dot, exp, load
 
 _ENOUGH_PROGRAMS = 1024
 

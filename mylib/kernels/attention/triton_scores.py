@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.triton_launch import ceil_div, power_of_two, precision
-from mylib.kernels.common.triton_math import INFINITY, load, tanh
+from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
+from mylib.kernels.kit.triton_math import INFINITY, load, tanh
 
 
 class Stacked(NamedTuple):

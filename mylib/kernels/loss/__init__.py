@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randint, randn
 
-from mylib.kernels.common.autocast import lowered
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.formulas import like, wide
-from mylib.kernels.common.rules import FLOATS, of_inputs
+from mylib.kernels.kit.autocast import lowered
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.formulas import like, wide
+from mylib.kernels.kit.rules import FLOATS, of_inputs
 from mylib.kernels.loss import formulas, matchers, rules
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry.kernel import Rule

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mylib.kernels.common.formulas import like, rows, wide
+from mylib.kernels.kit.formulas import like, rows, wide
 
 
 class Settings(NamedTuple):

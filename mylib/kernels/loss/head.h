@@ -5,8 +5,9 @@
 // gradients' products as it lies. Tokens whose labels are ignored are left out.
 #pragma once
 
-#include "../common/product.h"
-#include "../common/tasks.h"
+#include <mylib/blocks.h>
+#include <mylib/tasks.h>
+
 #include "labels.h"
 
 namespace mylib {

@@ -1,13 +1,13 @@
 // The labels and settings of a cross entropy, and each token's loss from its row's statistics.
 #pragma once
 
+#include <mylib/math.h>
+#include <mylib/matrix.h>
+
 #include <cmath>
 #include <numeric>
 #include <optional>
 #include <vector>
-
-#include "../common/activations.h"
-#include "../common/matrix.h"
 
 namespace mylib {
 

@@ -1,5 +1,6 @@
 // cross_entropy and linear_cross_entropy, with their gradients: argument checks, and what is saved.
-#include "../common/gradients.h"
+#include <mylib/gradients.h>
+
 #include "head.h"
 #include "rows.h"
 

@@ -1,7 +1,8 @@
 // Cross entropy of logits that are given, one token at a time.
 #pragma once
 
-#include "../common/tasks.h"
+#include <mylib/tasks.h>
+
 #include "labels.h"
 
 namespace mylib {

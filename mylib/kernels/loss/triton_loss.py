@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
-from mylib.kernels.common.triton_math import INFINITY, LOWEST, exp, load, tanh
+from mylib.kernels.kit.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
+from mylib.kernels.kit.triton_math import INFINITY, LOWEST, exp, load, tanh
 from mylib.kernels.loss.formulas import Settings
 from mylib.kernels.loss.rules import TOKENS_ON_CUDA
 

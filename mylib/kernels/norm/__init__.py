@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.formulas import wide
-from mylib.kernels.common.rules import FLOATS, both, left_to_inductor, why_no_features, why_not_like
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.formulas import wide
+from mylib.kernels.kit.rules import FLOATS, both, left_to_inductor, why_no_features, why_not_like
 from mylib.kernels.norm.backward import gradients
 from mylib.registry.op import FusedOp, fused_op
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mylib.kernels.common.formulas import like, wide
+from mylib.kernels.kit.formulas import like, wide
 
 
 def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:

@@ -1,10 +1,10 @@
 // RMS and layer norms over the last axis, with their gradients. Each row is read from memory once.
+#include <mylib/gradients.h>
+#include <mylib/matrix.h>
+#include <mylib/tasks.h>
+
 #include <cmath>
 #include <vector>
-
-#include "../common/gradients.h"
-#include "../common/matrix.h"
-#include "../common/tasks.h"
 
 namespace mylib {
 namespace {

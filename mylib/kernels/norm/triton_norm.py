@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
-from mylib.kernels.common.triton_math import load
+from mylib.kernels.kit.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
+from mylib.kernels.kit.triton_math import load
 
 _TILE = 2048
 _BACKWARD_PROGRAMS = 512  # each leaves a partial sum of the weight's gradient

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 
-from mylib.kernels.common.activations import Gating, activate, slope
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.formulas import like, wide
-from mylib.kernels.common.rules import (
+from mylib.kernels.kit.activations import Gating, activate, slope
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.formulas import like, wide
+from mylib.kernels.kit.rules import (
     FLOATS,
     both,
     broadcasts_to,

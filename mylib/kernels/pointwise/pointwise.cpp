@@ -1,6 +1,6 @@
 // glu and rope, with their gradients.
-#include "../common/gating.h"
-#include "../common/gradients.h"
+#include <mylib/gating.h>
+#include <mylib/gradients.h>
 
 namespace mylib {
 namespace {

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.triton_launch import as_rows, ceil_div, launch, power_of_two
-from mylib.kernels.common.triton_math import activate, load, slope
+from mylib.kernels.kit.triton_launch import as_rows, ceil_div, launch, power_of_two
+from mylib.kernels.kit.triton_math import activate, load, slope
 
 _TILE = 2048
 

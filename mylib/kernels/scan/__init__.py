@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, randn
 
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.rules import FLOATS
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.rules import FLOATS
 from mylib.registry.op import fused_op
 from mylib.registry.signature import Axis
 

@@ -1,10 +1,11 @@
 // How a scan reads its input: as [outer, length, inner], in strips of columns where inner > 1.
 #pragma once
 
+#include <mylib/matrix.h>
+#include <mylib/tasks.h>
+
 #include <vector>
 
-#include "../common/matrix.h"
-#include "../common/tasks.h"
 #include "doubles.h"
 
 namespace mylib {

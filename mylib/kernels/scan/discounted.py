@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 
-from mylib.kernels.common.cuda import triton_kernel
-from mylib.kernels.common.formulas import like, wide
-from mylib.kernels.common.rules import FLOATS, broadcasts_to
+from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.formulas import like, wide
+from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.kernels.scan import CUDA_SHAPES
 from mylib.registry.gradients import differentiable_call
 from mylib.registry.op import fused_op

@@ -1,7 +1,7 @@
 // A vector of floats as two of doubles. at::vec has no conversion between their lanes.
 #pragma once
 
-#include "../common/simd.h"
+#include <mylib/simd.h>
 
 namespace mylib {
 

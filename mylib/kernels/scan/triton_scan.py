@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.formulas import wide
-from mylib.kernels.common.triton_launch import ceil_div, launch, power_of_two
+from mylib.kernels.kit.formulas import wide
+from mylib.kernels.kit.triton_launch import ceil_div, launch, power_of_two
 
 _TILE = 512
 _RUN = 8

@@ -20,7 +20,7 @@ import torch
 
 from mylib.registry import machine
 from mylib.registry.cpp import compilers, toolchain
-from mylib.registry.cpp.source import source_digest
+from mylib.registry.cpp.source import KIT, source_digest
 from mylib.registry.errors import BuildError
 from mylib.registry.fingerprint import digest
 
@@ -85,7 +85,7 @@ def _build_in(folder: Path, source: Path, inputs: str, binding: str) -> Path:
 def _compile(compiler: list[str], source: Path, binding: str, work: Path) -> Path:
     unit, binary = work / "binding.cpp", work / "kernel.so"
     unit.write_text(f'#include <torch/library.h>\n#include "{source}"\n{binding}', "utf-8")
-    command = [*compiler, *toolchain.code_flags(), str(unit), *toolchain.torch_flags()]
+    command = [*compiler, *toolchain.code_flags(), str(unit), f"-I{KIT}", *toolchain.torch_flags()]
     result = subprocess.run(
         [*command, "-o", str(binary)], capture_output=True, text=True, errors="replace"
     )

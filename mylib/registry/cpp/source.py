@@ -7,7 +7,10 @@ from mylib.registry.errors import DeclarationError
 from mylib.registry.fingerprint import digest
 from mylib.registry.specs import OpSpec, ParameterSpec
 
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+KIT = Path(__file__).resolve().parents[2] / "kernels" / "kit" / "include"
+"""Where `#include <mylib/...>` looks."""
+
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<(mylib/[^>]+)>)', re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 # For each kind: the type that the dispatcher passes, and the words that may receive it.
@@ -22,14 +25,15 @@ _TYPES = {
 
 
 def source_digest(path: Path) -> str:
-    """Covers the file and every header that it includes in quotes, at any depth."""
+    """Covers the file and every header that it includes in quotes or from the kit, at any depth."""
     texts: dict[Path, bytes] = {}
     waiting = [path]
     while waiting:
         file = waiting.pop().resolve()
         if file not in texts and file.is_file():
             texts[file] = file.read_bytes()
-            waiting += [file.parent / name.decode() for name in _INCLUDE.findall(texts[file])]
+            for quoted, bracketed in _INCLUDE.findall(texts[file]):
+                waiting += [file.parent / quoted.decode(), KIT / (quoted or bracketed).decode()]
     return digest(*texts.values())
 
 

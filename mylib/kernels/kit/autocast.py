@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mylib.kernels.common.rules import FLOATS
+from mylib.kernels.kit.rules import FLOATS
 
 
 def lowered(**operands: Tensor | None) -> dict[str, Tensor]:

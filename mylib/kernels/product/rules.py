@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.kernels.common.rules import FLOATS, why_no_features, why_not_like
+from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
 from mylib.registry import machine
 
 _WIDEST_VECTOR = 16

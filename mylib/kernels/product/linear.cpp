@@ -1,11 +1,11 @@
 // linear, gated_linear, qkv_linear and int8_linear: argument checks, and the choice of a path.
-#include <vector>
+#include <mylib/gating.h>
+#include <mylib/gradients.h>
+#include <mylib/product/streamed.h>
+#include <mylib/product/tiled.h>
+#include <mylib/product/upright.h>
 
-#include "../common/gating.h"
-#include "../common/gradients.h"
-#include "streamed.h"
-#include "tiled.h"
-#include "upright.h"
+#include <vector>
 
 namespace mylib {
 namespace {

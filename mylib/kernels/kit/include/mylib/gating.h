@@ -1,9 +1,9 @@
 // The gradients of activation(gate) * up, for glu and gated_linear.
 #pragma once
 
-#include "activations.h"
-#include "matrix.h"
-#include "tasks.h"
+#include <mylib/math.h>
+#include <mylib/matrix.h>
+#include <mylib/tasks.h>
 
 namespace mylib {
 

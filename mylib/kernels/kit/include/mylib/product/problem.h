@@ -1,10 +1,10 @@
 // One output of a product: its weight, a second one if it is gated, and its epilogue.
 #pragma once
 
-#include <span>
+#include <mylib/few_rows.h>
+#include <mylib/product/epilogue.h>
 
-#include "../common/few_rows.h"
-#include "epilogue.h"
+#include <span>
 
 namespace mylib {
 

@@ -4,10 +4,9 @@
 #pragma once
 
 #include <c10/util/Exception.h>
+#include <mylib/simd.h>
 
 #include <string_view>
-
-#include "simd.h"
 
 namespace mylib {
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.kernels.common.rules import FLOATS
+from mylib.kernels.kit.rules import FLOATS
 from mylib.registry.examples import Examples
 from mylib.registry.kernel import Rule
 from mylib.registry.op import FusedOp

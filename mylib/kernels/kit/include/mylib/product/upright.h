@@ -5,9 +5,9 @@
 // feature, as in a backward pass, and one that is small or thin.
 #pragma once
 
-#include "../common/product.h"
-#include "../common/tasks.h"
-#include "problem.h"
+#include <mylib/blocks.h>
+#include <mylib/product/problem.h>
+#include <mylib/tasks.h>
 
 namespace mylib {
 

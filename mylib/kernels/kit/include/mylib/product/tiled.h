@@ -4,9 +4,9 @@
 // depth in slices, and prefetches the weight's next block meanwhile.
 #pragma once
 
-#include "../common/tasks.h"
-#include "../common/tile.h"
-#include "problem.h"
+#include <mylib/product/problem.h>
+#include <mylib/tasks.h>
+#include <mylib/tile.h>
 
 namespace mylib {
 

@@ -5,7 +5,7 @@
 #include <unistd.h>
 #endif
 
-#include "outputs.h"
+#include <mylib/outputs.h>
 
 namespace mylib {
 

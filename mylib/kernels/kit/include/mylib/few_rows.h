@@ -2,8 +2,8 @@
 // order.
 #pragma once
 
-#include "matrix.h"
-#include "simd.h"
+#include <mylib/matrix.h>
+#include <mylib/simd.h>
 
 namespace mylib {
 

@@ -1,8 +1,8 @@
 // Products of blocks that are already floats, for kernels that chain several in the cache.
 #pragma once
 
-#include "matrix.h"
-#include "tile.h"
+#include <mylib/matrix.h>
+#include <mylib/tile.h>
 
 namespace mylib {
 

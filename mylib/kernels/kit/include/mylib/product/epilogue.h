@@ -1,8 +1,8 @@
 // What happens to a block of sums on its way from the first-level cache to the output.
 #pragma once
 
-#include "../common/activations.h"
-#include "../common/matrix.h"
+#include <mylib/math.h>
+#include <mylib/matrix.h>
 
 namespace mylib {
 

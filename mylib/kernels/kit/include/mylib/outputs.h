@@ -14,7 +14,7 @@
 #include <unistd.h>
 #endif
 
-#include "simd.h"
+#include <mylib/simd.h>
 
 namespace mylib {
 

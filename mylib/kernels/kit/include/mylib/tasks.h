@@ -2,11 +2,10 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <mylib/simd.h>
 
 #include <atomic>
 #include <memory>
-
-#include "simd.h"
 
 namespace mylib {
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.common.formulas import rows as folded
-from mylib.kernels.common.triton_launch import (
+from mylib.kernels.kit.formulas import rows as folded
+from mylib.kernels.kit.triton_launch import (
     as_rows,
     ceil_div,
     dense,
@@ -16,7 +16,7 @@ from mylib.kernels.common.triton_launch import (
     launch,
     precision,
 )
-from mylib.kernels.common.triton_math import activate, dot, load
+from mylib.kernels.kit.triton_math import activate, dot, load
 from mylib.kernels.pointwise import triton_pointwise
 
 _BAND = tl.constexpr(8)  # row blocks that walk the columns together, and so share the weight in L2

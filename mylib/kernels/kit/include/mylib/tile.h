@@ -6,8 +6,8 @@
 //   out[col][row] (+)= sum over k of packed[k][row] * other[col][k]
 #pragma once
 
-#include "memory.h"
-#include "simd.h"
+#include <mylib/memory.h>
+#include <mylib/simd.h>
 
 namespace mylib {
 

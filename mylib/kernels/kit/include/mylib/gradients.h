@@ -1,11 +1,11 @@
 // The calling convention of `saves` and `backward` ops.
 #pragma once
 
+#include <mylib/memory.h>
+
 #include <bitset>
 #include <optional>
 #include <tuple>
-
-#include "memory.h"
 
 namespace mylib {
 

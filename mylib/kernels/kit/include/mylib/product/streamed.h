@@ -1,8 +1,8 @@
 // Products of up to kFewRows rows, at the speed at which the weight can be read.
 #pragma once
 
-#include "../common/tasks.h"
-#include "problem.h"
+#include <mylib/product/problem.h>
+#include <mylib/tasks.h>
 
 namespace mylib {
 

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-
-#include "memory.h"
-#include "simd.h"
+#include <mylib/memory.h>
+#include <mylib/simd.h>
 
 namespace mylib {
 

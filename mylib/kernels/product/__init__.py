@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.common.activations import Activation, Gating, activate, slope
-from mylib.kernels.common.autocast import lowered
-from mylib.kernels.common.cuda import only_if_timed, triton_kernel
-from mylib.kernels.common.formulas import like, rows, wide
-from mylib.kernels.common.rules import FLOATS, of_inputs
-from mylib.kernels.linear import matchers, rules
+from mylib.kernels.kit.activations import Activation, Gating, activate, slope
+from mylib.kernels.kit.autocast import lowered
+from mylib.kernels.kit.cuda import only_if_timed, triton_kernel
+from mylib.kernels.kit.formulas import like, rows, wide
+from mylib.kernels.kit.rules import FLOATS, of_inputs
+from mylib.kernels.product import matchers, rules
 from mylib.registry.op import FusedOp, fused_op
 
 
@@ -169,7 +169,7 @@ for _op, _matcher, _supports in (
         )
         triton_kernel(
             _member,
-            "linear.triton_linear",
+            "product.triton_linear",
             supports=_supports,
             profitable=only_if_timed,
             examples=functools.partial(_cuda_examples, _op),
@@ -180,4 +180,4 @@ _backward_rules: Any = {
     "profitable": rules.products_are_enough,
 }
 gated_linear_backward.cpp_kernel("linear.cpp", dtypes=FLOATS, **_backward_rules)
-triton_kernel(gated_linear_backward, "linear.triton_linear", **_backward_rules)
+triton_kernel(gated_linear_backward, "product.triton_linear", **_backward_rules)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mylib.kernels.common.activations import activations_of
+from mylib.kernels.kit.activations import activations_of
 from mylib.registry.matcher import Found, Term, holds
 
 

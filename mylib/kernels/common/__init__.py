@@ -1,1 +1,0 @@
-"""What the families share: C++ headers, the activations, and rules for `supports`."""
