@@ -131,6 +131,11 @@ def test_a_run_outlives_a_worker():
     assert found == {seed: {} for seed in (0, 1, 3, 4, 5)}
 
 
-@pytest.mark.parametrize("seed", [7, 673, 1008, 1030, 2160, 4744, 8479])
-def test_rare_layouts_dead_ends_and_guards(seed):
-    assert not verdict_of(seed).findings, source_of(seed)
+# As text, since a seed gives another program whenever the generator gains a choice.
+KEPT = sorted((Path(__file__).parent / "random_graphs" / "kept").glob("*.txt"))
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: path.stem)
+def test_programs_that_once_found_a_fault(path):
+    verdict = judge(path.read_text())
+    assert not verdict.skipped and not verdict.findings
