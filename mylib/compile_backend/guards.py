@@ -1,6 +1,6 @@
 """Reasoning about dynamic sizes and floats without guards, each of which could cost a compile.
 
-Like torch_private.py, this rests on torch's private interfaces.
+Like torch_private, this rests on torch's private interfaces.
 """
 
 from __future__ import annotations

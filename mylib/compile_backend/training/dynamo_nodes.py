@@ -1,4 +1,4 @@
-"""What Dynamo's nodes mean. Like torch_private.py, this rests on torch's private interfaces."""
+"""What Dynamo's nodes mean. Like torch_private, this rests on torch's private interfaces."""
 
 from __future__ import annotations
 

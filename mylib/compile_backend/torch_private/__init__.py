@@ -1,0 +1,64 @@
+"""Every use of torch's private interfaces in this package. Call sites say `torch_private.name`."""
+
+# ruff: noqa: F401
+
+from mylib.compile_backend.torch_private.dynamo import (
+    code_being_compiled,
+    forget_compiled,
+    is_restart,
+    python_floats,
+    trace_artifact,
+    unlimited_recompiles,
+)
+from mylib.compile_backend.torch_private.graphs import (
+    drop_dead_nodes,
+    input_position,
+    is_joint,
+    is_tangent,
+    written_inputs,
+)
+from mylib.compile_backend.torch_private.inductor import (
+    compile_graph,
+    compile_with_inductor,
+    eager_backward,
+    inductor_has_compiler,
+    inductor_setting,
+    inductor_settings,
+    is_deterministic,
+    is_freezing,
+    lower_to_python,
+    lower_with_inductor,
+    pass_after_users,
+    uncached,
+)
+from mylib.compile_backend.torch_private.schemas import (
+    arguments_by_name,
+    integer_parameters,
+    is_random,
+    mutates,
+    named_arguments,
+    qualified_name,
+)
+from mylib.compile_backend.torch_private.symbols import (
+    at_hint,
+    expression,
+    has_hints,
+    hint,
+    is_symbolic,
+)
+from mylib.compile_backend.torch_private.tracing import (
+    fake_mode_of,
+    fresh_fake_mode,
+    mode_of,
+    observing_ops,
+    outside_tracing,
+    rounded,
+    trace_to_aten,
+)
+from mylib.compile_backend.torch_private.values import (
+    constant_value,
+    device_of,
+    overrides_functions,
+    propagate,
+    tensors_within,
+)

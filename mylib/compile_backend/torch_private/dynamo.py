@@ -1,0 +1,48 @@
+"""Dynamo's frames, caches and log."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+
+def python_floats(dynamo_graph: fx.Graph) -> dict[int, torch.SymFloat]:
+    """Under dynamic shapes, Dynamo passes Python floats as 0-d tensors. These are, by position."""
+    floats = {}
+    for index, node in enumerate(dynamo_graph.find_nodes(op="placeholder")):
+        memo = getattr(node.meta.get("example_value"), "item_memo", None)
+        was_float = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        if was_float and isinstance(memo, torch.SymFloat):
+            floats[index] = memo
+    return floats
+
+
+def is_restart(problem: Exception) -> bool:
+    return isinstance(problem, RestartAnalysis)
+
+
+def trace_artifact(name: str, make_json: Callable[[], str]) -> None:
+    """For `TORCH_TRACE` and tlparse."""
+    metadata = {"name": name, "encoding": "json"}
+    torch._logging.trace_structured("artifact", lambda: metadata, payload_fn=make_json)
+
+
+def code_being_compiled() -> CodeType | None:
+    try:
+        return InstructionTranslator.current_tx().f_code
+    except AttributeError:  # called outside Dynamo
+        return None
+
+
+def forget_compiled(code: CodeType) -> None:
+    torch._dynamo.eval_frame.reset_code(code)
+
+
+def unlimited_recompiles() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)

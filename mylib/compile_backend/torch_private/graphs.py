@@ -1,0 +1,43 @@
+"""The inputs and outputs of AOTAutograd's graphs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch.utils import _pytree as pytree
+
+from mylib.compile_backend.torch_private.schemas import mutates
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return node.op == "placeholder" and "tangents" in node.name
+
+
+def is_joint(graph: fx.Graph) -> bool:
+    """Whether the graph holds a forward and a backward pass."""
+    return any(map(is_tangent, graph.find_nodes(op="placeholder")))
+
+
+def written_inputs(graph: fx.Graph) -> set[Any]:
+    """Of a graph from AOTAutograd, which leaves some writes to its wrapper."""
+    returned = pytree.tree_leaves(graph.output_node().meta.get("desc"))
+    origins = [getattr(output, "mutated_input", None) for output in returned]
+    inputs = graph.find_nodes(op="placeholder")
+    by_wrapper = {node for node in inputs if node.meta.get("desc", node) in origins}
+    return by_wrapper | {node.args[0] for node in graph.nodes if mutates(node)}
+
+
+def input_position(placeholder: fx.Node) -> int | None:
+    """Which of Dynamo's inputs this is, or is a part of."""
+    origin = placeholder.meta.get("desc")
+    while isinstance(origin, SubclassGetAttrAOTInput):
+        origin = origin.base
+    return origin.idx if isinstance(origin, PlainAOTInput) else None
+
+
+def drop_dead_nodes(graph: fx.Graph) -> None:
+    graph.eliminate_dead_code()
+    if graph.owning_module is not None:
+        graph.owning_module.recompile()

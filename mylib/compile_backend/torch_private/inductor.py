@@ -1,0 +1,149 @@
+"""Inductor's hooks, settings and entry points."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import detect_fake_mode
+from torch._inductor import compile_fx as inductor
+from torch._inductor import config as inductor_config
+from torch._inductor import cpp_builder
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from mylib.compile_backend.torch_private.values import overrides_functions
+
+_HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_pre_pass")
+
+
+class _Pass(CustomGraphPass):
+    def __init__(
+        self, before: Sequence[Any], ours: Callable[[fx.Graph], None], key: Callable[[], str]
+    ) -> None:
+        self._before, self._ours, self._key = before, ours, key
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for earlier in self._before:
+            earlier(graph)
+        self._ours(graph)
+
+    def uuid(self) -> Any:
+        keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._before]
+        return None if None in keys else repr((*keys, self._key()))
+
+    def __deepcopy__(self, memo: Any) -> _Pass:  # Inductor copies its config
+        return self
+
+    def __reduce__(self) -> Any:  # torch 2.11 pickles the pre-grad hook into its cache keys
+        return str, (self.uuid(),)
+
+
+def pass_after_users(
+    hook: str, config: dict[str, Any], run: Callable[[fx.Graph], None], key: Callable[[], str]
+) -> Any:
+    users = config.get(hook, getattr(inductor_config, hook))
+    if isinstance(users, list | tuple):
+        return [*users, _Pass([], run, key)]
+    if users is not None and hasattr(torch._inductor.custom_graph_pass, "get_custom_graph_passes"):
+        return [users, _Pass([], run, key)]
+    return _Pass([] if users is None else [users], run, key)  # before torch took lists
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> Any:
+    """Expands the mode and validates the options. The result has `config` and `reset()`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def inductor_setting(name: str, config: dict[str, Any]) -> Any:
+    """From the options of this compile, or else from Inductor's global config."""
+    return config.get(name, getattr(inductor_config, name, None))
+
+
+def is_deterministic(config: dict[str, Any]) -> bool:
+    asked = inductor_setting("deterministic", config)
+    return bool(asked) or torch.are_deterministic_algorithms_enabled()
+
+
+def is_freezing() -> bool:
+    return bool(inductor_config.freezing)
+
+
+def inductor_has_compiler() -> bool:
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except (RuntimeError, OSError):
+        return False
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], lower: Any, config: dict[str, Any]
+) -> Any:
+    return inductor.compile_fx(module, inputs, inner_compile=lower, config_patches=config)
+
+
+def lower_with_inductor(*args: Any, **kwargs: Any) -> Any:
+    return inductor.compile_fx_inner(*args, **kwargs)
+
+
+def lower_to_python(module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+    """Runs the post-grad hook as Inductor would, and stops there."""
+    hook: Any = inductor_config.post_grad_custom_pre_pass
+    ours = hook[-1] if isinstance(hook, list) else hook
+    inductor.view_to_reshape(module)
+    graphs = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    with detect_fake_mode(inputs) or contextlib.nullcontext():
+        for inner in reversed(graphs):
+            if ours is not None:
+                ours(inner.graph)
+            inner.recompile()
+
+    def run(*args: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # Dynamo has traced the overrides already
+            plain = [x.as_subclass(Tensor) if overrides_functions(x) else x for x in args]
+            return module.forward(*plain)
+
+    return make_boxed_func(run)
+
+
+def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """Without Dynamo, which is busy with the graph that asks. Only the tensors may vary."""
+    places = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
+
+    def of_tensors(*tensors: Tensor) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return pytree.tree_leaves(function(*(given.get(i, arg) for i, arg in enumerate(args))))
+
+    tensors = [args[index].detach() for index in places]
+
+    def build() -> Any:
+        with (
+            torch.no_grad(),
+            inductor_config.patch(dict.fromkeys(_HOOKS)),
+        ):
+            return inductor.compile_fx(make_fx(of_tensors, tracing_mode="fake")(*tensors), tensors)
+
+    # The state of the compile that is under way is thread-local.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(build).result()
+    return lambda *values: compiled(*(values[index] for index in places))
+
+
+@contextlib.contextmanager
+def uncached(**config: Any) -> Iterator[None]:
+    with (
+        inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False, **config),
+        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+    ):
+        yield
+
+
+def eager_backward() -> Any:
+    return functorch_config.patch(force_non_lazy_backward_lowering=True)

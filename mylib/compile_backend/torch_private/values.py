@@ -1,0 +1,50 @@
+"""The values that nodes carry."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import (
+    is_traceable_wrapper_subclass,
+)
+
+from mylib.compile_backend.torch_private.tracing import fake_mode_of, outside_tracing
+
+
+def constant_value(node: fx.Node) -> Any:
+    """A small tensor constant as lists. Anything else equals nothing."""
+    module = node.graph.owning_module
+    value = operator.attrgetter(str(node.target))(module) if module is not None else None
+    value = getattr(value, "constant", value)
+    if type(value) is not Tensor or value.numel() > 256:
+        return object()
+    with outside_tracing():
+        return value.tolist()
+
+
+def device_of(node: fx.Node) -> torch.device:
+    return pytree.tree_leaves(node.meta["val"])[0].device
+
+
+def propagate(node: fx.Node) -> None:
+    """Gives a new node its fake value, and pins the strides with which Inductor will call it."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    with fake_mode_of(node.all_input_nodes), torch.no_grad():
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    if torch.Tag.needs_exact_strides in getattr(node.target, "tags", ()):
+        node.meta["eager_input_vals"] = args, kwargs
+
+
+def tensors_within(result: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def overrides_functions(value: Any) -> bool:
+    """A subclass that stays wrapped at run time. Calling a custom op on one crashes."""
+    plain = not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter, FakeTensor)
+    return not plain and not is_traceable_wrapper_subclass(value)
