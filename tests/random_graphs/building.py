@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 
 from tests.random_graphs.judging import Refused, eager_results, load
-from tests.random_graphs.mutations import MUTATIONS, NO_GRAD, Unfit
+from tests.random_graphs.mutations import MUTATIONS
+from tests.random_graphs.mutations.editing import NO_GRAD, Unfit
 from tests.random_graphs.program import Program, Step
 from tests.random_graphs.spellings import CHOICES, OPS, SIZES, UNIT_SIZES
 
