@@ -100,7 +100,7 @@ class _Log:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._covered: set[tuple[FusedOp, fx.Node]] = set()
+        self._covered: set[tuple[str, fx.Node]] = set()
         self._entries: list[tuple[fx.Node, Decision]] = []
 
     def add(
@@ -111,7 +111,7 @@ class _Log:
         reason: str,
         differences: int = 0,
     ) -> None:
-        places = {(op, node) for node in work}
+        places = {(op.spec.public_name, node) for node in work}
         if self._covered.isdisjoint(places):
             file, line = source_line(min(work))
             decision = Decision(

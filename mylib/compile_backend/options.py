@@ -32,7 +32,7 @@ class Options(BaseModel):
     def _full_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if any("@" in name for name in names or ()):
             raise ValueError("Only mylib.disable takes places.")
-        return names and tuple(sorted(catalog.find(name).name for name in names))
+        return names and tuple(sorted(_known(name) for name in names))
 
     @field_validator("disable")
     @classmethod
@@ -40,7 +40,7 @@ class Options(BaseModel):
         if any("@" in entry and not _PLACE.fullmatch(entry) for entry in entries):
             raise ValueError('A place has the form "attention@model.py:42".')
         parts = (entry.partition("@") for entry in entries)
-        return tuple(sorted(catalog.find(name).name + at + place for name, at, place in parts))
+        return tuple(sorted(_known(name) + at + place for name, at, place in parts))
 
     def names_places(self) -> bool:
         return any("@" in entry for entry in self.disable)
@@ -50,7 +50,7 @@ class Options(BaseModel):
         for entry in filter(None, map(_PLACE.fullmatch, self.disable)):
             tail = PurePath(entry["file"]).parts
             here = int(entry["line"]) == line and PurePath(file).parts[-len(tail) :] == tail
-            if here and op in catalog.find(entry["op"]).family():
+            if here and any(op in named.family() for named in catalog.with_overloads(entry["op"])):
                 return True
         return False
 
@@ -58,9 +58,19 @@ class Options(BaseModel):
         return [
             member
             for op in catalog.ops()
-            if op.name not in self.disable and (self.only is None or op.name in self.only)
+            if not _is_among(op, self.disable) and (self.only is None or _is_among(op, self.only))
             for member in op.family()
         ]
+
+
+def _known(name: str) -> str:
+    catalog.with_overloads(name)  # which raises for an unknown one
+    return catalog.qualified(name)
+
+
+def _is_among(op: FusedOp, names: tuple[str, ...]) -> bool:
+    """A name covers its overloads."""
+    return op.name in names or op.spec.public_name in names
 
 
 def split(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:

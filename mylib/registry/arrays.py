@@ -28,6 +28,8 @@ def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_tensor(value: Any) -> Any:
+    if isinstance(value, list | tuple):  # the gradients of a list
+        return list(map(as_tensor, value))
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
@@ -39,6 +41,8 @@ def _array(value: Any) -> Any:
     if isinstance(value, tuple):  # a backward's groups, some of them named
         items = map(_array, value)
         return value._make(items) if hasattr(value, "_make") else tuple(items)
+    if isinstance(value, list):
+        return list(map(_array, value))
     if not isinstance(value, torch.Tensor):
         return value
     array = value.numpy(force=True)

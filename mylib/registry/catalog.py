@@ -26,23 +26,33 @@ def get(name: str) -> FusedOp | None:
 
 def find(name: str) -> FusedOp:
     """A bare name means a built-in op."""
-    op = get(name if "::" in name else f"{BUILT_IN}::{name}")
+    op = get(qualified(name))
     if op is None:
         names = sorted(known.removeprefix(f"{BUILT_IN}::") for known in _ops)
         raise ValueError(unknown("op", name, names))
     return op
 
 
+def qualified(name: str) -> str:
+    return name if "::" in name else f"{BUILT_IN}::{name}"
+
+
+def with_overloads(name: str) -> list[FusedOp]:
+    """As `find`, with the overloads of that name."""
+    found = [op for op in ops() if qualified(name) in (op.name, op.spec.public_name)]
+    return sorted(found, key=lambda op: op.name) or [find(name)]
+
+
 def member(name: str) -> FusedOp:
     """An op, or one that its `saves` or `backward` made, by its exact name."""
-    base = name if name in _ops else name.removesuffix("__saving").removesuffix("_backward")
-    return next(op for op in find(base).family() if op.name == name)
+    members = (member for op in _ops.values() for member in op.family())
+    return get(name) or next((op for op in members if op.name == name), None) or find(name)
 
 
 def full_name(name: str) -> str:
-    """As `find`, but an op's backward may be named too."""
-    known = {member.name for op in ops() for member in op.family()}
-    return next((n for n in (name, f"{BUILT_IN}::{name}") if n in known), None) or find(name).name
+    """What reports call an op. An op's backward may be named too."""
+    known = {member.spec.public_name for op in ops() for member in op.family()}
+    return qualified(name) if qualified(name) in known else find(name).spec.public_name
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:

@@ -1,7 +1,8 @@
 """How the functions of `@op.saves` and `@op.backward` fit the flat schemas of the dispatcher.
 
 A schema has no tuples and no missing outputs. So groups are spread out, `needs_grad` travels as
-the bits of an integer, and a tensor that is None travels as an empty placeholder.
+the bits of an integer, and a tensor that is None travels as an empty placeholder. The gradients of
+a list travel as one vector: those of its float members, end to end, in their common dtype.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
 from mylib.registry.signature import (
     Arguments,
+    as_declared,
     as_tuple,
     bind,
     invoke,
@@ -104,7 +106,7 @@ class Saving:
 class Backward:
     """Gradients, inputs, outputs, saved tensors and `needs_grad`, less what the backward ignores.
 
-    It has one output for each tensor parameter of the op.
+    It has one output for each parameter of the op that is a tensor or a list of them.
     """
 
     def __init__(
@@ -118,14 +120,15 @@ class Backward:
             raise DeclarationError(f"{op.name}: `inline` must be a function of the inputs.")
         self.inline = inline
         self._op = op
-        self._tensors = [i for i, p in enumerate(op.parameters) if p.kind == "tensor"]
-        valid = [*(op.parameters[i].name for i in self._tensors), *range(op.outputs)]
+        self._tensors = [i for i, p in enumerate(op.parameters) if p.holds_tensors]
+        valid = [*(p.name for p in op.parameters if p.kind == "tensor"), *range(op.outputs)]
         for item in set(ignores).difference(valid):
             raise DeclarationError(
                 f"{op.name}: the backward ignores {item!r}. "
-                f"Name tensor parameters, or outputs by their position: {valid}."
+                f"Name single tensors, or outputs by their position: {valid}."
             )
-        self.keeps = frozenset(valid).difference(ignores)
+        lists = [p.name for p in op.parameters if p.is_tensor_list]
+        self.keeps = frozenset([*valid, *lists]).difference(ignores)
         """The tensor parameters and the output positions that are kept for the backward."""
         self._grads = [f"grad_of_output_{index}" for index in range(op.outputs)]
         self._outputs = [f"output_{index}" for index in range(op.outputs)]
@@ -166,7 +169,9 @@ class Backward:
         return self.inline is not None and self.inline(self._inputs(arguments))
 
     def _inputs(self, arguments: Arguments) -> Any:
-        return _named(self._op, (arguments.get(p.name) for p in self._op.parameters))
+        return _named(
+            self._op, (as_declared(p, arguments.get(p.name)) for p in self._op.parameters)
+        )
 
     def outputs(self, result: Any, arguments: Arguments) -> tuple[Tensor, ...]:
         """`result` has an entry for each parameter. Those of trailing numbers may be left out."""
@@ -178,11 +183,31 @@ class Backward:
                 "Return one entry for each parameter, with None where there is no gradient."
             )
         inputs = self._inputs(arguments)
-        fitted = [_fitted(found[i], inputs[i]) if needed[i] else None for i in self._tensors]
+        fitted = [
+            self._packed(i, found[i], inputs[i]) if needed[i] else None for i in self._tensors
+        ]
         return _present(fitted, arguments)
 
-    def gradients(self, outputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-        found = dict(zip(self._tensors, map(unless_absent, outputs), strict=True))
+    def _packed(self, index: int, gradient: Any, x: Any) -> Tensor | None:
+        parameter = self._op.parameters[index]
+        if not parameter.is_tensor_list:
+            return _fitted(gradient, x)
+        gradients = [None] * len(x) if gradient is None else gradient
+        if isinstance(gradients, Tensor) or len(gradients) != len(x):
+            raise RuntimeError(
+                f"{self.spec.name} must give `{parameter.name}` a list of {len(x)} gradient(s)."
+            )
+        parts: Any = [
+            _fitted(*pair) for pair in zip(gradients, x, strict=True) if _has_gradient(pair[1])
+        ]
+        return torch.cat([part.reshape(-1) for part in parts]) if parts else None
+
+    def gradients(self, outputs: Sequence[Tensor], arguments: Arguments) -> tuple[Any, ...]:
+        """For each parameter a tensor, a list or None, from the outputs of a call."""
+        found: dict[int, Any] = dict(zip(self._tensors, map(unless_absent, outputs), strict=True))
+        for index, p in enumerate(self._op.parameters):
+            if p.is_tensor_list and found[index] is not None:
+                found[index] = _unpacked(found[index], arguments[p.name])
         return tuple(map(found.get, range(len(self._op.parameters))))
 
     def require_fit(self, function: Any, what: str) -> None:
@@ -225,9 +250,18 @@ def _fitted(gradient: Tensor | None, x: Tensor | None) -> Tensor | None:
     return gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
 
 
+def _has_gradient(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _unpacked(vector: Tensor, members: Sequence[Tensor]) -> list[Tensor | None]:
+    parts = iter(vector.split_with_sizes([x.numel() for x in members if _has_gradient(x)]))
+    return [next(parts).view(x.shape).to(x.dtype) if _has_gradient(x) else None for x in members]
+
+
 def _present(results: Sequence[Tensor | None], arguments: Arguments) -> tuple[Tensor, ...]:
     """With placeholders for None, and copies of what would be an alias."""
-    seen = [x for x in arguments.values() if isinstance(x, Tensor)]
+    seen = tensors_in(arguments)
     for result in results:
         if result is None:
             result = seen[0].new_empty(0, dtype=torch.int8)
@@ -237,7 +271,7 @@ def _present(results: Sequence[Tensor | None], arguments: Arguments) -> tuple[Te
 
 def _derived(op: OpSpec, suffix: str, parameters: Sequence[ParameterSpec], outputs: int) -> OpSpec:
     changes = {"parameters": tuple(parameters), "outputs": outputs, "returns_tuple": True}
-    return op.model_copy(update=changes | {"name": op.name + suffix, "match": False, "doc": ""})
+    return op.with_suffix(suffix).model_copy(update=changes | {"match": False, "doc": ""})
 
 
 def _bits(flags: Sequence[bool]) -> int:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mylib.registry import catalog
+from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
 
 if TYPE_CHECKING:
@@ -43,9 +44,11 @@ def with_any_floats(op: FusedOp, arguments: Arguments) -> Arguments:
 
 def pack(op: FusedOp, kernel: str | None, arguments: Arguments) -> tuple[list[Any], str]:
     """The arguments of `overload`. With no `kernel`, the first that supports the call runs."""
-    plain = {k: x for k, x in arguments.items() if isinstance(x, int | float | str | None)}
-    tensors = [x for name, x in arguments.items() if name not in plain]
-    plan = json.dumps({"op": op.name, "kernel": kernel, "arguments": plain})
+    entries = spread(arguments)
+    plain = {k: x for k, x in entries.items() if isinstance(x, int | float | str | tuple | None)}
+    keys = [key for key in entries if key not in plain]
+    tensors = [entries[key] for key in keys]
+    plan = json.dumps({"op": op.name, "kernel": kernel, "arguments": plain, "tensors": keys})
     # Inductor's C++ wrapper pastes a string between quotes as it is.
     return tensors, urllib.parse.quote(plan, safe=" {}:,")
 
@@ -60,10 +63,9 @@ def _parse(plan: str) -> dict[str, Any]:
 
 
 def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[FusedOp, Arguments]:
-    op, plain, given = op_of(plan), _parse(plan)["arguments"], iter(tensors)
-    return op, {
-        p.name: plain[p.name] if p.name in plain else next(given) for p in op.spec.parameters
-    }
+    op, parsed = op_of(plan), _parse(plan)
+    given = gathered(parsed["arguments"] | dict(zip(parsed["tensors"], tensors, strict=True)))
+    return op, {p.name: given[p.name] for p in op.spec.parameters}
 
 
 def _run(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:

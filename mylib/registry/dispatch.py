@@ -16,7 +16,8 @@ from torch import Tensor
 from mylib.registry import arrays, gradients, machine, torch_private
 from mylib.registry.conventions import REMEMBERED_CALLS
 from mylib.registry.cpp.library import CppFunction
-from mylib.registry.errors import BuildError, DeclarationError, warn_once
+from mylib.registry.entries import Entry
+from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import (
     Arguments,
@@ -24,7 +25,6 @@ from mylib.registry.signature import (
     bind,
     invoke,
     map_tensors,
-    schema,
     tensors_in,
 )
 
@@ -38,49 +38,47 @@ def needs_reference(op: str, arguments: Arguments) -> bool:
     """Subclasses, `torch.func` and the FLOP counter know the ops in the reference, but not ours."""
     if torch_private.inside_transform() or torch_private.counts_flops():
         return True
-    for tensor in tensors_in(arguments):
+    tensors = tensors_in(arguments)
+    for tensor in tensors:
         if not torch_private.is_plain(tensor) and not torch_private.has_own_version(
             type(tensor), op
         ):
             return True
-    return False
+    return not tensors  # an empty list names no device
 
 
 class Registration:
     def __init__(self, op: FusedOp) -> None:
         self._op = op
-        self._kernels: dict[str, tuple[torch.library.Library, Kernel]] = {}
+        self._kernels: dict[str, tuple[Entry, Kernel]] = {}
         self._choices: dict[Hashable, Kernel | None] = {}
         # An op may wrap this, to convert its arguments where a gradient is needed.
         self.differentiable_call: Callable[[Arguments], tuple[Tensor, ...]] = functools.partial(
             gradients.differentiable_call, op
         )
-        name = op.spec.short_name
-        if hasattr(getattr(torch.ops, op.spec.namespace), name):
-            raise DeclarationError(f"{op.name} already exists outside mylib. Choose another name.")
-        self._library = library = self._define(name, cudagraph_safe=True)
-        self.overload: Any = getattr(getattr(torch.ops, op.spec.namespace), name).default
-        library.impl(name, self._by_name(self._run), _ANY_DEVICE)
+        self._entry = entry = Entry(op.spec, self._by_name(self.fake))
+        self.overload: Any = entry.overload
+        entry.implement(_ANY_DEVICE, self._by_name(self._run))
         # Only the reference knows which axes mean what.
-        library.impl(name, self._by_name(self._decompose), "FuncTorchBatched")
+        entry.implement("FuncTorchBatched", self._by_name(self._decompose))
         for key in ("AutocastCPU", "AutocastCUDA"):
-            library.impl(name, self._by_name(self._autocast), key)
-        library.impl(name, self._by_name(self._autograd), "Autograd")
+            entry.implement(key, self._by_name(self._autocast))
+        entry.implement("Autograd", self._by_name(self._autograd))
 
     def define(self, kernel: Kernel) -> None:
         """Defines a kernel's overload now: a cached graph calls it with no pass having run."""
         self._withdraw_kernel(kernel.spec.name)
-        name = kernel.entry
-        library = self._define(name, kernel.spec.cudagraph_safe)
+        entry = Entry(kernel.entry, self._by_name(self.fake), kernel.spec.cudagraph_safe)
         run = self._load_and_run if isinstance(kernel.body, CppFunction) else self._run_python
-        library.impl(name, self._by_name(functools.partial(run, kernel)), _ANY_DEVICE)
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        self._kernels[kernel.spec.name] = library, kernel
+        entry.implement(_ANY_DEVICE, self._by_name(functools.partial(run, kernel)))
+        entry.implement("Autograd", torch.library.fallthrough_kernel)
+        self._kernels[kernel.spec.name] = entry, kernel
 
     def withdraw(self) -> None:
         for name in list(self._kernels):
             self._withdraw_kernel(name)
-        torch_private.destroy(self._library)
+        if self.overload is not None:
+            self._entry.withdraw()
         self.overload = None
 
     def forget_choices(self) -> None:
@@ -102,22 +100,12 @@ class Registration:
         with torch.autocast(tensors_in(converted)[0].device.type, enabled=False):
             return invoke(self._op.reference, self._op.spec, converted)
 
-    def _define(self, name: str, cudagraph_safe: bool) -> torch.library.Library:
-        spec = self._op.spec
-        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
-        tags += [] if cudagraph_safe else [torch.Tag.cudagraph_unsafe]
-        library = torch.library.Library(spec.namespace, "FRAGMENT")
-        library.define(name + schema(spec), tags=tags)
-        fake = self._by_name(self.fake)
-        torch.library.register_fake(f"{spec.namespace}::{name}", fake, lib=library)
-        return library
-
     def _withdraw_kernel(self, name: str) -> None:
         if name in self._kernels:
-            library, kernel = self._kernels.pop(name)
+            entry, kernel = self._kernels.pop(name)
             if isinstance(kernel.body, CppFunction):
                 kernel.body.withdraw()
-            torch_private.destroy(library)
+            entry.withdraw()
 
     def _by_name(self, function: Callable[[Arguments], Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: function(bind(self._op.spec, args, kwargs))
@@ -132,16 +120,22 @@ class Registration:
                     f"{self._op.name}: `{p.name}` must be one of {p.choices}, "
                     f"not {arguments[p.name]!r}"
                 )
+            if p.length and arguments[p.name] is not None and len(arguments[p.name]) != p.length:
+                raise ValueError(
+                    f"{self._op.name}: `{p.name}` must have {p.length} members, "
+                    f"not {len(arguments[p.name])}"
+                )
 
     def _decompose(self, arguments: Arguments) -> Any:
         return self._packed(as_tuple(self.call_reference(arguments)))
 
     def _converted(self, arguments: Arguments) -> Arguments | None:
         """By the op's autocast rule, if it has one and autocast is on for its device."""
-        op, device = self._op, tensors_in(arguments)[0].device.type
-        if op.autocast_function is None or device not in ("cpu", "cuda"):
+        op, tensors = self._op, tensors_in(arguments)
+        if op.autocast_function is None or not tensors:
             return None
-        if not torch.is_autocast_enabled(device):
+        device = tensors[0].device.type
+        if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
             return None
         return {**arguments, **invoke(op.autocast_function, op.spec, arguments)}
 

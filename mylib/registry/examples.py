@@ -8,6 +8,7 @@ import torch
 
 from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
+from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, map_tensors, tensors_in
 from mylib.registry.specs import OpSpec, ParameterSpec
 
@@ -58,9 +59,11 @@ def _values(
         values = [probe]
     elif value is not None or parameter.name in shown:
         values = [value]
-    else:  # no example shows it, and an optional tensor is most often a weight or a bias
+    elif parameter.kind == "tensor":  # no example shows it: most often it is a weight or a bias
         first = tensors_in(example)[0]
-        values = [first.new_empty(first.shape[-1:]) if parameter.kind == "tensor" else 0]
+        values = [first.new_empty(first.shape[-1:])]
+    else:
+        values = [0 if parameter.traits.schema == "int" else _sample(parameter)]
     return [*values, None] if parameter.optional else values
 
 
@@ -87,11 +90,16 @@ def sizes_in(example: Arguments) -> list[int]:
 
 
 def _guess(parameter: ParameterSpec) -> Any:
-    if parameter.kind == "tensor":
-        return torch.randn(4, 4)
-    if not parameter.required:
-        return parameter.default
-    return parameter.choices[0] if parameter.choices else 1.0 if parameter.kind == "float" else 1
+    if parameter.required or parameter.holds_tensors:
+        return parameter.choices[0] if parameter.choices else _sample(parameter)
+    return parameter.default
+
+
+def _sample(parameter: ParameterSpec) -> Any:
+    kind = parameter.traits
+    return (
+        [kind.sample() for _ in range(parameter.length or 2)] if kind.container else kind.sample()
+    )
 
 
 def prove(spec: OpSpec, reference: Callable[..., Any], examples: Examples | None) -> None:
@@ -103,7 +111,7 @@ def prove(spec: OpSpec, reference: Callable[..., Any], examples: Examples | None
     if not drawn:
         raise DeclarationError(f"{spec.name}: the examples are empty. {_HOW}")
     for arguments in drawn:
-        _prove_on(spec, reference, arguments)
+        _prove_on(spec, reference, spread(arguments))
 
 
 def _prove_on(spec: OpSpec, reference: Callable[..., Any], arguments: Arguments) -> None:
@@ -111,7 +119,7 @@ def _prove_on(spec: OpSpec, reference: Callable[..., Any], arguments: Arguments)
         copies = {k: v.clone() for k, v in arguments.items() if isinstance(v, torch.Tensor)}
         random_state = torch.get_rng_state()
         try:
-            outputs = as_tuple(invoke(reference, spec, arguments | copies))
+            outputs = as_tuple(invoke(reference, spec, gathered(arguments | copies)))
         except Exception as problem:
             raise DeclarationError(
                 f"{spec.name}: the reference fails on its examples ({problem}). {_HOW}"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from mylib.registry import deferred, torch_private
+from mylib.registry.lists import gathered, parameter_of, spread
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 if TYPE_CHECKING:
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
 
 def differentiable_call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
-        return FusedOpFunction.apply(op, *arguments.values())
+        entries = spread(arguments)  # autograd does not look into lists
+        return FusedOpFunction.apply(op, tuple(entries), *entries.values())
     with torch_private.below_autograd():
         return _call(op, arguments)
 
@@ -69,40 +72,51 @@ def _has_kernel(op: FusedOp, inputs: Arguments) -> bool:
     return any(kernel.serves(tensors_in(inputs)[0].device) for kernel in op.kernels)
 
 
+def needs_by_parameter(op: FusedOp, keys: Collection[str]) -> list[bool]:
+    """From the entries that need a gradient. A list needs one if any member does."""
+    names = set(map(parameter_of, keys))
+    return [p.name in names for p in op.spec.parameters]
+
+
 class FusedOpFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: FusedOp, *inputs: Any) -> tuple[Tensor, ...]:
-        kept, needs_grad = bind(op.spec, inputs, {}), ctx.needs_input_grad[1:]
+    def forward(ctx: Any, op: FusedOp, keys: tuple[str, ...], *values: Any) -> tuple[Tensor, ...]:
+        ctx.keys, ctx.needed = keys, list(itertools.compress(keys, ctx.needs_input_grad[2:]))
+        kept = gathered(dict(zip(keys, values, strict=True)))
+        needs_grad = needs_by_parameter(op, ctx.needed)
         with torch_private.below_autograd():
             outputs, saved = forward(op, kept, needs_grad)
         if op.gradient is not None:
-            later = [None] * len(outputs)
+            later, inputs = [None] * len(outputs), [*kept.values()]
             kept = op.gradient.convention.arguments(later, inputs, outputs, saved, needs_grad)
-        ctx.op, ctx.gradient = op, op.gradient
-        ctx.constants = {name: None if isinstance(x, Tensor) else x for name, x in kept.items()}
+        ctx.op, ctx.gradient, kept = op, op.gradient, spread(kept)
+        ctx.constants = {key: None if isinstance(x, Tensor) else x for key, x in kept.items()}
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in kept.values()))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.constants.items(), ctx.saved_tensors, strict=True)
-        kept = {name: constant if x is None else x for (name, constant), x in pairs}
+        kept = {key: constant if x is None else x for (key, constant), x in pairs}
         with torch.autocast(grads[0].device.type, enabled=False):
-            return None, *_gradients(ctx, grads, kept)
+            found = _gradients(ctx, grads, kept)
+        return None, None, *(found.get(key) if key in ctx.needed else None for key in ctx.keys)
 
 
-def _gradients(ctx: Any, grads: Sequence[Tensor], kept: Arguments) -> tuple[Tensor | None, ...]:
-    op, gradient, needs_grad = ctx.op, ctx.gradient, ctx.needs_input_grad[1:]
-    names = [p.name for p in op.spec.parameters]
+def _gradients(ctx: Any, grads: Sequence[Tensor], kept: Arguments) -> Arguments:
+    """By entry, as `kept` is."""
+    op, gradient = ctx.op, ctx.gradient
     # Grad mode is on here only for a double backward, to which saved values would be constants.
-    if gradient is None or (torch.is_grad_enabled() and kept.keys() >= set(names)):
-        return _differentiate_reference(op, grads, [kept[name] for name in names], needs_grad)
-    arguments = kept | dict(zip(kept, grads, strict=False))
+    if gradient is None or (torch.is_grad_enabled() and kept.keys() >= set(ctx.keys)):
+        return _differentiate_reference(op, grads, {key: kept[key] for key in ctx.keys}, ctx.needed)
+    arguments = gathered(kept | dict(zip(kept, grads, strict=False)))
     if torch.is_grad_enabled():
-        return gradient.convention.gradients(invoke(gradient.reference, gradient.spec, arguments))
-    if deferred.floats_in(gradient, arguments):
-        return gradient.convention.gradients(_call(gradient, arguments))
-    return gradient.convention.gradients(as_tuple(gradient.dispatch(arguments)))
+        outputs = invoke(gradient.reference, gradient.spec, arguments)
+    elif deferred.floats_in(gradient, arguments):
+        outputs = _call(gradient, arguments)
+    else:
+        outputs = as_tuple(gradient.dispatch(arguments))
+    return spread(bind(op.spec, gradient.convention.gradients(outputs, arguments), {}))
 
 
 def _call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
@@ -112,21 +126,20 @@ def _call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
 
 
 def _differentiate_reference(
-    op: FusedOp, grads: Sequence[Tensor], inputs: Sequence[Any], needs_grad: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
+    op: FusedOp, grads: Sequence[Tensor], inputs: Arguments, needed: Sequence[str]
+) -> Arguments:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view of its own keeps apart the gradients of one tensor that is passed twice.
         leaves = {
-            index: x.view_as(x) if create_graph else x.detach().requires_grad_()
-            for index, x in enumerate(inputs)
-            if needs_grad[index]
+            key: x.view_as(x) if create_graph else x.detach().requires_grad_()
+            for key, x in inputs.items()
+            if key in needed
         }
-        arguments = bind(op.spec, [leaves.get(i, x) for i, x in enumerate(inputs)], {})
-        outputs = as_tuple(invoke(op.reference, op.spec, arguments))
+        outputs = as_tuple(invoke(op.reference, op.spec, gathered(inputs | leaves)))
     live = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not live:
-        return (None,) * len(inputs)
+        return {}
     found = torch.autograd.grad(
         [outputs[index] for index in live],
         list(leaves.values()),
@@ -134,5 +147,4 @@ def _differentiate_reference(
         create_graph=create_graph,
         allow_unused=True,
     )
-    by_index = dict(zip(leaves, found, strict=True))
-    return tuple(by_index.get(index) for index in range(len(inputs)))
+    return dict(zip(leaves, found, strict=True))

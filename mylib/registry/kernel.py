@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
 import torch
 
-from mylib.registry import machine
+from mylib.registry import entries, machine
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.examples import Examples
 from mylib.registry.signature import Arguments, invoke, tensors_in
@@ -44,20 +45,20 @@ class Kernel:
     is_built_in: bool
     """A user may add a kernel to a built-in op, so the op's name does not tell."""
 
-    @property
-    def entry(self) -> str:
+    @functools.cached_property
+    def entry(self) -> OpSpec:
         """An op of its own: torch cannot withdraw overloads that share one signature."""
-        return f"{self.op.short_name}__{self.spec.name}"
+        return self.op.with_suffix(f"__{self.spec.name}")
 
     @property
     def overload(self) -> Any:
         """The dispatcher's entry for this kernel alone."""
-        return getattr(getattr(torch.ops, self.op.namespace), self.entry).default
+        return entries.overload_of(self.entry)
 
     def prepare(self) -> None:
         """Builds and loads C++. Raises `BuildError`."""
         if isinstance(self.body, CppFunction):
-            self.body.register(self.entry)
+            self.body.register(self.entry.short_name)
 
     def serves(self, device: torch.device) -> bool:
         interpreted = device.type == "cpu" and machine.interpreting()

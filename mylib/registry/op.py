@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from mylib.registry import arrays, catalog, conventions, examples, traces
+from mylib.registry import arrays, catalog, conventions, entries, examples, traces
 from mylib.registry.conventions import Backward, Saving
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.dispatch import Registration, needs_reference
@@ -45,7 +45,8 @@ def fused_op(
     """Declares the op `name` ("namespace::op") by its reference, a plain PyTorch function.
 
     `examples` returns a list of argument tuples or dicts; they fix no shape. With `match=False`
-    the op is for direct calls only. Declaring a name again replaces the op.
+    the op is for direct calls only. Declaring a name again replaces the op. "namespace::op.name"
+    declares an overload, which reports and options count as the op itself.
     """
     if not isinstance(name, str):
         raise DeclarationError('fused_op needs a name. Write `@mylib.fused_op("namespace::op")`.')
@@ -60,6 +61,9 @@ def _declare(
     except ValidationError as problem:
         raise _invalid(name, problem, f'{_NAMING}, as in "demo::bias_gelu".') from None
     examples.prove(spec, reference, make_examples)
+    if spec.overload == "default":
+        raise DeclarationError(f"{name}: `default` is the op without an overload. Leave it out.")
+    entries.require_free(spec)
     catalog.remove(name)
     op = FusedOp(spec, reference, make_examples)
     catalog.add(op)
@@ -304,8 +308,8 @@ class Companion(FusedOp, Generic[Convention]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.convention, Backward):
             return super().__call__(*args, **kwargs)
-        outputs = self.dispatch(self.convention.arguments(*args, **kwargs))
-        return self.convention.gradients(outputs)
+        arguments = self.convention.arguments(*args, **kwargs)
+        return self.convention.gradients(self.dispatch(arguments), arguments)
 
     def is_inlined(self, arguments: Arguments) -> bool:
         return isinstance(self.convention, Backward) and self.convention.is_inlined(arguments)

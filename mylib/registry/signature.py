@@ -11,16 +11,34 @@ from torch import Tensor
 
 from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
-from mylib.registry.specs import Kind, OpSpec, ParameterSpec
+from mylib.registry.kinds import KINDS, KindName
+from mylib.registry.lists import map_tensors as map_tensors
+from mylib.registry.lists import tensors_in as tensors_in
+from mylib.registry.specs import OpSpec, ParameterSpec
 
 Axis: TypeAlias = Annotated[int, "axis"]
 """An `int` that the matcher tries for each axis of the op's first tensor."""
 
 Arguments: TypeAlias = dict[str, Any]
 
-_KINDS: dict[Any, Kind] = {Tensor: "tensor", float: "float", int: "int", Axis: "axis", bool: "bool"}
-_SCHEMA_TYPES = {"tensor": "Tensor", "axis": "int"}
-_ALLOWED = "Tensor, float, int, mylib.Axis, bool, a Literal of strings or ints, or `X | None`"
+_KINDS: dict[Any, KindName] = {
+    Tensor: "tensor",
+    float: "float",
+    int: "int",
+    Axis: "axis",
+    bool: "bool",
+    str: "str",
+    (list, Tensor): "tensor_list",
+    (tuple, Tensor): "tensor_tuple",
+    (Sequence, Tensor): "tensor_tuple",
+    (list, int): "int_list",
+    (tuple, int): "int_tuple",
+    (Sequence, int): "int_tuple",
+}
+_ALLOWED = (
+    "Tensor, float, int, mylib.Axis, bool, str, a Literal of strings or ints, "
+    "a list or tuple of tensors or of ints, or `X | None`"
+)
 
 
 def read_signature(name: str, reference: Callable[..., Any], match: bool) -> OpSpec:
@@ -35,7 +53,7 @@ def read_signature(name: str, reference: Callable[..., Any], match: bool) -> OpS
         _read_parameter(name, parameter, hints)
         for parameter in inspect.signature(reference).parameters.values()
     )
-    if not any(p.kind == "tensor" and not p.optional for p in parameters):
+    if not any(p.holds_tensors and not p.optional for p in parameters):
         raise DeclarationError(
             f"{name}: the reference takes no tensor. Give it a Tensor parameter."
         )
@@ -69,8 +87,8 @@ def _read_parameter(op: str, parameter: inspect.Parameter, hints: dict[str, Any]
     union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     members = list(typing.get_args(hint)) if union else [hint]
     present = [member for member in members if member is not type(None)]
-    kind, choices = _read_type(present[0]) if len(present) == 1 else (None, ())
-    if kind is None:
+    found = _read_type(present[0]) if len(present) == 1 else {}
+    if (kind := found.get("kind")) is None:
         raise DeclarationError(
             f"{op}: `{name}` is annotated as {hint}, which an op cannot take. Use {_ALLOWED}."
         )
@@ -79,24 +97,33 @@ def _read_parameter(op: str, parameter: inspect.Parameter, hints: dict[str, Any]
     default = None if required else parameter.default
     if not required and not optional and default is None:
         raise DeclarationError(f"{op}: `{name}` defaults to None. Add `| None` to its annotation.")
-    return ParameterSpec(
+    spec = ParameterSpec(
         name=name,
-        kind=kind,
         optional=optional,
-        choices=choices,
         keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
         required=required,
-        default=float(default) if kind == "float" and default is not None else default,
+        **found,
     )
+    if spec.is_tensor_list and optional:
+        raise DeclarationError(f"{op}: the list `{name}` cannot be None. Let it default to `()`.")
+    if default is not None and spec.traits.container:
+        if not isinstance(default, list | tuple) or spec.length not in (None, len(default)):
+            raise DeclarationError(f"{op}: `{name}` defaults to {default!r}, which is no {hint}.")
+        default = tuple(default)
+    default = float(default) if kind == "float" and default is not None else default
+    return ParameterSpec.model_validate(dict(spec, default=default))
 
 
-def _read_type(hint: Any) -> tuple[Kind | None, tuple[Any, ...]]:
-    if typing.get_origin(hint) is not Literal:
-        return _KINDS.get(hint), (False, True) if hint is bool else ()
-    choices = typing.get_args(hint)
-    if all(type(choice) is str for choice in choices):
-        return "str", choices
-    return "int" if all(type(choice) is int for choice in choices) else None, choices
+def _read_type(hint: Any) -> dict[str, Any]:
+    """The fields of a parameter that follow from its annotation."""
+    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        kinds = {type(choice) for choice in members}
+        return {"kind": _KINDS[kinds.pop()], "choices": members} if kinds in ({str}, {int}) else {}
+    if origin in (list, tuple, Sequence) and len(set(members) - {...}) == 1:
+        length = len(members) if origin is tuple and ... not in members else None
+        return {"kind": _KINDS.get((origin, members[0])), "length": length}
+    return {"kind": _KINDS.get(hint), "choices": (False, True) if hint is bool else ()}
 
 
 def schema(spec: OpSpec) -> str:
@@ -108,15 +135,19 @@ def schema(spec: OpSpec) -> str:
     last_required = max(i for i, p in enumerate(spec.parameters) if _lacks_default(p) or i == 0)
     declared = []
     for index, p in enumerate(spec.parameters):
-        text = f"{_SCHEMA_TYPES.get(p.kind, p.kind)}{'?' * p.optional} {p.name}"
-        declared.append(f"{text}={p.default!r}" if index > last_required else text)
+        text = f"{p.traits.schema}{'?' * p.optional} {p.name}"
+        default = list(p.default) if isinstance(p.default, tuple) else p.default
+        declared.append(f"{text}={default!r}" if index > last_required else text)
     outputs = ", ".join(["Tensor"] * spec.outputs)
     return f"({', '.join(declared)}) -> {f'({outputs})' if spec.outputs > 1 else outputs}"
 
 
 def _lacks_default(p: ParameterSpec) -> bool:
-    """A schema cannot spell an infinite default."""
-    return p.required or (isinstance(p.default, float) and not math.isfinite(p.default))
+    """A schema cannot spell an infinite default, a list of tensors, or every string."""
+    if isinstance(p.default, str) and not (p.default.isascii() and p.default.isprintable()):
+        return True
+    is_infinite = isinstance(p.default, float) and not math.isfinite(p.default)
+    return p.required or p.is_tensor_list or is_infinite
 
 
 def bind(spec: OpSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
@@ -138,17 +169,17 @@ def bind(spec: OpSpec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
 
 def invoke(function: Callable[..., Any], spec: OpSpec, arguments: Arguments) -> Any:
     """Calls a function that has the reference's signature."""
-    positional = [arguments[p.name] for p in spec.parameters if not p.keyword_only]
-    keywords = {p.name: arguments[p.name] for p in spec.parameters if p.keyword_only}
+    positional = [as_declared(p, arguments[p.name]) for p in spec.parameters if not p.keyword_only]
+    keywords = {
+        p.name: as_declared(p, arguments[p.name]) for p in spec.parameters if p.keyword_only
+    }
     return function(*positional, **keywords)
 
 
-def tensors_in(arguments: Arguments) -> list[Tensor]:
-    return [value for value in arguments.values() if isinstance(value, Tensor)]
-
-
-def map_tensors(function: Callable[[Tensor], Any], arguments: Arguments) -> Arguments:
-    return {k: function(v) if isinstance(v, Tensor) else v for k, v in arguments.items()}
+def as_declared(parameter: ParameterSpec, value: Any) -> Any:
+    """A list or a tuple, as the annotation says, whatever the caller or the dispatcher gave."""
+    container = KINDS[parameter.kind].container
+    return value if container is None or value is None else container(value)
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

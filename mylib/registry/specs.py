@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Kind = Literal["tensor", "float", "int", "axis", "bool", "str"]
+from mylib.registry.kinds import KINDS, Kind, KindName
+
 Constant = bool | int | float | str | None
 
 # A double underscore or a dot would read as a kernel's suffix in a profile.
@@ -17,12 +18,26 @@ class _Spec(BaseModel):
 
 class ParameterSpec(_Spec):
     name: str
-    kind: Kind
+    kind: KindName
     optional: bool = False
     choices: tuple[Constant, ...] = ()
     keyword_only: bool = False
     required: bool = True
-    default: Constant = None
+    default: Constant | tuple[int, ...] = None
+    length: int | None = None
+    """Of a tuple that is not annotated with an ellipsis."""
+
+    @property
+    def traits(self) -> Kind:
+        return KINDS[self.kind]
+
+    @property
+    def is_tensor_list(self) -> bool:
+        return self.traits.schema == "Tensor[]"
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.traits.matching == "operand"
 
 
 class KernelSpec(_Spec):
@@ -34,7 +49,7 @@ class KernelSpec(_Spec):
 
 
 class OpSpec(_Spec):
-    name: str = Field(pattern=f"^{_WORDS}::{_WORDS}$")
+    name: str = Field(pattern=rf"^{_WORDS}::{_WORDS}(\.{_WORDS})?$")
     doc: str = ""
     parameters: tuple[ParameterSpec, ...]
     outputs: int = Field(ge=1)
@@ -50,11 +65,20 @@ class OpSpec(_Spec):
         return self.name.partition("::")[2]
 
     @property
+    def overload(self) -> str:
+        return self.name.partition(".")[2]
+
+    @property
     def public_name(self) -> str:
-        """Without the suffix of a variant, as reports show it."""
-        return self.name.partition("__")[0]
+        """Without an overload or a suffix such as `__saving`, as reports show it."""
+        return self.name.partition(".")[0].partition("__")[0]
 
     @property
     def function_name(self) -> str:
         """What the op's function is called in a kernel's file. C++ reserves double underscores."""
-        return self.short_name.replace("__", "_")
+        return self.short_name.replace("__", "_").replace(".", "_")
+
+    def with_suffix(self, suffix: str) -> "OpSpec":
+        """The suffix goes before the overload."""
+        name, dot, overload = self.name.partition(".")
+        return self.model_copy(update={"name": name + suffix + dot + overload})

@@ -13,6 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mylib.registry.lists import map_tensors
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
@@ -51,8 +53,32 @@ def was_written(fresh: torch.Tensor) -> bool:
     return fresh._version > 0
 
 
-def destroy(library: torch.library.Library) -> None:
+def destroy(library: torch.library.Library, overload: Any, keep_others: bool) -> None:
+    """torch would drop the whole packet, and make new objects for the overloads that remain.
+
+    Graphs and Dynamo know an overload by its identity.
+    """
+    packet, name = overload.overloadpacket, overload._overloadname
     library._destroy()
+    # Once the library is collected, torch would drop the packet again, which may be a newer op's.
+    torch.library._defs -= library._op_defs
+    library._op_defs.clear()
+    library._op_impls.clear()
+    signatures = torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE
+    signatures.pop((overload._schema.name, overload._schema.overload_name), None)
+    if keep_others:
+        namespace = getattr(torch.ops, overload.namespace)
+        setattr(namespace, packet.__name__, packet)
+        if packet.__name__ not in namespace._dir:
+            namespace._dir.append(packet.__name__)
+        delattr(packet, name)
+        packet._dir.remove(name)
+        torch._ops._refresh_packet(packet)
+
+
+def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
+    """The one that a call of `torch.ops.ns.op` means."""
+    return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
 
 
 def functions_of_custom_op(value: Any) -> list[Any]:
@@ -72,12 +98,10 @@ def faked(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode.cache_enabled = False  # it is global, and would keep an entry for each size for good
     with _unobserved(), mode:
-        yield {
-            name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            if isinstance(x, torch.Tensor)
-            else x
-            for name, x in arguments.items()
-        }
+        yield map_tensors(
+            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device),
+            arguments,
+        )
 
 
 @contextlib.contextmanager

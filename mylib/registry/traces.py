@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mylib.registry import catalog, examples, torch_private
 from mylib.registry.fingerprint import digest, is_own
+from mylib.registry.lists import floats_among
 from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def _runs(op: FusedOp) -> list[Run]:
 
 
 def _training_step(op: FusedOp, inputs: Arguments) -> Any:
-    needs_grad = [isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()]
+    needs_grad = floats_among(inputs)
     saved: tuple[Tensor | None, ...] = ()
     if op.saving is not None:
         saved = op.saving.convention.saved(op.saving.convention.arguments(inputs, needs_grad))

@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import Literal
 
 from pydantic import BaseModel
-from torch import Tensor
 
 from mylib.registry import catalog
 from mylib.registry.kernel import dtype_name
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments
+from mylib.registry.signature import Arguments, as_declared, map_tensors
 from mylib.registry.specs import KernelSpec, OpSpec, ParameterSpec
 from mylib.registry.text import printable, table
 
-_TYPES = {"tensor": "Tensor", "axis": "Axis"}
 KERNEL_COLUMNS = ("pass", "kernel", "device", "language", "dtypes")
 
 
@@ -99,13 +97,16 @@ def entry(op: FusedOp) -> OpEntry:
 
 def describe(spec: OpSpec, arguments: Arguments) -> str:
     """Tensors by dtype and shape. Defaults are left out."""
+    shown = map_tensors(lambda x: _Text(f"{dtype_name(x.dtype)}{list(x.shape)}"), arguments)
     return ", ".join(
-        f"{p.name}={dtype_name(x.dtype)}{list(x.shape)}"
-        if isinstance(x, Tensor)
-        else f"{p.name}={x!r}"
+        f"{p.name}={as_declared(p, shown[p.name])!r}"
         for p in spec.parameters
-        if isinstance(x := arguments[p.name], Tensor) or p.required or x != p.default
+        if p.required or shown[p.name] != p.default
     )
+
+
+class _Text(str):
+    __repr__ = str.__str__
 
 
 def _signature(spec: OpSpec) -> str:
@@ -120,5 +121,7 @@ def _signature(spec: OpSpec) -> str:
 
 def _parameter(p: ParameterSpec) -> str:
     is_literal = p.choices and p.kind != "bool"
-    kind = " | ".join(map(repr, p.choices)) if is_literal else _TYPES.get(p.kind, p.kind)
+    kind = " | ".join(map(repr, p.choices)) if is_literal else p.traits.annotation
+    if p.length:
+        kind = f"tuple[{', '.join([p.traits.schema.removesuffix('[]')] * p.length)}]"
     return f"{p.name}: {kind}{' | None' * p.optional}{'' if p.required else f' = {p.default!r}'}"

@@ -26,6 +26,7 @@ from torch import Tensor
 from mylib.compile_backend import torch_private
 from mylib.registry import catalog, examples, gradients
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import floats_among
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, invoke, map_tensors
 from mylib.registry.text import table
@@ -142,7 +143,7 @@ def _calls_of(op: FusedOp, member: FusedOp, inputs: Arguments) -> Iterator[Argum
     if member is op:
         yield inputs
         return
-    floats = [isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()]
+    floats = floats_among(inputs)
     for count in range(len(floats), 0, -1):
         needs_grad = floats[:count] + [False] * (len(floats) - count)
         with contextlib.suppress(RuntimeError):  # the op has no gradient for one of these

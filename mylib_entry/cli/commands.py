@@ -68,7 +68,7 @@ def show_op(
     with users_code(imports):
         from mylib.tools import catalogue
 
-        entry = catalogue.entry(*find_ops([op]))
+        entry = catalogue.entry(find_ops([op])[0])
     print(json.dumps({"format": 1} | entry.model_dump(mode="json"), indent=2) if as_json else entry)
 
 

@@ -63,10 +63,12 @@ def users_code(imports: list[str] | None) -> Iterator[None]:
 
 
 def find_ops(names: list[str] | None) -> list[FusedOp]:
+    """Each is followed by its overloads."""
     from mylib.registry import catalog
 
     try:
-        return [catalog.find(name) for name in names] if names else catalog.ops()
+        found = [op for name in names or () for op in catalog.with_overloads(name)]
+        return list(dict.fromkeys(found)) or catalog.ops()
     except ValueError as problem:
         raise typer.BadParameter(str(problem)) from None
 

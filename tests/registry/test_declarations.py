@@ -16,7 +16,7 @@ def scaled(x: Tensor, scale: float = 2.0) -> Tensor:
 
 def unannotated(x, y: Tensor) -> Tensor: ...
 def no_return(x: Tensor): ...
-def takes_a_list(x: Tensor, sizes: list[int]) -> Tensor: ...
+def takes_a_list(x: Tensor, sizes: list[float]) -> Tensor: ...
 def takes_anything(*xs: Tensor) -> Tensor: ...
 
 
@@ -61,7 +61,7 @@ def test_bad_reference(reference, words):
     assert not hasattr(torch.ops.demo, "bad")
 
 
-@pytest.mark.parametrize("name", ["plain", "demo::a__b", "demo::a.b", "aten::sin", scaled])
+@pytest.mark.parametrize("name", ["plain", "demo::a__b", "demo::a.b.c", "aten::sin", scaled])
 def test_bad_name(name):
     with pytest.raises(mylib.DeclarationError, match="name"):
         mylib.fused_op(name)(scaled)

@@ -21,6 +21,7 @@ from mylib.compile_backend.match.near_misses import NearMiss, near_miss
 from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.match.sketches import Sketch, sketches
 from mylib.compile_backend.match.unify import Alignment, Unifier
+from mylib.registry.lists import gathered, on_entries
 from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind, invoke
@@ -33,7 +34,7 @@ class Match:
     op: FusedOp
     outputs: tuple[Term, ...]
     arguments: Arguments
-    """Terms and plain values."""
+    """Terms, lists of terms, and plain values."""
     proved: bool
     """Whether a trace of the reference equals the graph. Anything else is a claim."""
     if_returned: str = ""
@@ -127,7 +128,8 @@ class _Search:
                 broken = alignment.broken()
                 if guards.guard_equal(((f.expected, f.actual) for f in broken), self._form.term_of):
                     op = self._sketch.op
-                    return Match(op, outputs, arguments, self._sketch.spelling is op.reference)
+                    proved = self._sketch.spelling is op.reference
+                    return Match(op, outputs, gathered(arguments), proved)
                 misses.append(broken)
         return near_miss(self._sketch.op, root, min(misses, key=len)) if misses else None
 
@@ -178,7 +180,7 @@ class _Search:
         key = tuple(map(trace_key, arguments.values()))
         if key not in self._traces:
             spelling = functools.partial(invoke, self._sketch.spelling, self._sketch.op.spec)
-            self._traces[key] = trace_on(spelling, arguments, self._form)
+            self._traces[key] = trace_on(on_entries(spelling), arguments, self._form)
         return self._traces[key]
 
 

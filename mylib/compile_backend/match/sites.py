@@ -15,6 +15,7 @@ from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_n
 from mylib.compile_backend.form.terms import BARRIERS, Term
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.search import Match
+from mylib.registry.lists import gathered, spread
 from mylib.registry.numbers import Varying, present
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind
@@ -25,7 +26,7 @@ class Site:
     op: FusedOp
     outputs: tuple[fx.Node, ...]
     recipes: Arguments
-    """For each parameter a node, a step or a plain value."""
+    """For each parameter a node, a step, a list of those, or a plain value."""
     work: frozenset[fx.Node]
     """The nodes that the call makes needless. Not among them: views of operands, and constants."""
     size: float = 0
@@ -47,7 +48,8 @@ class Site:
 
 
 def direct_call(op: FusedOp, node: fx.Node) -> Site:
-    return Site(op, (node,), bind(op.spec, node.args, node.kwargs), frozenset([node]), direct=True)
+    recipes = gathered(spread(bind(op.spec, node.args, node.kwargs)))  # with lists, never tuples
+    return Site(op, (node,), recipes, frozenset([node]), direct=True)
 
 
 def locate(match: Match, form: NormalForm) -> Site | None:
@@ -56,12 +58,13 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     outputs = tuple(term.node for term in stored if term.node is not None)
     if len(set(outputs)) != match.op.spec.outputs:
         return None
-    boundary = [x for x in match.arguments.values() if isinstance(x, Term)]
+    given = spread(match.arguments)
+    boundary = [x for x in given.values() if isinstance(x, Term)]
     for term in boundary:
         boundary += [source for source in operands.derived_from(term) if source not in boundary]
     entries, inside = _walk(outputs, set(boundary), form)
-    recipes = {name: present(x) for name, x in match.arguments.items()}
-    for name, term in match.arguments.items():
+    recipes = {name: present(x) for name, x in given.items()}
+    for name, term in given.items():
         if isinstance(term, Term):
             recipes[name] = operands.recipe_for(term, entries, form)
             if recipes[name] is None:
@@ -84,7 +87,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     return Site(
         match.op,
         outputs,
-        recipes,
+        gathered(recipes),
         frozenset(work),
         size,
         shapes,

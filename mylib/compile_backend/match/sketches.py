@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from mylib.compile_backend.match import scalars
 from mylib.compile_backend.match.patterns import Pattern, trace, upstream
 from mylib.registry import examples, traces
 from mylib.registry.fingerprint import fingerprint
+from mylib.registry.lists import on_entries, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, invoke, map_tensors
 
@@ -26,7 +28,7 @@ class Sketch:
     op: FusedOp
     spelling: Callable[..., Any]
     arguments: Arguments
-    """Fake tensors, this variant's choices, and probe values for the numbers."""
+    """By entry: fake tensors, this variant's choices, and probe values for the numbers."""
     pattern: Pattern
 
     def numbers(self, *kinds: str) -> dict[str, Any]:
@@ -61,16 +63,17 @@ def _trace_all(op: FusedOp, spellings: list[Callable[..., Any]]) -> list[Sketch]
         for spelling, arguments in itertools.product(spellings, variants):
             fakes = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype), arguments)
             try:
-                pattern = trace(lambda given: invoke(spelling, op.spec, given), fakes)  # noqa: B023
+                pattern = trace(on_entries(partial(invoke, spelling, op.spec)), spread(fakes))
             except Exception as problem:  # a reference may refuse some combinations of choices
                 failures.append(problem)
                 continue
             choices = [
-                fakes[p.name] if p.choices else fakes[p.name] is None for p in op.spec.parameters
+                fakes[p.name] if p.traits.matching == "kept" or p.choices else fakes[p.name] is None
+                for p in op.spec.parameters
             ]
             structure = [term.op for term in upstream(*pattern.outputs)]
             distinct.setdefault(
-                (spelling, *choices, *structure), Sketch(op, spelling, fakes, pattern)
+                (spelling, *choices, *structure), Sketch(op, spelling, spread(fakes), pattern)
             )
     if not distinct:
         raise RuntimeError(

@@ -16,6 +16,7 @@ from mylib.compile_backend.match.sites import Site, early_users
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry import deferred
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import as_tuple, invoke
 
 aten = torch.ops.aten
@@ -105,10 +106,11 @@ class Rewriter:
     def inline(self, site: Site) -> bool:
         """False if the reference holds a tensor constant, which has no node to copy."""
         op, (old,) = site.op, site.outputs
-        given = {name: x for name, x in site.recipes.items() if isinstance(x, fx.Node)}
+        recipes = spread(site.recipes)
+        given = {key: x for key, x in recipes.items() if isinstance(x, fx.Node)}
 
         def reference(*values: Any) -> Any:
-            arguments = site.recipes | dict(zip(given, values, strict=True))
+            arguments = gathered(recipes | dict(zip(given, values, strict=True)))
             return as_tuple(invoke(op.reference, op.spec, arguments))
 
         with torch_private.fake_mode_of(site.work):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -14,6 +14,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select.samples import Pool
 from mylib.registry import machine
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import gathered, map_tensors, parameter_of, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke
 
@@ -41,10 +42,13 @@ def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
         examples = site.op.examples()
     for example in examples:
         with contextlib.suppress(Exception):  # it does not fit the site's other arguments
-            small = {
-                name: x.new_empty(example[name].shape) if isinstance(x, Tensor) else x
-                for name, x in fakes.items()
-            }
+            like = spread(example)
+            small = gathered(
+                {
+                    key: x.new_empty(like[key].shape) if isinstance(x, Tensor) else x
+                    for key, x in spread(fakes).items()
+                }
+            )
             site.op.registration.fake(small)
             if kernel.op != site.op.spec or not kernel.why_unsupported(small):
                 return small
@@ -54,12 +58,12 @@ def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
 def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
     """A net for gross faults, against the reference in at least float32."""
     outputs = as_tuple(ours(*args))
-    tensors = [x for x in (*args, *outputs) if isinstance(x, Tensor) and x.is_floating_point()]
+    tensors = [x for x in torch_private.tensors_within((args, outputs)) if x.is_floating_point()]
     tolerance = max((torch.finfo(x.dtype).eps ** 0.5 / 2 for x in tensors), default=0.0)
     if any(x.is_cuda for x in tensors) and machine.uses_tf32():
         tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
-    widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in args]
-    for got, want in zip(outputs, as_tuple(reference(*widened)), strict=True):
+    widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))
+    for got, want in zip(outputs, as_tuple(reference(*widened.values())), strict=True):
         if got.shape != want.shape:
             return False
         scale = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
@@ -83,12 +87,20 @@ def steps(op: FusedOp, needs_grad: list[bool]) -> tuple[Function, Function]:
     return _with_gradients(ours, needs_grad), _with_gradients(reference, needs_grad)
 
 
+def _by_position(args: Sequence[Any]) -> Arguments:
+    return {str(index): x for index, x in enumerate(args)}
+
+
 def _with_gradients(function: Function, needs_grad: list[bool]) -> Function:
     @torch.enable_grad()
     def step(*args: Any) -> tuple[Tensor, ...]:
-        flags = zip(args, needs_grad, strict=True)
-        leaves = {i: x.detach().requires_grad_() for i, (x, flag) in enumerate(flags) if flag}
-        results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(args))))
+        given = spread(_by_position(args))
+        leaves = {
+            key: x.detach().requires_grad_()
+            for key, x in given.items()
+            if needs_grad[int(parameter_of(key))] and (x.is_floating_point() or x.is_complex())
+        }
+        results = as_tuple(function(*gathered(given | leaves).values()))
         live = [y for y in results if y.requires_grad]
         values = [y.detach() for y in live]  # they serve as upstream gradients too
         found = torch.autograd.grad(live, [*leaves.values()], values, materialize_grads=True)

@@ -40,11 +40,15 @@ class Pool:
     def call(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], cold: list[int]
     ) -> Cycling:
-        sources = [
-            self._copies(x, size) if isinstance(x, Tensor) else itertools.repeat(x)
-            for x, size in zip(args, cold, strict=True)
-        ]
+        sources = [self._source(x, size) for x, size in zip(args, cold, strict=True)]
         return Cycling(function, sources, map_tensors(lambda x: next(self._copies(x, 0)), kwargs))
+
+    def _source(self, fake: Any, cold_bytes: int) -> Iterator[Any]:
+        if isinstance(fake, list | tuple) and any(isinstance(x, Tensor) for x in fake):
+            return zip(*(self._source(x, cold_bytes) for x in fake), strict=True)
+        return (
+            self._copies(fake, cold_bytes) if isinstance(fake, Tensor) else itertools.repeat(fake)
+        )
 
     def _copies(self, fake: Tensor, cold_bytes: int) -> Iterator[Tensor]:
         span = 1 + sum(

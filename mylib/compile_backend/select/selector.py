@@ -54,7 +54,7 @@ class Selector:
 
     def _choose_with_backward(self, site: Site, fakes: Arguments, needs_grad: list[bool]) -> Choice:
         """As direct calls will, this takes the first kernel of each pass that supports the site."""
-        if not torch_private.has_hints(fakes.values()):
+        if not torch_private.has_hints(tensors_in(fakes)):
             return Choice(None, "a size depends on the data")
         op, device = site.op, tensors_in(fakes)[0].device
         kernels = []
@@ -108,7 +108,7 @@ class Selector:
         self, site: Site, kernel: Kernel, fakes: Arguments
     ) -> tuple[Choice, float | None]:
         """The choice for this kernel alone, and its time if that was measured."""
-        if not torch_private.has_hints(fakes.values()):
+        if not torch_private.has_hints(tensors_in(fakes)):
             return Choice(None, "a size depends on the data"), None
         with guards.no_guards() as undecided:
             if reason := kernel.why_unsupported(fakes):

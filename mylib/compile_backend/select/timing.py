@@ -21,6 +21,7 @@ from mylib.compile_backend.select.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
 
@@ -125,7 +126,7 @@ def _verdict(
 
 
 def _describe_all(fakes: Arguments) -> str:
-    return _describe(list(fakes.values()))
+    return _describe(list(spread(fakes).values()))
 
 
 def _passes(site: Site, device: torch.device) -> list[Callable[[Tensor], Tensor]]:

@@ -115,11 +115,14 @@ def lower_to_python(module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> 
 
 def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
     """Without Dynamo, which is busy with the graph that asks. Only the tensors may vary."""
+    has_lists = any(isinstance(arg, list | tuple) for arg in args)
+    args, tree = pytree.tree_flatten(list(args))
     places = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
 
     def of_tensors(*tensors: Tensor) -> Any:
         given = dict(zip(places, tensors, strict=True))
-        return pytree.tree_leaves(function(*(given.get(i, arg) for i, arg in enumerate(args))))
+        leaves = [given.get(index, arg) for index, arg in enumerate(args)]
+        return pytree.tree_leaves(function(*pytree.tree_unflatten(leaves, tree)))
 
     tensors = [args[index].detach() for index in places]
 
@@ -133,7 +136,12 @@ def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> 
     # The state of the compile that is under way is thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         compiled = pool.submit(build).result()
-    return lambda *values: compiled(*(values[index] for index in places))
+
+    def call(*values: Any) -> Any:
+        leaves = pytree.tree_leaves(values) if has_lists else values  # it is timed
+        return compiled(*(leaves[index] for index in places))
+
+    return call
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.shadow import Shadow
 from mylib.compile_backend.training.snapshots import snapshot
+from mylib.registry.lists import parameter_of, spread
 
 _NO_NEW_MEMORY = VIEWS | {"cast", "detached"}
 
@@ -91,17 +92,21 @@ class Exposure:
 
 
 def _saved(site: Site) -> dict[str | int, Term]:
-    """The operands by name and the outputs by position that the op's backward may read."""
+    """The operands by entry and the outputs by position that the op's backward may read."""
     assert site.match is not None and site.op.gradient is not None
     kept = site.op.gradient.convention.keeps
-    values: dict[Any, Any] = site.match.arguments | dict(enumerate(site.match.outputs))
+    given = spread(site.match.arguments)
+    values: dict[Any, Any] = {key: x for key, x in given.items() if parameter_of(key) in kept}
+    values |= {index: y for index, y in enumerate(site.match.outputs) if index in kept}
     if (saving := site.op.saving) is not None and not saving.kernels:
         with torch_private.fake_mode_of(site.work), guards.no_guards():
             fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
             arguments = saving.convention.arguments(fakes, [True] * len(fakes))
             handed_on = dynamo_nodes.storages(saving.convention.saved(arguments))
-        kept = kept | {name for name, x in fakes.items() if dynamo_nodes.storages(x) & handed_on}
-    return {key: x for key, x in values.items() if key in kept and isinstance(x, Term)}
+        values |= {
+            k: given[k] for k, x in spread(fakes).items() if dynamo_nodes.storages(x) & handed_on
+        }
+    return {key: x for key, x in values.items() if isinstance(x, Term)}
 
 
 def _owner(term: Term) -> object:

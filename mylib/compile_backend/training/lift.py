@@ -27,6 +27,7 @@ from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.exposure import Exposure
 from mylib.compile_backend.training.shadow import Shadow, opaque
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import gathered, spread
 
 aten = torch.ops.aten
 
@@ -138,10 +139,10 @@ class Lifter(Rewriter):
         shields = self.exposure.shields(site)
         recipes = {
             name: operands.Step(shields[name], (recipe,)) if name in shields else recipe
-            for name, recipe in site.recipes.items()
+            for name, recipe in spread(site.recipes).items()
         }
         results = super()._call(
-            replace(site, recipes=recipes), replace(choice, deferred=False), call
+            replace(site, recipes=gathered(recipes)), replace(choice, deferred=False), call
         )
         if choice.remark:
             is_piece = results[0].target is operator.getitem

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mylib.registry.errors import DeclarationError
 from mylib.registry.fingerprint import digest
+from mylib.registry.kinds import KINDS
 from mylib.registry.specs import OpSpec, ParameterSpec
 
 KIT = Path(__file__).resolve().parents[2] / "kernels" / "kit" / "include"
@@ -12,16 +13,6 @@ KIT = Path(__file__).resolve().parents[2] / "kernels" / "kit" / "include"
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<(mylib/[^>]+)>)', re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-
-# For each kind: the type that the dispatcher passes, and the words that may receive it.
-_TYPES = {
-    "tensor": ("at::Tensor", {"Tensor"}),
-    "float": ("double", {"double", "float"}),
-    "int": ("int64_t", {"int64_t", "int", "long"}),
-    "axis": ("int64_t", {"int64_t", "int", "long"}),
-    "bool": ("bool", {"bool"}),
-    "str": ("std::string_view", {"string_view"}),
-}
 
 
 def source_digest(path: Path) -> str:
@@ -47,9 +38,8 @@ def result_type(op: OpSpec) -> str:
 
 
 def _cpp_type(parameter: ParameterSpec) -> str:
-    name = _TYPES[parameter.kind][0]
-    name = f"std::optional<{name}>" if parameter.optional else name
-    return f"const {name}&" if parameter.kind == "tensor" else name
+    kind = parameter.traits
+    return kind.cpp_optional.format(kind.cpp) if parameter.optional else kind.cpp
 
 
 def require_function(op: OpSpec, path: Path) -> None:
@@ -77,8 +67,9 @@ def _fits(op: OpSpec, listed: list[str]) -> bool:
         return False
     for parameter, text in zip(op.parameters, listed, strict=True):
         words = set(re.findall(r"\w+", text))
-        is_known_type = any(words & accepted for _, accepted in _TYPES.values())
-        fits = words & _TYPES[parameter.kind][1] and ("optional" in words) == parameter.optional
+        is_known_type = any(words.intersection(kind.cpp_words) for kind in KINDS.values())
+        is_optional = not words.isdisjoint(("optional", "OptionalIntArrayRef"))
+        fits = words.intersection(parameter.traits.cpp_words) and is_optional == parameter.optional
         if is_known_type and not fits:  # an alias is left for the compiler to judge
             return False
     return True

@@ -15,6 +15,7 @@ from rich.progress import track
 
 from mylib.registry import catalog, examples, machine
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import spread
 from mylib.registry.op import Companion, FusedOp
 from mylib.registry.signature import tensors_in
 from mylib.tools.check import backward, features, values
@@ -116,7 +117,7 @@ class _Checker:
         names = [
             n
             for n in backward.differentiable(self._op, case.original or case)
-            if case.values[n] is not None
+            if spread(case.values)[n] is not None
         ]
         alone = [[name] for name in names] if case.change == "none" and len(names) > 1 else []
         ever_fewer = [names[:count] for count in range(len(names), 0, -1)]

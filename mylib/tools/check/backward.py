@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from mylib.registry.gradients import needs_by_parameter
 from mylib.registry.kernel import Kernel
+from mylib.registry.lists import gathered, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke
 from mylib.tools.check import contract
@@ -20,9 +22,9 @@ Run = Callable[[FusedOp, Arguments], tuple[Tensor, ...]]
 
 
 def differentiable(op: FusedOp, case: Case) -> list[str]:
-    """The parameters for which autograd has a gradient."""
+    """The entries for which autograd has a gradient."""
     names = []
-    for name, x in case.values.items():
+    for name, x in spread(case.values).items():
         if isinstance(x, Tensor) and x.is_floating_point():
             with contextlib.suppress(RuntimeError):
                 _by_autograd(op, case.arguments(), [name])
@@ -71,7 +73,7 @@ def _by_declaration(
 ) -> list[Tensor]:
     assert op.gradient is not None
     inputs, count = case.arguments(device), op.spec.outputs
-    flags = [name in names for name in inputs]
+    flags = needs_by_parameter(op, names)
     saved: tuple[Tensor | None, ...] = ()
     if op.saving is None:
         outputs = run(op, inputs)
@@ -81,16 +83,16 @@ def _by_declaration(
         outputs, saved = results[:count], op.saving.convention.restored(results[count:], given)
     grads = [laid if (laid := case.layout(x)).equal(x) else x for x in _upstream(outputs)]
     arguments = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, flags)
-    gradients = dict(
-        zip(inputs, op.gradient.convention.gradients(run(op.gradient, arguments)), strict=True)
-    )
-    return [*outputs, *(_or_zeros(gradients[name], inputs[name]) for name in names)]
+    found = op.gradient.convention.gradients(run(op.gradient, arguments), arguments)
+    gradients, entries = spread(dict(zip(inputs, found, strict=True))), spread(inputs)
+    return [*outputs, *(_or_zeros(gradients.get(name), entries[name]) for name in names)]
 
 
 def _by_autograd(op: FusedOp, arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
-    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
+    entries = spread(arguments)
+    leaves = {name: entries[name].detach().requires_grad_() for name in names}
     with torch.enable_grad():
-        outputs = as_tuple(invoke(op.reference, op.spec, arguments | leaves))
+        outputs = as_tuple(invoke(op.reference, op.spec, gathered(entries | leaves)))
     live = {y: x for y, x in zip(outputs, _upstream(outputs), strict=True) if y.requires_grad}
     found = torch.autograd.grad(
         [*live], [*leaves.values()], [*live.values()], materialize_grads=True

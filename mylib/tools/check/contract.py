@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mylib.registry import torch_private
 from mylib.registry.kernel import Kernel, dtype_name
+from mylib.registry.lists import spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors, tensors_in
 from mylib.tools.check.results import Declined, Fault, summary
@@ -22,7 +23,7 @@ def call(op: FusedOp, kernel: Kernel, arguments: Arguments) -> tuple[Tensor, ...
         if kernel.why_unsupported(fakes) is not None:
             raise Declined
         promised = as_tuple(op.registration.fake(fakes))
-    before = map_tensors(torch.clone, arguments)
+    before = spread(map_tensors(torch.clone, arguments))
     kernel.prepare()
     try:
         with torch.no_grad():
@@ -30,7 +31,7 @@ def call(op: FusedOp, kernel: Kernel, arguments: Arguments) -> tuple[Tensor, ...
     except Exception as problem:
         advice = "If it cannot take this input, say so with `supports` or `dtypes`"
         raise Fault("raises", f"{summary(problem)}. {advice}") from problem
-    for name, x in arguments.items():
+    for name, x in spread(arguments).items():
         if isinstance(x, Tensor) and not torch.allclose(x, before[name], 0, 0, equal_nan=True):
             raise Fault("mutated input", f"it wrote to `{name}`. Write to a new tensor")
     _require_own_memory(outputs, arguments)
@@ -52,7 +53,7 @@ def require_types(outputs: Sequence[Tensor], expected: Sequence[Tensor], source:
 
 
 def _require_own_memory(outputs: Sequence[Tensor], arguments: Arguments) -> None:
-    inputs = {f"`{name}`": x for name, x in arguments.items() if isinstance(x, Tensor)}
+    inputs = {f"`{name}`": x for name, x in spread(arguments).items() if isinstance(x, Tensor)}
     own = {f"output {index}": y for index, y in enumerate(outputs)}
     for (first, x), (second, y) in itertools.combinations((inputs | own).items(), 2):
         if second in own and _overlap(x, y):

@@ -13,7 +13,8 @@ from torch import Tensor
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.report.decisions import Report
-from mylib.registry import examples
+from mylib.registry import catalog, examples
+from mylib.registry.lists import gathered, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke, tensors_in
 from mylib.tools.check import backward, values
@@ -27,18 +28,19 @@ class _Call(torch.nn.Module):
     def __init__(self, op: FusedOp, function: Callable[..., Any], arguments: Arguments) -> None:
         super().__init__()
         self._spec, self._function = op.spec, function
-        self._names = [name for name, x in arguments.items() if isinstance(x, Tensor)]
-        self._constants = {name: x for name, x in arguments.items() if name not in self._names}
+        entries = spread(arguments)
+        self._names = [name for name, x in entries.items() if isinstance(x, Tensor)]
+        self._constants = {name: x for name, x in entries.items() if name not in self._names}
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
         given = {name: tensors[index] for index, name in enumerate(self._names)}
-        return as_tuple(invoke(self._function, self._spec, {**self._constants, **given}))
+        return as_tuple(invoke(self._function, self._spec, gathered({**self._constants, **given})))
 
 
 def opcheck(op: FusedOp, case: Case, device: str) -> None:
     arguments = case.arguments(device)
     for name in backward.differentiable(op, case):
-        arguments[name].requires_grad_()
+        spread(arguments)[name].requires_grad_()
     torch.library.opcheck(op.registration.overload, tuple(arguments.values()))
 
 
@@ -89,6 +91,8 @@ def _compiled(
 ) -> Report:
     recorder = Recorder()
     options = {"mylib.select": "always", "mylib.only": [op.name], "mylib.strict": True}
+    overloads = catalog.with_overloads(op.name)  # they would take its sites
+    options["mylib.disable"] = [other.name for other in overloads if other is not op]
     model = _Call(op, function, cases[0].values)
     compiled = torch.compile(model, backend=recorder, options=options, dynamic=dynamic)  # type: ignore[arg-type]
     try:

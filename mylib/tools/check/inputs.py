@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mylib.registry import examples
 from mylib.registry.kernel import dtype_name
+from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.specs import OpSpec, ParameterSpec
 from mylib.tools.catalogue import describe
@@ -92,25 +93,30 @@ def derived(example: Case, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     for dtype in dtypes:
         if dtype != tensors_in(values)[0].dtype:
             yield case("dtype", f"in {dtype_name(dtype)}", examples.converted(values, dtype))
-    for name, x in values.items():
+    for name, x in (entries := spread(values)).items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
             for special in (math.nan, math.inf, -math.inf):
                 planted = _contiguous(x)
                 planted.view(-1)[min(1, x.numel() - 1)] = special
-                yield case("not finite", f"with {special} in `{name}`", values | {name: planted})
+                yield case(
+                    "not finite", f"with {special} in `{name}`", gathered(entries | {name: planted})
+                )
 
 
 def _other_values(p: ParameterSpec, arguments: Arguments) -> list[Any]:
     value = arguments[p.name]
-    if p.kind == "tensor":
+    if p.holds_tensors:
         return [None] if p.optional and value is not None else []
+    rank = tensors_in(arguments)[0].ndim
     if p.choices:
         values: list[Any] = list(p.choices)
-    elif p.kind == "axis":
-        values = [*range(-1, tensors_in(arguments)[0].ndim)]
-    elif p.kind == "int":
-        values = [(value or 0) + 1, 2 * (value or 1) + 1]
-    else:  # one far from the example's, since a tiny eps changes nothing that can be seen
-        usable = value and math.isfinite(value)
-        values = [0.3125, 1.75 * value] if usable else [0.3125]
+    elif p.traits.container is None:
+        values = p.traits.neighbours(value, rank)
+    else:  # one member at a time, so that a kernel cannot take one for another
+        value = value and tuple(value)
+        values = [
+            (*value[:index], other, *value[index + 1 :])
+            for index, member in enumerate(value or ())
+            for other in p.traits.neighbours(member, rank)
+        ]
     return [x for x in dict.fromkeys(values + [None] * p.optional) if x != value]

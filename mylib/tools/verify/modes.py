@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import as_tuple, bind, invoke
+from mylib.registry.torch_private import overload_for
 from mylib.tools.check.oracle import NARROW
 from mylib.tools.verify import torch_private
 
@@ -26,13 +27,14 @@ class References(TorchFunctionMode):
     def __init__(self, keeps_kernel: Callable[[FusedOp], bool] = lambda op: False) -> None:
         super().__init__()
         self._keeps_kernel = keeps_kernel
-        self._ops: dict[Any, FusedOp] = {}
-        for op in (member for declared in catalog.ops() for member in declared.family()):
-            overload = op.registration.overload
-            self._ops |= {overload: op, overload.overloadpacket: op}
+        members = (member for declared in catalog.ops() for member in declared.family())
+        self._ops = {op.registration.overload: op for op in members}
+        self._packets = {overload.overloadpacket for overload in self._ops}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = self._ops.get(func)
+        op = self._ops.get(
+            overload_for(func, args, kwargs or {}) if func in self._packets else func
+        )
         if op is None or self._keeps_kernel(op):
             return func(*args, **(kwargs or {}))
         with self:  # for the ops that the reference calls
