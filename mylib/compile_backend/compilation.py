@@ -26,6 +26,7 @@ from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source
+from mylib.registry.steps import primitives
 
 
 class _Uncacheable(BaseException):
@@ -160,6 +161,7 @@ class Compilation:
             self._options.model_dump(),
             self._policy,
             [op.fingerprint() for op in self._ops],
+            primitives.digest(),
             machine.identity(),
             machine.interpreting(),
             verdicts.epoch() if self._policy == "auto" else None,

@@ -17,6 +17,7 @@ from mylib.compile_backend.options import split
 from mylib.registry import catalog
 from mylib.registry.cpp import toolchain
 from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.steps import primitives
 
 
 class Backend:
@@ -91,3 +92,4 @@ def _cannot_compile(inputs: Sequence[Any]) -> BuildError | None:
 
 backend = Backend()
 catalog.on_change(backend.forget)  # Dynamo's cache does not know about the ops
+primitives.on_change(backend.forget)

@@ -10,13 +10,13 @@ from torch import fx
 from mylib.compile_backend.confirm.confirmer import Confirmer
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.compile_backend.match import search, sites
+from mylib.compile_backend.match import precedence, search, sites
 from mylib.compile_backend.match.near_misses import NearMiss
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import Decision, Stage, Status, source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
 from mylib.compile_backend.select.selector import Choice
-from mylib.registry import catalog, deferred
+from mylib.registry import deferred
 from mylib.registry.op import FusedOp
 
 
@@ -45,13 +45,19 @@ def fuse(
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
     refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
+    outrun: set[fx.Node] = set()  # where the longest steps lost a race, shorter ones are not timed
+
+    def why_illegal(site: Site) -> str | None:
+        return sites.why_illegal(site, writes, stage == "forward")
+
     with contextlib.closing(rewriter):
-        for site in sorted(found, key=lambda site: _precedence(site, ops)):
-            if not taken.isdisjoint(site.work):
+        for site in precedence.in_order(found, ops, lambda site: not why_illegal(site)):
+            if not taken.isdisjoint(site.work) or (site.yields and site.work <= outrun):
                 continue
-            reason = sites.why_illegal(site, writes, stage == "forward")
-            reason = reason or rewriter.why_unplaceable(site)
+            reason = why_illegal(site) or rewriter.why_unplaceable(site)
             choice = Choice(None, reason) if reason else choose(site)
+            if site.yields and choice.lost:
+                outrun |= site.work
             if choice.kernel is not None and not site.direct:
                 choice = confirm(site, choice)
             if choice.kernel is None:
@@ -87,12 +93,6 @@ def _sites_of(op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[NearM
 
 def _node_of(term: Term) -> fx.Node | None:
     return term.node or next((user.node for user in term.users if user.node), None)
-
-
-def _precedence(site: Site, ops: list[FusedOp]) -> tuple[float, bool, int, int]:
-    """More work first, then a user's op, then the later declaration, then fewer trailing views."""
-    built_in = site.op.spec.namespace == catalog.BUILT_IN
-    return -site.size, built_in, -ops.index(site.op), len(site.work)
 
 
 class _Log:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -77,6 +77,21 @@ class Term(ABC):
         `args` are terms and plain values. Casts count as in `then`, from the first term's dtype.
         """
 
+    @abstractmethod
+    def cuts(self, second: Term | None = None) -> list[Cut]:
+        """Each way to take elementwise work after this term, as steps of `x`. Shortest first.
+
+        With `second`, a term of the same shape, they are steps of that too, as `y`.
+        """
+
+
+class Cut(NamedTuple):
+    out: Term
+    """It has the elements and the last axis of `x`, but may group the other axes differently."""
+    steps: str
+    operands: list[Term]
+    """They broadcast to `out`."""
+
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether every value of the float type `narrow` is a value of `wide`."""
@@ -104,3 +119,4 @@ class Walk:
     anchor: str
     matcher: Matcher
     if_returned: str
+    yields: bool

@@ -156,14 +156,17 @@ class FusedOp:
         self._changed()
         return function
 
-    def matcher(self, *, anchor: str, if_returned: str = "") -> Callable[[Function], Function]:
+    def matcher(
+        self, *, anchor: str, if_returned: str = "", yields: bool = False
+    ) -> Callable[[Function], Function]:
         """Finds the op by walking from each term whose `op` is `anchor`, not by its reference.
 
         `if_returned` is the report's advice where the compiled function returns an inner value.
+        With `yields`, a site ranks with the largest that it holds, and leaves users' ops alone.
         """
 
         def add(function: Function) -> Function:
-            self.matchers.append(Walk(anchor, function, if_returned))
+            self.matchers.append(Walk(anchor, function, if_returned, yields))
             self._changed()
             return function
 

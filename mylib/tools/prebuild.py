@@ -7,9 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from mylib.kernels.product import formats
 from mylib.registry import machine
 from mylib.registry.cpp.library import CppFunction
+from mylib.registry.cpp.parts import Part
 from mylib.registry.op import FusedOp
+from mylib.registry.steps import native
 from mylib.registry.text import table
 from mylib.tools.errors import BadInput
 
@@ -27,9 +30,13 @@ class Built(BaseModel):
 
 def build(ops: list[FusedOp], jobs: int) -> Built:
     bodies = (kernel.body for op in ops for member in op.family() for kernel in member.kernels)
-    files = {str(body.path): body for body in bodies if isinstance(body, CppFunction)}
+    files: dict[str, CppFunction | Part] = {
+        str(body.path): body for body in bodies if isinstance(body, CppFunction)
+    }
+    for part in [*native.parts(), *formats.parts()] if files else ():
+        files[part.label] = part
     with ThreadPoolExecutor(jobs) as pool:
-        binaries = list(pool.map(CppFunction.build, files.values()))
+        binaries = list(pool.map(lambda file: file.build(), files.values()))
     if not all(binary.is_relative_to(machine.cache_directory()) for binary in binaries):
         raise BadInput(f"{machine.cache_directory()} cannot be written. Set MYLIB_CACHE_DIR.")
     by_file = dict(zip(files, map(str, binaries), strict=True))

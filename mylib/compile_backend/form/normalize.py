@@ -69,6 +69,10 @@ def op_name(node: fx.Node) -> str:
     return short_name(torch_private.qualified_name(node.target) or "opaque")
 
 
+def reads_values(node: fx.Node) -> bool:
+    return op_name(node) != "sym_size" and bool(node.users or node.is_impure())
+
+
 def short_name(qualified: str) -> str:
     return _SYNONYMS.get(qualified, qualified.removeprefix("aten::"))
 

@@ -56,6 +56,9 @@ class Term(matcher.Term):
     def equals(self, function: Callable[..., torch.Tensor], *args: Any) -> bool:
         return self.graph.queries.equals(self, function, args)
 
+    def cuts(self, second: Any = None) -> list[matcher.Cut]:
+        return self.graph.queries.cuts([self] if second is None else [self, second])
+
     def narrow(self, dim: int, start: Any, length: Any) -> Term:
         dim %= len(self.shape)
         if isinstance(start, int) and start < 0:
@@ -178,11 +181,13 @@ class Term(matcher.Term):
 
 
 class Queries(Protocol):
-    """The methods of a term that trace a function. They are built on the normal form."""
+    """The methods of a term that are built on the normal form."""
 
     def follow(self, start: Term, function: Any) -> Term | None: ...
 
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool: ...
+
+    def cuts(self, anchors: list[Term]) -> list[matcher.Cut]: ...
 
 
 class TermGraph:

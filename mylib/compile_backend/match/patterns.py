@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.cut.cuts import cuts
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match.operands import blank
 from mylib.compile_backend.match.unify import Alignment, Unifier
-from mylib.registry.matcher import holds
+from mylib.registry.matcher import Cut, holds
 from mylib.registry.numbers import present
 from mylib.registry.signature import Arguments, as_tuple
 
@@ -96,11 +97,12 @@ def _elementwise(function: Callable[[Tensor], Tensor]) -> Pattern:
 
 
 class _Queries:
-    """`Term.then` and `Term.equals`."""
+    """`Term.then`, `Term.equals` and `Term.cuts`."""
 
     def __init__(self, form: NormalForm) -> None:
         self._form = form
         self._traces: dict[Any, Pattern | None] = {}
+        self._cuts: dict[tuple[Term, ...], list[Cut]] = {}
 
     def follow(self, start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
         pattern = _elementwise(function)
@@ -115,6 +117,12 @@ class _Queries:
                     if all(fact.name in ("shape", "dtype") for fact in alignment.broken()):
                         return term
         return None
+
+    def cuts(self, anchors: list[Term]) -> list[Cut]:
+        key = tuple(anchor.source or anchor for anchor in anchors)
+        if key not in self._cuts:  # several ops ask, and at each shape that a product has
+            self._cuts[key] = list(cuts(self._form, key))
+        return list(self._cuts[key])
 
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool:
         arguments = {str(index): arg for index, arg in enumerate(args)}

@@ -21,7 +21,7 @@ from mylib.compile_backend.match.near_misses import NearMiss, near_miss
 from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.match.sketches import Sketch, sketches
 from mylib.compile_backend.match.unify import Alignment, Unifier
-from mylib.registry.lists import gathered, on_entries
+from mylib.registry.lists import gathered, on_entries, spread
 from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind, invoke
@@ -38,17 +38,26 @@ class Match:
     proved: bool
     """Whether a trace of the reference equals the graph. Anything else is a claim."""
     if_returned: str = ""
+    yields: bool = False
 
 
 def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
     if not op.spec.match:
         return
     for walk in op.matchers:
-        for term in list(form.terms.by_op.get(walk.anchor, ())):
-            yield from _from_matcher(op, walk, term)
+        anchors = list(form.terms.by_op.get(walk.anchor, ()))
+        results = (result for term in anchors for result in _from_matcher(op, walk, term))
+        yield from {_identity(result): result for result in results}.values()
     for sketch in sketches(op):
         if sketch.pattern.ops <= form.terms.by_op.keys():
             yield from _Search(sketch, form).run()
+
+
+def _identity(result: Match | NearMiss) -> object:
+    """A product is an anchor in each shape that it has, and those may give the same match."""
+    if isinstance(result, NearMiss):
+        return id(result)
+    return result.outputs, *spread(result.arguments).items()
 
 
 def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | NearMiss]:
@@ -58,7 +67,14 @@ def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | Nea
             yield NearMiss(op, anchor, anchor, found)
         else:
             outputs = cast(tuple[Term, ...], found.outputs)
-            yield Match(op, outputs, bind(op.spec, (), found.arguments), False, walk.if_returned)
+            yield Match(
+                op,
+                outputs,
+                bind(op.spec, (), found.arguments),
+                False,
+                walk.if_returned,
+                walk.yields,
+            )
 
 
 def _is_wrapper(term: Term) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name
+from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name, reads_values
 from mylib.compile_backend.form.terms import BARRIERS, Term
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.search import Match
@@ -39,6 +39,12 @@ class Site:
     numbers: Arguments = field(default_factory=dict)
     """For each float parameter that changes from call to call, the steps that give its value."""
     match: Match | None = None
+    extent: int = 0
+    """How many nodes inside compute something, if only a mask."""
+
+    @property
+    def yields(self) -> bool:
+        return self.match is not None and self.match.yields
 
     def nodes_needed(self) -> list[fx.Node]:
         """What the call is computed from."""
@@ -94,6 +100,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         inside=frozenset(inside),
         numbers=numbers,
         match=match,
+        extent=sum(not _is_view(x, form) and form.term_of[x].op != "cast" for x in inside),
     )
 
 
@@ -152,7 +159,7 @@ def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | No
         if op_name(node) in BARRIERS:
             return BARRIERS[op_name(node)]
     for node in sorted(site.work.difference(site.outputs)):
-        users = [user for user in node.users if user not in site.work and _reads_values(user)]
+        users = [user for user in node.users if user not in site.work and reads_values(user)]
         if is_forward and any(map(_only_returns, users)):
             return f"the result of its {op_name(node)} is returned, or kept for the backward pass"
         if any(map(_only_returns, users)):
@@ -163,10 +170,6 @@ def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | No
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):
         return "a tensor is changed in place midway"
     return None
-
-
-def _reads_values(node: fx.Node) -> bool:
-    return op_name(node) != "sym_size" and bool(node.users or node.is_impure())
 
 
 def _only_returns(node: fx.Node) -> bool:

@@ -28,6 +28,8 @@ class Choice:
     """Whether the kernel may not support other sizes, so that each call must ask it."""
     remark: str = ""
     """On how the site was confirmed."""
+    lost: bool = False
+    """Whether every kernel was timed, and was slower."""
 
 
 class Selector:
@@ -95,14 +97,17 @@ class Selector:
                     self._on_failure(f"selecting a kernel for {site.op.name}", problem)
                     choice, seconds = Choice(None, _first_line(problem)), None
                 if choice.kernel is None:
-                    refusals.append(choice.reason)
+                    refusals.append(choice)
                 elif seconds is None and not accepted:
                     return choice
                 elif seconds is not None:
                     accepted.append((seconds, choice))
         if accepted:
             return min(accepted, key=lambda entry: entry[0])[1]
-        return Choice(None, "; ".join(refusals) or f"it has no {device.type} kernel")
+        reason = (
+            "; ".join(choice.reason for choice in refusals) or f"it has no {device.type} kernel"
+        )
+        return Choice(None, reason, lost=all(choice.lost for choice in refusals))
 
     def _consider(
         self, site: Site, kernel: Kernel, fakes: Arguments
@@ -124,7 +129,7 @@ class Selector:
             trial = timing.Trial(site, kernel, hinted)
             verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
             reason, seconds = f"kernel {kernel.spec.name} {verdict}", verdict.kernel_seconds
-            choice = Choice(kernel if verdict.wins else None, reason)
+            choice = Choice(kernel if verdict.wins else None, reason, lost=not verdict.wins)
         else:
             choice = self._untimed(site, [kernel], hinted, None)
         return replace(choice, deferred=bool(undecided)), seconds

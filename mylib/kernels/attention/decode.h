@@ -42,7 +42,7 @@ class Decoding {
       if (!is_hidden(first)) live.push_back(first);
     }
     for (const int64_t first : live) {
-      dot_rows({queries_, count, features_}, block(key_, first), {}, scores_ + first, length_);
+      dot_rows({queries_, count, features_}, block(key_, first), scores_ + first, length_);
     }
     float totals[kFewRows];
     for (int64_t r = 0; r < count; ++r)

@@ -1,57 +1,39 @@
-"""The activations that kernels apply, and the ways in which people write them."""
+"""For the ops that take an activation by name. Each is one primitive."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Literal, TypeAlias
+from collections.abc import Iterator
+from typing import Literal, TypeAlias, get_args
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mylib.registry.matcher import Term
+from mylib.registry.steps import primitives
+from mylib.registry.steps.derivatives import with_gradients
+from mylib.registry.steps.meaning import evaluate
+from mylib.registry.steps.syntax import parse
 
 Gating: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"]
-Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+Activation: TypeAlias = Literal["none", Gating]
 
-
-def _gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
-def _gelu_tanh_factored(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
-
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": torch.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": _gelu_tanh,
-}
-_SPELLINGS = [*_FUNCTIONS.items(), ("gelu_tanh", _gelu_tanh_factored)]
+_NAMES = get_args(Gating)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
     if activation == "none":
         return x
-    if activation not in _FUNCTIONS:
-        raise ValueError(f"`activation` must be none, {', '.join(_FUNCTIONS)}, not {activation!r}")
-    return _FUNCTIONS[activation](x)
+    if activation not in _NAMES:
+        raise ValueError(f"`activation` must be none, {', '.join(_NAMES)}, not {activation!r}")
+    return primitives.named(activation).meaning(x)
 
 
-def slope(x: Tensor, activation: str) -> Tensor:
-    """The derivative of `activate`."""
-    ones = torch.ones_like(x)
-    if activation == "relu":
-        return ones.masked_fill(x <= 0, 0)
-    if activation == "silu":
-        return x.sigmoid() * (1 + x * (1 - x.sigmoid()))
-    approximate = "tanh" if activation == "gelu_tanh" else "none"
-    return torch.ops.aten.gelu_backward(ones, x, approximate=approximate)
+def gate_gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> list[Tensor]:
+    """Of both factors of `activate(gate) * up`, at the shape of `grad`."""
+    expression = with_gradients(parse(f"{activation}(x) * y"), ["x", "y"])
+    return evaluate(expression, gate.to(grad.dtype).expand(grad.shape), y=up, g=grad)[1:]
 
 
 def activations_of(term: Term) -> Iterator[tuple[str, Term]]:
     """Each activation that the graph applies to `term`, with its result."""
-    for name, function in _SPELLINGS:
-        if result := term.then(function):
-            yield name, result
+    for primitive in map(primitives.named, _NAMES):
+        for function in (primitive.meaning, *primitive.spellings):
+            if result := term.then(function):
+                yield primitive.name, result

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, randn
 
-from mylib.kernels.kit.activations import Gating, activate, slope
+from mylib.kernels.kit.activations import Gating, activate, gate_gradients
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import (
@@ -27,11 +27,8 @@ def glu(gate: Tensor, up: Tensor, activation: Gating = "silu") -> Tensor:
 
 @glu.backward(ignores=(0,))
 def glu_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-    grad, gate, up = wide(grads[0]), wide(inputs.gate), wide(inputs.up)
-    return (
-        like(grad * up * slope(gate, inputs.activation), inputs.gate),
-        like(grad * activate(gate, inputs.activation), inputs.up),
-    )
+    gate, up = gate_gradients(wide(grads[0]), *inputs)
+    return like(gate, inputs.gate), like(up, inputs.up)
 
 
 def _supports_glu(gate: Tensor, up: Tensor, activation: str) -> bool | str:

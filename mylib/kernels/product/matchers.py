@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from mylib.kernels.kit.activations import activations_of
-from mylib.registry.matcher import Found, Term, holds
+from mylib.kernels.product import formats
+from mylib.registry.matcher import Found, Term
 
 
 def linear(product: Term) -> Iterator[Found]:
@@ -58,21 +57,20 @@ def int8_linear(product: Term) -> Iterator[Found]:
     x, weight = product.args
     if len(weight.shape) != 2:
         return
-    features = weight.shape[1]
-    if stored := _int8_behind(weight.mT):
-        # It is scaled after the product, or in a backward pass before it.
-        yield from _epilogues(product, {"x": x, "weight": stored})
-        for out in (user for user in product.users if user.op == "mul"):
-            if _is_row(scale := out.other(product), features):
-                yield from _epilogues(out, {"x": x, "weight": stored, "scale": scale})
-    elif decoded := _decoded(weight.mT):
-        yield from _epilogues(product, {"x": x, **decoded})
+    format, parts = formats.stored(weight.mT)
+    if format != "int8":
+        return
+    arguments = {"x": x, **dict(zip(("weight", "scale", "zero_point"), parts, strict=False))}
+    yield from _epilogues(product, arguments)
+    for out in (user for user in product.users if user.op == "mul" and len(parts) == 1):
+        if _is_row(scale := out.other(product), weight.shape[1]):
+            yield from _epilogues(out, arguments | {"scale": scale})
 
 
 def _has_float_weight(product: Term) -> bool:
-    """An int8 weight is left to `int8_linear`: any other op would need a float copy of it."""
+    """Ops that take only floats would need a float copy of any other weight."""
     weight = product.args[1]
-    return len(weight.shape) == 2 and not (_int8_behind(weight.mT) or _decoded(weight.mT))
+    return len(weight.shape) == 2 and formats.stored(weight.mT).format == "float"
 
 
 def _epilogues(out: Term, arguments: dict[str, Any]) -> Iterator[Found]:
@@ -123,51 +121,3 @@ def _without_bias(term: Any) -> tuple[Term | None, Term | None]:
 
 def _is_row(value: Any, features: Any) -> bool:
     return isinstance(value, Term) and value.shape == (features,)
-
-
-def _int8_behind(term: Any) -> Term | None:
-    """The int8 tensor that `term` is a cast of, whether it was transposed before or after."""
-    if isinstance(term, Term) and term.op == "permute" and len(term.shape) == 2:
-        stored = _int8_behind(term.args[0])
-        return stored and stored.mT
-    while isinstance(term, Term) and term.op == "cast" and _holds_int8(term.dtype):
-        term = term.args[0]
-        if term.dtype == torch.int8:
-            return term
-    return None
-
-
-def _holds_int8(dtype: torch.dtype) -> bool:
-    """And any difference of two."""
-    return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def _decoded(weight: Term) -> dict[str, Term] | None:
-    """The parts of `(int8 - zero_point) * scale`, in groups along each row."""
-    rows, scaled = weight.shape[0], weight
-    while scaled.op == "reshape" or (scaled.op == "cast" and scaled.dtype == weight.dtype):
-        scaled = scaled.args[0]
-    if scaled.op != "mul" or len(scaled.shape) not in (2, 3) or scaled.shape[0] != rows:
-        return None
-    if not holds(scaled.dtype, weight.dtype):  # the kernel would leave out that rounding
-        return None
-    per_group, groups = (*scaled.shape[:-1], 1), (rows, *scaled.shape[1:-1])
-    for values in scaled.args:
-        scale = scaled.other(values)
-        if not isinstance(scale, Term) or not isinstance(values, Term) or scale.shape != per_group:
-            continue
-        parts = {"scale": scale.reshape(groups)}
-        while values.op == "cast" and values.args[0].op == "add" and _holds_int8(values.dtype):
-            values = values.args[0]
-        if values.op == "add" and _is_negated(values.args[1]):
-            values, zero_point = values.args[0], _int8_behind(values.args[1].args[0])
-            if zero_point is None or zero_point.shape != per_group:
-                continue
-            parts["zero_point"] = zero_point.reshape(groups)
-        if (stored := _int8_behind(values)) and stored.shape == scaled.shape:
-            return {"weight": stored.reshape(weight.shape), **parts}
-    return None
-
-
-def _is_negated(value: Any) -> bool:
-    return isinstance(value, Term) and value.op == "mul" and value.args[1] == -1

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
+from mylib.kernels.kit.rules import why_no_features, why_not_like
+from mylib.kernels.product import formats
 from mylib.registry import machine
 
-_WIDEST_VECTOR = 16
 # On Zen 4, a call of ours costs about 3 us more than Inductor's call of MKL.
 _LEAST_WEIGHT = 128 * 128
 _FEWEST_FEATURES = 32
@@ -17,7 +17,7 @@ _FEWEST_FEATURES = 32
 def supports_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
 ) -> bool | str:
-    return _why_not(x, weight, bias, residual) or True
+    return _why_not(x, [weight], bias, residual) or True
 
 
 def supports_gated(
@@ -29,7 +29,9 @@ def supports_gated(
     activation: str,
 ) -> bool | str:
     unlike = why_not_like("up_weight", up_weight, gate_weight.shape, x.dtype)
-    return unlike or _why_not(x, gate_weight, gate_bias) or _why_not(x, up_weight, up_bias) or True
+    return (
+        unlike or _why_not(x, [gate_weight], gate_bias) or _why_not(x, [up_weight], up_bias) or True
+    )
 
 
 def supports_qkv(
@@ -42,7 +44,7 @@ def supports_qkv(
     v_bias: Tensor | None,
 ) -> bool | str:
     pairs = (q_weight, q_bias), (k_weight, k_bias), (v_weight, v_bias)
-    return next(filter(None, (_why_not(x, weight, bias) for weight, bias in pairs)), True)
+    return next(filter(None, (_why_not(x, [weight], bias) for weight, bias in pairs)), True)
 
 
 def supports_int8(
@@ -54,16 +56,7 @@ def supports_int8(
     activation: str,
     residual: Tensor | None,
 ) -> bool | str:
-    if reason := _why_not(x, weight, bias, residual, torch.int8):
-        return reason
-    if scale is None:
-        return zero_point is None or "a zero point needs a scale"
-    groups = scale.shape[1] if scale.ndim == 2 else 1
-    if (groups != 1 or zero_point is not None) and x.shape[-1] % (groups * _WIDEST_VECTOR) != 0:
-        return f"the group size is not a multiple of {_WIDEST_VECTOR}"
-    shape = (weight.shape[0], groups)[: max(scale.ndim, 1)]
-    unlike = why_not_like("scale", scale, shape, *FLOATS)
-    return unlike or why_not_like("zero_point", zero_point, shape, torch.int8) or True
+    return _why_not(x, [weight, scale, zero_point], bias, residual, "int8") or True
 
 
 def profitable(*arguments: Any) -> bool | str:
@@ -87,17 +80,13 @@ def products_are_enough(*arguments: Any) -> str:
 
 def _why_not(
     x: Tensor,
-    weight: Tensor,
+    weight: list[Any],
     bias: Tensor | None,
     residual: Tensor | None = None,
-    weight_dtype: torch.dtype | None = None,
+    format: str = "float",
 ) -> str | None:
-    if weight.ndim != 2:
-        return "the weight is not a matrix"
-    features = weight.shape[0]
-    return (
-        why_no_features(x)
-        or why_not_like("weight", weight, (features, x.shape[-1]), weight_dtype or x.dtype)
-        or why_not_like("bias", bias, (features,), x.dtype)
-        or why_not_like("residual", residual, (*x.shape[:-1], features), x.dtype)
-    )
+    if reason := why_no_features(x) or formats.named(format).why_not(x, weight):
+        return reason
+    features = weight[0].shape[0]
+    unlike = why_not_like("bias", bias, (features,), x.dtype)
+    return unlike or why_not_like("residual", residual, (*x.shape[:-1], features), x.dtype)

@@ -6,6 +6,7 @@ checksum and arrives by a rename, so a reader needs no lock and never loads a da
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import hashlib
 import platform
@@ -27,27 +28,34 @@ from mylib.registry.fingerprint import digest
 _SHOWN_LINES = 12
 
 
-def build(source: Path, binding: str) -> Path:
-    """The shared library for `source` followed by the text `binding`. Raises `BuildError`."""
-    inputs = source_digest(source)
+def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>") -> Path:
+    """The shared library for `source` between those two texts. Raises `BuildError`."""
+    inputs, unit = source_digest(source), f'{prelude}\n#include "{source}"\n{binding}'
     torch_build = torch.__version__, torch.version.git_version
     flags, compiler = toolchain.code_flags(), compilers.identity()
     native = "=native" in f"{compiler} {flags}"
     target = machine.processor() if native else platform.machine()
-    stem = f"{source.stem}-{digest(inputs, binding, flags, torch_build, target)}"
+    stem = f"{source.stem}-{digest(inputs, prelude, binding, flags, torch_build, target)}"
     builds = machine.cache_directory() / "builds"
     if compiler is None and (binary := _by_any_compiler(builds, stem)):
         return binary
     name = f"{stem}-{digest(compiler)[:8]}"
     folder = builds / name
     try:
-        return _published(folder) or _build_in(folder, source, inputs, binding)
+        return _published(folder) or _build_in(folder, source, inputs, unit)
     except OSError as problem:
         _say(f"cannot write to {folder.parent} ({problem}); set MYLIB_CACHE_DIR to keep builds")
     try:
-        return _build_in(_temporary_cache() / name, source, inputs, binding)
+        return _build_in(_temporary_cache() / name, source, inputs, unit)
     except OSError as problem:
         raise BuildError(f"mylib has nowhere to build {source.name}: {problem}") from problem
+
+
+def load(binary: Path, source: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(binary))
+    except OSError as problem:
+        raise BuildError(f"mylib could not load its build of {source}: {problem}") from None
 
 
 def _by_any_compiler(builds: Path, stem: str) -> Path | None:
@@ -66,7 +74,7 @@ def _checksum(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()[:24]
 
 
-def _build_in(folder: Path, source: Path, inputs: str, binding: str) -> Path:
+def _build_in(folder: Path, source: Path, inputs: str, unit: str) -> Path:
     compiler = toolchain.compiler()
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / "lock"):  # the kernel frees it when its owner dies
@@ -76,15 +84,15 @@ def _build_in(folder: Path, source: Path, inputs: str, binding: str) -> Path:
             shutil.rmtree(abandoned, ignore_errors=True)
         _say(f"compiling {source.name} for this processor; later runs use the cached build")
         with tempfile.TemporaryDirectory(prefix="work-", dir=folder) as work:
-            binary = _compile(compiler, source, binding, Path(work))
+            binary = _compile(compiler, source, unit, Path(work))
             if source_digest(source) != inputs:
                 raise BuildError(f"{source} changed while mylib compiled it. Run again.")
             return binary.replace(folder / f"{_checksum(binary)}.so")
 
 
-def _compile(compiler: list[str], source: Path, binding: str, work: Path) -> Path:
+def _compile(compiler: list[str], source: Path, text: str, work: Path) -> Path:
     unit, binary = work / "binding.cpp", work / "kernel.so"
-    unit.write_text(f'#include <torch/library.h>\n#include "{source}"\n{binding}', "utf-8")
+    unit.write_text(text, "utf-8")
     command = [*compiler, *toolchain.code_flags(), str(unit), f"-I{KIT}", *toolchain.torch_flags()]
     result = subprocess.run(
         [*command, "-o", str(binary)], capture_output=True, text=True, errors="replace"

@@ -7,7 +7,7 @@ import os
 import threading
 from pathlib import Path
 
-from mylib.registry.cpp.build import build
+from mylib.registry.cpp.build import build, load
 from mylib.registry.cpp.source import parameter_list, require_function, result_type, source_digest
 from mylib.registry.errors import BuildError
 from mylib.registry.specs import OpSpec
@@ -74,11 +74,7 @@ class CppFunction:
         return build(self.path, "".join(sorted(self._family.values())) + _WITHDRAW)
 
     def _load(self, entry: str) -> tuple[ctypes.CDLL, int]:
-        binary = self.build()
-        try:
-            library = ctypes.CDLL(str(binary))
-        except OSError as problem:
-            raise BuildError(f"mylib could not load its build of {self.path}: {problem}") from None
+        library = load(self.build(), self.path)
         register = library[f"mylib_register_{self._op.function_name}"]
         register.restype = ctypes.c_void_p
         return library, register(self._op.namespace.encode(), entry.encode())

@@ -16,25 +16,14 @@ struct FewRows {
   int64_t rows, stride;
 };
 
-// The map from one group's int8 values to its weights.
-struct Decoder {
-  Vec scale, offset;
-  MYLIB_INLINE Vec operator()(Vec stored) const { return fmadd(stored, scale, offset); }
-};
-
-// For int8 weights: each row has a scale, and perhaps a zero point, for every `group` columns.
-struct Scales {
-  const float* data = nullptr;
-  const int8_t* zeros = nullptr;
-  int64_t group = 0, row_stride = 0;
-
-  Scales from_row(int64_t row) const {
-    return {data + row * row_stride, zeros ? zeros + row * row_stride : nullptr, group, row_stride};
-  }
-
-  MYLIB_INLINE Decoder decoder(int64_t index) const {
-    return {Vec(data[index]), Vec(zeros ? -data[index] * zeros[index] : 0.f)};
-  }
+// How `dot_rows` reads a weight's elements. A format's own reader may have a `Decoder` for every
+// `group` columns of a row.
+struct Unscaled {
+  struct Decoder {
+    MYLIB_INLINE Vec operator()(Vec stored) const { return stored; }
+  };
+  int64_t group(int64_t depth) const { return depth; }
+  MYLIB_INLINE Decoder decoder(int64_t row, int64_t index) const { return {}; }
 };
 
 // A tile prefetches from `start` bytes after each of its rows, at 1 / passes of its own pace.
@@ -44,9 +33,9 @@ struct Lookahead {
 
 // `Rows` rows of x against the rows `first + c * band` of the weight, with vectors along the depth.
 // Past the weight's edge, its last row repeats.
-template <int Rows, int Cols, bool Grouped, class T>
+template <int Rows, int Cols, class T, class Reader>
 __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const Matrix& w,
-                                        int64_t first, int64_t band, const Scales& scales,
+                                        int64_t first, int64_t band, const Reader& reader,
                                         Lookahead ahead, float* out, int64_t out_stride) {
   const int64_t depth = w.cols, whole = depth / kLanes * kLanes;
   int64_t rows[Cols];
@@ -70,13 +59,12 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
   };
   if (whole < depth) add(whole);
 
-  const int64_t group = Grouped ? scales.group : whole;
+  const int64_t group = reader.group(whole);
   const int64_t between_lines = ahead.passes * kCacheLine / sizeof(T);
   for (int64_t k = 0, index = 0, lead = ahead.start; k < whole; ++index) {
-    Decoder decoders[Cols];
+    typename Reader::Decoder decoders[Cols];
     MYLIB_UNROLL
-    for (int c = 0; c < Cols * Grouped; ++c)
-      decoders[c] = scales.decoder(rows[c] * scales.row_stride + index);
+    for (int c = 0; c < Cols; ++c) decoders[c] = reader.decoder(rows[c], index);
     for (const int64_t end = k + group; k < end; k += kLanes) {
       if ((k & (between_lines - 1)) == 0) {
         MYLIB_UNROLL
@@ -85,10 +73,7 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
         lead += kCacheLine;
       }
       MYLIB_UNROLL
-      for (int c = 0; c < Cols; ++c) {
-        const Vec stored = load_vec(from[c] + k);
-        weights[c] = Grouped ? decoders[c](stored) : stored;
-      }
+      for (int c = 0; c < Cols; ++c) weights[c] = decoders[c](load_vec(from[c] + k));
       add(k);
     }
   }
@@ -104,27 +89,30 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
 // out[r][n] = x[r] . w[n], for `w` with contiguous rows.
 //
 // The weight is read as a few bands side by side: on Zen 3 one stream gets 60% of their rate.
-inline void dot_rows(FewRows x, const Matrix& w, Scales scales, float* out, int64_t out_stride) {
+template <class T, class Reader = Unscaled>
+void dot_rows(FewRows x, const Matrix& w, float* out, int64_t out_stride,
+              const Reader& reader = {}) {
   constexpr int64_t kLead = 512;
   const int64_t passes = ceil_div(x.rows, kRowsAtOnce), most = ceil_div(x.rows, passes);
-  const int64_t row_bytes = w.row_stride * w.item_size();
-  w.visit([&]<class T>(const T*) {
-    with_constant<kRowsAtOnce>(most, [&](auto rows) {
-      constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
-      const auto tile = scales.data ? dot_tile<rows.value, kCols, std::is_same_v<T, int8_t>, T>
-                                    : dot_tile<rows.value, kCols, false, T>;
-      const int64_t band = ceil_div(w.rows, kCols);
-      for (int64_t n = 0; n < band; ++n) {
-        // Each pass fetches its share of the next rows, so that memory never rests.
-        for (int64_t pass = 0; pass < passes; ++pass) {
-          const int64_t r = pass * (x.rows - most);
-          const int64_t start = passes == 1 ? kLead : row_bytes + pass * row_bytes / passes;
-          tile(x.data + r * x.stride, x.stride, w, n, band, scales, {start, passes},
-               out + r * out_stride, out_stride);
-        }
+  const int64_t row_bytes = w.row_stride * sizeof(T);
+  with_constant<kRowsAtOnce>(most, [&](auto rows) {
+    constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
+    const int64_t band = ceil_div(w.rows, kCols);
+    for (int64_t n = 0; n < band; ++n) {
+      // Each pass fetches its share of the next rows, so that memory never rests.
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        const int64_t r = pass * (x.rows - most);
+        const int64_t start = passes == 1 ? kLead : row_bytes + pass * row_bytes / passes;
+        dot_tile<rows.value, kCols, T>(x.data + r * x.stride, x.stride, w, n, band, reader,
+                                       {start, passes}, out + r * out_stride, out_stride);
       }
-    });
+    }
   });
+}
+
+// For a float `w`.
+inline void dot_rows(FewRows x, const Matrix& w, float* out, int64_t out_stride) {
+  with_float_type(w.dtype, [&](auto type) { dot_rows<decltype(type)>(x, w, out, out_stride); });
 }
 
 template <int Rows, class T>

@@ -1,12 +1,9 @@
-// Vector exp, tanh and the activations, within about 2e-7 of the exact values' scale.
+// Vector exp, tanh and their kin, within about 2e-7 of the exact values' scale.
 //
 // The polynomials are minimax fits over the stated ranges. NaN and infinities behave as in eager.
 #pragma once
 
-#include <c10/util/Exception.h>
 #include <mylib/simd.h>
-
-#include <string_view>
 
 namespace mylib {
 
@@ -57,12 +54,6 @@ MYLIB_INLINE Vec tanh(Vec x) {
   return Vec::blendv(far, near, is_near);
 }
 
-MYLIB_INLINE Vec silu(Vec x) { return x / (Vec(1.f) + exp(x.neg())); }
-
-MYLIB_INLINE Vec gelu_tanh(Vec x) {
-  return x / (Vec(1.f) + exp(x * fmadd(x * x, Vec(-0.0713548163f), Vec(-1.59576912f))));
-}
-
 MYLIB_INLINE Vec normal_cdf(Vec x) {
   // log2 of the normal distribution's tail, fitted on [0, 6]. Beyond that it keeps falling.
   const Vec tail =
@@ -71,8 +62,6 @@ MYLIB_INLINE Vec normal_cdf(Vec x) {
   return Vec::blendv(Vec(1.f) - tail, tail, x < Vec(0.f));
 }
 
-MYLIB_INLINE Vec gelu(Vec x) { return x * normal_cdf(x); }
-
 // The derivative of x * sigmoid(inner), given x times the derivative of `inner`.
 MYLIB_INLINE Vec gated_slope(Vec inner, Vec stretched) {
   const Vec tail = exp_negative(inner.abs().neg()), large = Vec(1.f) / (Vec(1.f) + tail);
@@ -80,53 +69,12 @@ MYLIB_INLINE Vec gated_slope(Vec inner, Vec stretched) {
   return fmadd(stretched, small * large, Vec::blendv(large, small, inner < Vec(0.f)));
 }
 
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
-
-inline Activation activation_named(std::string_view name) {
-  constexpr std::string_view kNames[] = {"none", "relu", "silu", "gelu", "gelu_tanh"};
-  const auto found = std::find(std::begin(kNames), std::end(kNames), name);
-  TORCH_CHECK(found != std::end(kNames), "unknown activation '", name, "'");
-  return static_cast<Activation>(found - kNames);
-}
-
-// In place, on rows that are padded to whole vectors.
-__attribute__((noinline)) inline void activate(Activation activation, float* values, int64_t rows,
-                                               int64_t width, int64_t stride) {
-  const auto apply = [&](const auto& function) {
-    for (float* row = values; row < values + rows * stride; row += stride) {
-      for (int64_t c = 0; c < width; c += kLanes) store_vec(row + c, function(load_vec(row + c)));
-    }
-  };
-  switch (activation) {
-    case Activation::kNone:
-      return;
-    case Activation::kRelu:
-      return apply([](Vec x) { return clamp_min(x, Vec(0.f)); });
-    case Activation::kSilu:
-      return apply([](Vec x) { return silu(x); });
-    case Activation::kGelu:
-      return apply([](Vec x) { return gelu(x); });
-    case Activation::kGeluTanh:
-      return apply([](Vec x) { return gelu_tanh(x); });
-  }
-}
-
-// The activation's value and its derivative.
-MYLIB_INLINE std::pair<Vec, Vec> with_slope(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::kRelu:
-      return {clamp_min(x, Vec(0.f)), Vec::blendv(Vec(1.f), Vec(0.f), x <= Vec(0.f))};
-    case Activation::kSilu:
-      return {silu(x), gated_slope(x, x)};
-    case Activation::kGelu:
-      return {gelu(x),
-              fmadd(x * Vec(0.39894228f), exp_negative(x * x * Vec(-0.5f)), normal_cdf(x))};
-    case Activation::kGeluTanh:
-      return {gelu_tanh(x), gated_slope(x * fmadd(x * x, Vec(0.0713548163f), Vec(1.59576912f)),
-                                        x * fmadd(x * x, Vec(0.214064449f), Vec(1.59576912f)))};
-    default:
-      return {x, Vec(1.f)};
-  }
+// `x` as the type T would hold it.
+template <class T>
+MYLIB_INLINE Vec rounded_to(Vec x) {
+  T lanes[kLanes];
+  store_vec(lanes, x);
+  return load_vec(lanes);
 }
 
 }  // namespace mylib

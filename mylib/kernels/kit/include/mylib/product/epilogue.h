@@ -1,95 +1,59 @@
 // What happens to a block of sums on its way from the first-level cache to the output.
 #pragma once
 
-#include <mylib/math.h>
-#include <mylib/matrix.h>
+#include <mylib/steps.h>
 
 namespace mylib {
 
-// out = activation(sums * scale + bias) * (second sums + second bias) + residual, each part
-// optional.
 struct Epilogue {
-  void* out;
-  at::ScalarType dtype;
-  int64_t cols;
-  Activation activation = Activation::kNone;
-  const void* bias = nullptr;
-  const void* second_bias = nullptr;
-  const float* scale = nullptr;
-  Matrix residual;
-  std::pair<void*, void*> kept = {};  // both factors before the activation, for a backward pass
+  Steps steps;
+  c10::SmallVector<Operand, 3> operands;
+  c10::SmallVector<Target, 1> outputs;  // one for each result of the steps, all alike
+  int64_t length;                       // of the axis that `row` counts along
 
-  bool only_stores_floats() const {
-    return dtype == at::kFloat && activation == Activation::kNone && !bias && !scale &&
-           !residual.data;
-  }
+  bool only_stores_floats() const { return steps.is_identity() && outputs[0].dtype == at::kFloat; }
 
-  // The block's corner is at (row, col) of the output. Both sums are overwritten.
-  void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* sums, float* second,
-              int64_t stride) const {
-    with_float_type(dtype, [&](auto type) {
-      using T = decltype(type);
-      if (scale) apply_to_rows(std::multiplies(), scale + col, height, width, sums, stride);
-      if (bias)
-        apply_to_rows(std::plus(), static_cast<const T*>(bias) + col, height, width, sums, stride);
-      if (const T* shift = static_cast<const T*>(second_bias))
-        apply_to_rows(std::plus(), shift + col, height, width, second, stride);
-      if (kept.first) {
-        for (auto [from, to] : {std::pair(sums, kept.first), std::pair(second, kept.second)})
-          store_floats(from, stride,
-                       Matrix{to, dtype, 0, 0, cols, 1}.block(row, height, col, width));
-      }
-      activate(activation, sums, height, width, stride);
-      T* const to = static_cast<T*>(out) + row * cols + col;
-      const T* const skip = static_cast<const T*>(residual.data);
-      const int64_t corner = row * residual.row_stride + col;
-      store_rows(sums, second, stride, skip ? skip + corner : nullptr, residual.row_stride, to,
-                 cols, height, width);
-    });
+  // The block's corner is at (row, col) of the output. `second` counts only if it is gated.
+  void finish(int64_t row, int64_t height, int64_t col, int64_t width, const float* sums,
+              const float* second, int64_t stride) const {
+    if (steps.is_identity())
+      return store_floats(sums, stride, output(0).block(row, height, col, width));
+    for (int64_t done = 0, rows; done < height; done += rows, row += rows) {
+      rows = steps.reads(kRow) ? std::min(height - done, length - row % length) : height - done;
+      for (const Operand& operand : operands) rows = std::min(rows, operand.rows_from(row));
+      const auto input = [&](int slot) {
+        if (slot == kRow) return Source::counting_down(row % length);
+        if (slot == kCol) return Source::counting_across(col);
+        if (slot >= kOperands) return operands[slot - kOperands].at(row, col);
+        return Source::floats((slot == kX ? sums : second) + done * stride, stride);
+      };
+      c10::SmallVector<Target, 3> targets(outputs);
+      for (size_t i = 0; i < targets.size(); ++i)
+        targets[i].data = const_cast<void*>(output(i).block(row, rows, col, width).data);
+      steps.run(rows, width, input, targets);
+    }
   }
 
   // Asks for the lines that `finish` will touch.
   MYLIB_INLINE void prefetch(int64_t row, int64_t height, int64_t col, int64_t width) const {
-    const int64_t item = c10::elementSize(dtype);
-    for (int64_t r = row; r < row + height; ++r) {
-      for (int64_t byte = col * item; byte < (col + width) * item; byte += kCacheLine) {
-        __builtin_prefetch(static_cast<char*>(out) + r * cols * item + byte, 1, 2);
-        if (residual.data) {
-          __builtin_prefetch(
-              static_cast<const char*>(residual.data) + r * residual.row_stride * item + byte, 0,
-              2);
-        }
+    if (height <= 0) return;
+    const auto lines = [&](const Source& from, auto for_writing) __attribute__((always_inline)) {
+      const int64_t item = c10::elementSize(from.dtype);
+      const char* start = static_cast<const char*>(from.data);
+      for (int64_t r = 0; r < height; ++r, start += from.row_stride * item) {
+        for (int64_t byte = 0; byte < width * item; byte += kCacheLine)
+          __builtin_prefetch(start + byte, for_writing.value, 2);
       }
+    };
+    lines(Source::of(output(0).block(row, height, col, width)), std::true_type());
+    for (const Operand& operand : operands) {
+      if (operand.is_large()) lines(operand.at(row, col), std::false_type());
     }
   }
 
  private:
-  // With every operand by value, since a store could otherwise change the members.
-  template <class T>
-  static void store_rows(const float* sums, const float* second, int64_t stride, const T* skip,
-                         int64_t skip_stride, T* to, int64_t to_stride, int64_t height,
-                         int64_t width) {
-    for (int64_t r = 0; r < height; ++r) {
-      const auto store = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-        Vec value = load_vec(sums + r * stride + c);
-        if (second) value = value * load_vec(second + r * stride + c);
-        if (skip) value = value + load_vec(skip + r * skip_stride + c, count);
-        store_vec(to + r * to_stride + c, value, count);
-      };
-      int64_t c = 0;
-      for (; c + kLanes <= width; c += kLanes) store(c, kLanes);
-      if (c < width) store(c, width - c);
-    }
-  }
-
-  template <class Operation, class T>
-  static void apply_to_rows(Operation operation, const T* from, int64_t height, int64_t width,
-                            float* sums, int64_t stride) {
-    for (int64_t c = 0; c < width; c += kLanes) {
-      const Vec value = load_vec(from + c, width - c);
-      for (float* to = sums + c; to < sums + height * stride; to += stride)
-        store_vec(to, operation(load_vec(to), value));
-    }
+  Matrix output(size_t i) const {
+    return {outputs[i].data, outputs[i].dtype, 0, 0, outputs[i].stride, 1};
   }
 };
 

@@ -1,20 +1,38 @@
 // One output of a product: its weight, a second one if it is gated, and its epilogue.
 #pragma once
 
-#include <mylib/few_rows.h>
 #include <mylib/product/epilogue.h>
+#include <mylib/weight.h>
 
 #include <span>
 
 namespace mylib {
 
 struct Problem {
-  Matrix weights[2];  // one row for each output column
-  Scales scales;
+  std::shared_ptr<const Weight> weights[2];
+  Matrix stored[2];  // the weights' own, unless a path reads their bits as another type
   Epilogue epilogue;
 
-  int count() const { return weights[1].data ? 2 : 1; }
-  int64_t cols() const { return weights[0].rows; }
+  int count() const { return weights[1] ? 2 : 1; }
+  int64_t cols() const { return stored[0].rows; }
+  bool is_plain() const {
+    return weights[0]->is_plain() && (!weights[1] || weights[1]->is_plain());
+  }
+
+  // As `Epilogue::finish`, after the scales that a format left for now.
+  void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* first, float* second,
+              int64_t stride) const {
+    for (int i = 0; i < count(); ++i) {
+      const float* const scales = weights[i]->row_scales();
+      float* const sums = i ? second : first;
+      for (int64_t c = 0; scales && c < width; c += kLanes) {
+        const Vec scale = load_vec(scales + col + c, width - c);
+        for (float* at = sums + c; at < sums + height * stride; at += stride)
+          store_vec(at, load_vec(at) * scale);
+      }
+    }
+    epilogue.finish(row, height, col, width, first, second, stride);
+  }
 };
 
 // Outputs that share one input are cut into one list of column blocks.

@@ -8,10 +8,8 @@ namespace mylib {
 
 inline bool can_stream(const Matrix& x, std::span<const Problem> problems) {
   return x.rows <= kFewRows && std::ranges::all_of(problems, [](const Problem& problem) {
-           return std::all_of(
-               problem.weights, problem.weights + problem.count(), [](const Matrix& w) {
-                 return w.col_stride == 1 || (w.row_stride == 1 && is_float(w.dtype));
-               });
+           return problem.weights[0]->has_dot() &&
+                  (problem.count() < 2 || problem.weights[1]->has_dot());
          });
 }
 
@@ -25,7 +23,7 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
   // A weight stored by input feature is read in strips, and only wide strips stream well.
   constexpr int64_t kUnit = 48, kWidest = 32 * kUnit;
   const int64_t total = weight_rows(problems), threads = threads_for(total * x.cols);
-  const bool in_strips = problems[0].weights[0].col_stride != 1;
+  const bool in_strips = problems[0].stored[0].col_stride != 1;
   const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 4));
   const int64_t width = std::min(round_up(wanted, kUnit), in_strips ? kWidest : 4 * kUnit);
   const ColumnBlocks blocks(problems, width);
@@ -36,16 +34,9 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
     const int64_t pitch = width + kLanes, size = x.rows * pitch;
     float* sums = output.get(2 * size);
     std::fill_n(sums, problem->count() * size, 0.f);
-    for (int i = 0; i < problem->count(); ++i) {
-      const Matrix weight = problem->weights[i].block(col, cols, 0, x.cols);
-      if (weight.col_stride == 1) {
-        dot_rows(rows, weight, problem->scales.from_row(col), sums + i * size, pitch);
-      } else {
-        combine_rows(rows, weight.transposed(), sums + i * size, pitch);
-      }
-    }
-    problem->epilogue.finish(0, x.rows, col, cols, sums,
-                             problem->count() > 1 ? sums + size : nullptr, pitch);
+    for (int i = 0; i < problem->count(); ++i)
+      problem->weights[i]->dot(rows, col, cols, sums + i * size, pitch);
+    problem->finish(0, x.rows, col, cols, sums, sums + size, pitch);
   });
 }
 

@@ -79,9 +79,11 @@ class TiledProduct {
     copy_to_floats(x_.block(row_of(panel), rows, k, depth).transposed(), to + k * height, height);
   }
 
-  Matrix weight_slice(int64_t task, int which, int64_t k) const {
+  // The bytes that hold these columns of a weight, which a format may have packed.
+  Matrix stored_slice(int64_t task, int which, int64_t k) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
-    return problem->weights[which].block(col, width, k, depth_at(k));
+    const Matrix& w = problem->stored[which];
+    return w.block(col, width, k * w.cols / x_.cols, depth_at(k) * w.cols / x_.cols);
   }
 
   // What to fetch while this slice is multiplied. Whole rows of the next block arrive faster than
@@ -89,12 +91,12 @@ class TiledProduct {
   Matrix upcoming(int64_t task, int which, int64_t k) const {
     const Problem& problem = *columns_[task % columns_.count()].problem;
     const auto [next, col, width] = columns_[(task + 1) % columns_.count()];
-    if (next->weights[which].col_stride == 1) {
+    if (which < next->count() && next->stored[which].col_stride == 1) {
       const int64_t from = width * k / x_.cols, to = width * (k + depth_at(k)) / x_.cols;
-      return next->weights[which].block(col + from, to - from, 0, x_.cols);
+      return next->stored[which].block(col + from, to - from, 0, next->stored[which].cols);
     }
-    if (which + 1 < problem.count()) return weight_slice(task, which + 1, k);
-    return k + slice_ < x_.cols ? weight_slice(task, 0, k + slice_) : weight_slice(task + 1, 0, 0);
+    if (which + 1 < problem.count()) return stored_slice(task, which + 1, k);
+    return k + slice_ < x_.cols ? stored_slice(task, 0, k + slice_) : stored_slice(task + 1, 0, 0);
   }
 
   void multiply_block(int64_t task, const float* packed) const {
@@ -110,7 +112,8 @@ class TiledProduct {
         const int64_t tiles = ceil_div(width, kTileCols) * (last - first);
         Prefetcher prefetcher =
             upcoming(task, which, k).prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
-        const Matrix weight = as_floats(weight_slice(task, which, k), problem->scales, col, k);
+        const Matrix weight =
+            as_floats(*problem->weights[which], stored_slice(task, which, k), col, k);
         for (int64_t panel = first; panel < last; ++panel) {
           float* const sums = all_sums + (row_of(panel) - top) * problem->count() * width;
           const Tile tile{packed + (row_of(panel) - top) * x_.cols + k * height_of(panel),
@@ -138,34 +141,20 @@ class TiledProduct {
   }
 
   // Float rows are read in place. Anything else goes through a buffer, one slice at a time.
-  static Matrix as_floats(const Matrix& w, const Scales& scales, int64_t row, int64_t k) {
-    if (w.dtype == at::kFloat && w.col_stride == 1) return w;
+  Matrix as_floats(const Weight& weight, const Matrix& w, int64_t row, int64_t k) const {
+    if (weight.is_plain() && w.dtype == at::kFloat && w.col_stride == 1) return w;
     thread_local Scratch staging;
     float* floats = staging.get((kBlockCols + kLanes) * (kDeepest + kLanes));
-    if (w.row_stride == 1 && !scales.data) {
+    if (w.row_stride == 1 && weight.only_converts()) {
       const int64_t stride = round_up(w.rows, kLanes);
       copy_to_floats(w.transposed(), floats, stride);
       return {floats, at::kFloat, w.rows, w.cols, 1, stride};
     }
     const int64_t stride = kDeepest + kLanes;
-    for (int64_t r = 0; r < w.rows; r += kLanes) {
-      const int64_t rows = std::min(kLanes, w.rows - r);
-      copy_to_floats(w.block(r, rows, 0, w.cols), floats + r * stride, stride);
-      for (int64_t i = r; scales.data && i < r + rows; ++i) {
-        scale_row(floats + i * stride, w.cols, scales.from_row(row + i), k);
-      }
-    }
-    return {floats, at::kFloat, w.rows, w.cols, stride, 1};
-  }
-
-  static void scale_row(float* row, int64_t count, const Scales& scales, int64_t k) {
-    const int64_t group = scales.group;
-    for (int64_t c = 0, index = k / group; c < count; ++index) {
-      const Decoder decode = scales.decoder(index);
-      for (const int64_t end = std::min(count, (index + 1) * group - k); c < end; c += kLanes) {
-        store_vec(row + c, decode(load_vec(row + c)));
-      }
-    }
+    for (int64_t r = 0; r < w.rows; r += kLanes)
+      weight.decode(row + r, std::min(kLanes, w.rows - r), k, depth_at(k), floats + r * stride,
+                    stride);
+    return {floats, at::kFloat, w.rows, depth_at(k), stride, 1};
   }
 
   void finish(const Problem& problem, int64_t panel, int64_t col, int64_t width,
@@ -176,8 +165,8 @@ class TiledProduct {
       const Matrix part{sums + which * width * height, at::kFloat, height, width, 1, height};
       copy_to_floats(part, upright[which], kBlockCols);
     }
-    problem.epilogue.finish(first_row_ + top, std::min(height, x_.rows - top), col, width,
-                            upright[0], problem.count() > 1 ? upright[1] : nullptr, kBlockCols);
+    problem.finish(first_row_ + top, std::min(height, x_.rows - top), col, width, upright[0],
+                   upright[1], kBlockCols);
   }
 
   const Matrix x_;

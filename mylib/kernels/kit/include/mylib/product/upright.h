@@ -15,8 +15,11 @@ class UprightProduct {
  public:
   // Whether this copies fewer elements than TiledProduct would.
   static bool suits(const Matrix& x, std::span<const Problem> problems) {
-    if (problems[0].count() > 1 || problems[0].scales.data) return false;
-    const Matrix& w = problems[0].weights[0];
+    if (!std::ranges::all_of(problems, [](const Problem& p) {
+          return p.count() == 1 && p.weights[0]->only_converts();
+        }))
+      return false;
+    const Matrix& w = problems[0].stored[0];
     const int64_t cols = weight_rows(problems);
     if (x.col_stride != 1 && cols < kBlockCols) return false;
     return w.row_stride == 1 || cols * x.cols < std::min(x.rows, kBlockRows) * (x.cols + cols);
@@ -55,7 +58,7 @@ class UprightProduct {
 
   Matrix weight_slice(int64_t task, int64_t k) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
-    return problem->weights[0].block(col, width, k, std::min(slice_, x_.cols - k)).transposed();
+    return problem->stored[0].block(col, width, k, std::min(slice_, x_.cols - k)).transposed();
   }
 
   void multiply_block(int64_t task) const {
@@ -65,8 +68,9 @@ class UprightProduct {
     constexpr int64_t kStride = Block::stride_for(kBlockCols);
     thread_local Scratch scratch;
     float* const panels = scratch.get(kDeepest * kBlockCols + (kBlockRows + kTileCols) * kStride);
-    const bool direct = epilogue.only_stores_floats() && width % kLanes == 0;
-    const Block out{static_cast<float*>(epilogue.out), epilogue.cols};
+    const bool direct =
+        epilogue.only_stores_floats() && !problem->weights[0]->row_scales() && width % kLanes == 0;
+    const Block out{static_cast<float*>(epilogue.outputs[0].data), problem->cols()};
     const Block sums =
         direct ? out.from(first_row_ + top, col) : Block{panels + kDeepest * kBlockCols, kStride};
 
@@ -84,7 +88,7 @@ class UprightProduct {
           epilogue.prefetch(first_row_ + top + r + direct * kTileCols, kTileCols, col, width);
         multiply(band, right, sums.from(r), k > 0, prefetcher);
         if (last && !direct)
-          epilogue.finish(first_row_ + top + r, band.rows, col, width, sums[r], nullptr,
+          problem->finish(first_row_ + top + r, band.rows, col, width, sums[r], nullptr,
                           sums.stride);
       }
     }

@@ -1,0 +1,1 @@
+"""Cutting steps out of the terms around a product."""

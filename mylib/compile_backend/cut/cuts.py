@@ -1,0 +1,111 @@
+"""Following a product's value through the graph, for as long as steps can compute what follows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import fx
+
+from mylib.compile_backend.cut.translation import Translation, Unknown, squeezed
+from mylib.compile_backend.form.normalize import NormalForm, reads_values
+from mylib.compile_backend.form.terms import Shape, Term
+from mylib.registry.kernel import dtype_name
+from mylib.registry.matcher import Cut, holds
+from mylib.registry.steps import primitives
+from mylib.registry.steps.expression import MOST_STEPS, OPERANDS, Expression, Step, step
+from mylib.registry.steps.meaning import CASTS, result_dtype
+from mylib.registry.steps.syntax import MOST_CHARACTERS, spell
+
+
+def cuts(form: NormalForm, anchors: Sequence[Term]) -> Iterator[Cut]:
+    """Takes the nodes in the graph's order. Wherever one holds all that is left, there is a cut."""
+    starts = [_first_node(anchor) for anchor in anchors]
+    if None in starts or anchors[0].dtype not in CASTS.values() or not anchors[0].shape:
+        return
+    translation = Translation(form, dict(zip(anchors, map(step, "xy"), strict=False)))
+    wholes = _Wholes(translation.dtype)
+    waiting = set(filter(None, starts))
+    while waiting:
+        waiting.remove(node := min(waiting))
+        if (term := form.term_of.get(node)) is None:
+            return
+        try:
+            result = translation.add(node, term, wholes.ending.get(term))
+        except Unknown:
+            if node not in wholes.inner:
+                return
+        else:
+            expression = Expression(result)
+            if len(expression.calls) > MOST_STEPS:
+                return
+            is_last = not waiting and node is term.node
+            if is_last and (cut := _cut(translation, term, expression, len(anchors))):
+                yield cut
+            wholes.look_from(term, node)
+        waiting.update(filter(reads_values, node.users))
+
+
+def _first_node(anchor: Term) -> fx.Node | None:
+    """The product in an addmm has none of its own."""
+    return next((term.node for term in (anchor, *anchor.downstream(2)) if term.node), None)
+
+
+class _Wholes:
+    """The primitives that the graph spells in several nodes."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._spellings = [
+            (primitive.name, function)
+            for primitive in primitives.table()
+            if primitive.arity == 1 and not primitive.terms
+            for function in (primitive.meaning, *primitive.spellings)
+        ]
+        self.ending: dict[Term, tuple[str, Term]] = {}
+        """For the last term of one: its name and its argument."""
+        self.inner: set[fx.Node] = set()
+
+    def look_from(self, term: Term, node: fx.Node) -> None:
+        for name, function in self._spellings if holds(term.dtype, self._dtype) else ():
+            if (result := term.then(function)) and result.node:
+                self.ending.setdefault(result, (name, term))
+                between = list(result.node.all_input_nodes)
+                for each in between:
+                    if each > node and each not in self.inner:
+                        self.inner.add(each)
+                        between += each.all_input_nodes
+
+
+def _cut(translation: Translation, out: Term, expression: Expression, anchors: int) -> Cut | None:
+    if out.dtype == torch.bool or not expression.inputs.issuperset("xy"[:anchors]):
+        return None
+    if "row" in expression.inputs and any(s[-2:] != out.shape[-2:] for s in translation.counted):
+        return None
+    names: dict[str, Step] = {}
+    operands: list[Term] = []
+    for name in (value.name for value in expression.steps if value.name in translation.operands):
+        operand = _broadcasting_to(out.shape, *translation.operands[name])
+        if operand is None or len(operands) == len(OPERANDS):
+            return None
+        operands += [] if operand in operands else [operand]
+        names[name] = step(OPERANDS[operands.index(operand)])
+    expression = expression.given(names)
+    if result_dtype(expression, translation.dtype) != out.dtype:
+        expression = Expression(step(dtype_name(out.dtype), *expression.outputs))
+    text = spell(expression)
+    return Cut(out, text, [*operands]) if len(text) <= MOST_CHARACTERS else None
+
+
+def _broadcasting_to(shape: Shape, operand: Term, earlier: Shape) -> Term | None:
+    """The operand of a step that came before a reshape from `earlier`."""
+    kept = 0
+    while kept < min(len(shape), len(earlier)) and shape[-1 - kept] == earlier[-1 - kept]:
+        kept += 1
+    if squeezed(shape) == squeezed(earlier) and len(operand.shape) <= len(shape):
+        return operand
+    if len(squeezed(operand.shape)) <= kept:
+        return operand.reshape(squeezed(operand.shape))
+    if kept and squeezed(operand.shape[:-kept]) == squeezed(earlier[:-kept]):
+        return operand.reshape((*shape[:-kept], *operand.shape[-kept:]))
+    return None

@@ -1,0 +1,185 @@
+"""Terms as steps: those that follow from the anchors, and what stands beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from mylib.compile_backend.cut import positions
+from mylib.compile_backend.cut.reading import COMPARISONS, Reading, constant, read
+from mylib.compile_backend.form.normalize import VIEWS, NormalForm, op_name
+from mylib.compile_backend.form.terms import Shape, Term
+from mylib.registry.kernel import dtype_name
+from mylib.registry.matcher import holds
+from mylib.registry.steps.expression import Expression, Step, number, step
+from mylib.registry.steps.meaning import CASTS
+
+_DTYPES = (*CASTS.values(), torch.bool)
+_TERM_VIEWS = ("reshape", "permute", "expand", "slice")
+_LARGEST_SIDE = 32
+
+
+class Unknown(Exception):
+    """The steps end before this term."""
+
+
+class Translation:
+    def __init__(self, form: NormalForm, anchors: dict[Term, Step]) -> None:
+        self._form = form
+        self.dtype = next(iter(anchors)).dtype
+        self._inside: dict[Term, Step | None] = dict(anchors)
+        """None within a function that is only known as a whole."""
+        self._beside: dict[tuple[Term, Shape], Step] = {}
+        self.operands: dict[str, tuple[Term, Shape]] = {}
+        """By a provisional name, each with the shape to which it is broadcast."""
+        self.counted: set[Shape] = set()
+        """The shapes along whose last axis but one `row` counts."""
+
+    def add(self, node: fx.Node, term: Term, whole: tuple[str, Term] | None) -> Step:
+        """For a node that reads the anchors or an earlier one. `whole` is a primitive of that."""
+        try:
+            result = step(whole[0], self._within(whole[1], node)) if whole else None
+            result = result or self._within(term, node)
+        except Unknown:
+            self._inside[term] = None
+            raise
+        self._inside[term] = result
+        return result
+
+    def _follows(self, term: Term | float, node: fx.Node) -> bool:
+        """Earlier nodes have all been added, if they follow from the anchors."""
+        if not isinstance(term, Term):
+            return False
+        if term in self._inside or term.source in self._inside:
+            return True
+        is_earlier = term.node is not None and term.node < node
+        return not is_earlier and any(self._follows(arg, node) for arg in term.operands)
+
+    def _within(self, term: Term, node: fx.Node) -> Step:
+        for known in (term, term.source):
+            if known in self._inside:
+                return self._inside[known] or _give_up()
+        if term.op == "reshape" and term.shape[-1:] == term.args[0].shape[-1:]:
+            return self._within(term.args[0], node)
+        reading = read(term) or _give_up()
+        own = [arg for arg in reading.terms if self._follows(arg, node)]
+        if not own or any(squeezed(arg.shape) != squeezed(term.shape) for arg in own):
+            raise Unknown
+        is_rounded = any(arg.dtype != torch.float32 for arg in reading.terms)
+        if reading.name in ("eq", "ne") and is_rounded:
+            raise Unknown  # in the tile, what rounds to one value still differs
+
+        def argument(arg: Term) -> Step:
+            if arg in own:
+                return self._within(arg, node)
+            return self._aside(arg, term.shape, self._taken_with(arg, node, term.shape))
+
+        return self._apply(term, reading, argument)
+
+    def _apply(self, term: Term, reading: Reading, argument: Callable[[Term], Step]) -> Step:
+        if term.dtype not in _DTYPES:
+            raise Unknown
+        if reading.name in COMPARISONS and any(map(self._is_narrow, reading.terms)):
+            raise Unknown  # eager rounds the other side too
+        args = [argument(x) if isinstance(x, Term) else number(x) for x in reading.args]
+        if reading.name != "cast":
+            result, rounds = step(reading.name, *args), self._is_narrow(term)
+        elif term.dtype == torch.bool:
+            result, rounds = step("ne", args[0], number(0)), False
+        else:
+            source = reading.terms[0].dtype
+            is_count = source not in _DTYPES and term.dtype != torch.float32
+            result, rounds = args[0], self._is_narrow(term) or is_count
+        return step(dtype_name(term.dtype), result) if rounds else result
+
+    def _is_narrow(self, term: Term) -> bool:
+        """Whether it has less precision than the product, so that its rounding is meant."""
+        return term.dtype.is_floating_point and not holds(term.dtype, self.dtype)
+
+    # Beside the product
+
+    def _aside(self, term: Term, shape: Shape, taken: set[Term]) -> Step:
+        if (term, shape) not in self._beside:
+            self._beside[term, shape] = self._computed(term, shape, taken) or self._operand(
+                term, shape
+            )
+        return self._beside[term, shape]
+
+    def _computed(self, term: Term, shape: Shape, taken: set[Term]) -> Step | None:
+        if found := positions.as_step(term, shape, self._form):
+            self.counted.update([shape] if "row" in Expression(found).inputs else [])
+            return found
+        if term.dtype in CASTS.values() and (filling := constant(term, self._form)) is not None:
+            found = number(filling)
+            return step(dtype_name(term.dtype), found) if self._is_narrow(term) else found
+        reading = read(term)
+        if reading is None or not (term in taken or _is_free(term)):
+            return None
+        if reading.name in COMPARISONS and any(x.dtype != torch.float32 for x in reading.terms):
+            return None
+        try:
+            return self._apply(term, reading, lambda arg: self._aside(arg, shape, taken))
+        except Unknown:
+            return None
+
+    def _operand(self, term: Term, shape: Shape) -> Step:
+        if term.dtype not in _DTYPES:
+            raise Unknown
+        name = f"operand {len(self.operands)}"
+        self.operands[name] = term, shape
+        return step(name)
+
+    def _taken_with(self, top: Term, reader: fx.Node, shape: Shape) -> set[Term]:
+        """The terms before `top` that the tile computes too, as nothing else reads them.
+
+        They must start from the graph's inputs or from positions. The end of some other
+        computation, such as a norm's, is better left with that.
+        """
+        cone, leaves = [top], []
+        for term in cone:
+            reading = read(term) if len(cone) < _LARGEST_SIDE else None
+            cone += [arg for arg in reading.terms if arg not in cone] if reading else []
+            leaves += [] if reading else [term]
+        known = [term for term in leaves if positions.as_step(term, shape, self._form)]
+        has_positions = any(constant(term, self._form) is None for term in known)
+        if not has_positions and not all(term in known or _is_given(term) for term in leaves):
+            return set()
+        readers, taken = {reader}, set()
+        computed = {term.node: term for term in cone if term.node and term not in leaves}
+        for node in sorted(computed, reverse=True):
+            if _feeds_only(node, readers):
+                readers.add(node)
+                taken.add(computed[node])
+        return taken
+
+
+def _give_up() -> Any:
+    raise Unknown
+
+
+def _is_free(term: Term) -> bool:
+    """Whether to compute it again takes nothing from the graph."""
+    return term.node is None or term.op in ("cast", "not")
+
+
+def _is_given(term: Term) -> bool:
+    while term.op in _TERM_VIEWS:
+        term = term.args[0]
+    return term.op in ("input", "constant")
+
+
+def _feeds_only(node: fx.Node, readers: set[fx.Node]) -> bool:
+    return all(
+        user in readers or (op_name(user) in VIEWS and _feeds_only(user, readers))
+        for user in node.users
+    )
+
+
+def squeezed(shape: Shape) -> Shape:
+    """Without leading axes of size 1."""
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    return shape

@@ -1,0 +1,106 @@
+// Products of one input with any number of weights, each with steps before its result is stored.
+#pragma once
+
+#include <mylib/gradients.h>
+#include <mylib/product/streamed.h>
+#include <mylib/product/tiled.h>
+#include <mylib/product/upright.h>
+
+#include <vector>
+
+namespace mylib {
+
+class Product {
+ public:
+  using Weights = c10::ArrayRef<std::shared_ptr<const Weight>>;
+
+  // `x` must outlive this.
+  explicit Product(const at::Tensor& x) : x_(check_input(x)), rows_(x) {}
+
+  // The steps' results, which `run` fills. With two weights, `y` is the product with the second.
+  c10::SmallVector<at::Tensor, 1> add(Weights weights, Steps steps, at::TensorList operands = {}) {
+    TORCH_CHECK(weights.size() == 1 || weights.size() == 2, "a product has one weight or two");
+    TORCH_CHECK(!steps.reads(kG) && (weights.size() == 2 || !steps.reads(kY)) &&
+                    steps.operands() <= int(operands.size()),
+                "the steps read a value that the call does not give");
+    c10::SmallVector<int64_t, 5> shape(x_.sizes());
+    shape.back() = weights[0]->stored.rows;
+    for (const auto& weight : weights) {
+      TORCH_CHECK(weight->depth() == rows_.cols, "the weight must have ", rows_.cols, " columns");
+      TORCH_CHECK(!weight->is_plain() || weight->stored.dtype == rows_.dtype,
+                  "the weight must be a ", rows_.dtype, " matrix");
+      TORCH_CHECK(weight->stored.rows == shape.back(), "both weights must have the same shape");
+    }
+    Problem& problem =
+        problems_.emplace_back(Problem{{}, {}, {steps, {}, {}, x_.dim() > 1 ? x_.size(-2) : 1}});
+    for (size_t i = 0; i < weights.size(); ++i)
+      problem.weights[i] = weights[i], problem.stored[i] = weights[i]->stored;
+    for (const at::Tensor& operand : operands)
+      problem.epilogue.operands.emplace_back(operand, shape);
+    c10::SmallVector<at::Tensor, 1> results;
+    for (int i = 0; i < steps.results(); ++i) {
+      const at::Tensor& out = results.emplace_back(new_output(shape, steps.dtype(rows_.dtype)));
+      problem.epilogue.outputs.push_back({out.data_ptr(), out.scalar_type(), shape.back()});
+    }
+    return results;
+  }
+
+  void run() const {
+    if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
+    if (can_stream(rows_, problems_)) return multiply_streamed(rows_, problems_);
+#ifdef __AVX512BF16__
+    if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
+#endif
+    if (UprightProduct::suits(rows_, problems_)) return in_bands<UprightProduct>(rows_, problems_);
+    in_bands<TiledProduct<FloatProduct>>(rows_, problems_);
+  }
+
+ private:
+  // Tall inputs go in bands, which bounds the memory for their copy.
+  template <class Path>
+  static void in_bands(const Matrix& x, std::span<const Problem> problems) {
+    constexpr int64_t kBandFloats = 1 << 20;
+    const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
+    const int64_t band = round_up(ceil_div(x.rows, bands), kLanes);
+    for (int64_t row = 0; row < x.rows; row += band)
+      Path(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row).run();
+  }
+
+#ifdef __AVX512BF16__
+  // Reads a bfloat16 matrix as half as many 32-bit words, if its layout allows.
+  static bool pair_up(Matrix& m) {
+    if (m.dtype != at::kBFloat16 || m.col_stride != 1 || m.cols % 2 || m.row_stride % 2)
+      return false;
+    if (reinterpret_cast<uintptr_t>(m.data) % sizeof(float)) return false;
+    m = {m.data, at::kFloat, m.rows, m.cols / 2, m.row_stride / 2, 1};
+    return true;
+  }
+
+  static bool multiply_in_pairs(Matrix x, std::vector<Problem> problems) {
+    if (!pair_up(x)) return false;
+    for (Problem& problem : problems) {
+      if (!problem.is_plain() ||
+          !std::all_of(problem.stored, problem.stored + problem.count(), pair_up))
+        return false;
+    }
+    in_bands<TiledProduct<PairProduct>>(x, problems);
+    return true;
+  }
+#endif
+
+  const at::Tensor& x_;
+  const Rows rows_;
+  c10::SmallVector<Problem, 3> problems_;
+};
+
+// The steps of `x @ weight.T`.
+inline at::Tensor product(const at::Tensor& x, at::TensorList weight, const Steps& steps,
+                          at::TensorList operands = {}, std::string_view format = "float") {
+  TORCH_CHECK(steps.results() == 1, "the steps must have one result");
+  Product product(x);
+  at::Tensor out = product.add({Weight::open(format, weight)}, steps, operands)[0];
+  product.run();
+  return out;
+}
+
+}  // namespace mylib

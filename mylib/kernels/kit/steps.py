@@ -1,0 +1,82 @@
+"""For ops that take steps: pieces of references, rules and matchers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mylib.kernels.kit.rules import FLOATS, broadcasts_to
+from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.matcher import Cut
+from mylib.registry.steps import native
+from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, step
+from mylib.registry.steps.meaning import evaluate, result_dtype
+from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
+
+
+def apply(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tensor) -> Tensor:
+    """What the steps give for `x`, in plain PyTorch."""
+    results = evaluate(parse(steps), x, operands, **others)
+    if len(results) != 1:
+        raise ValueError(f"the steps must have one result, not {len(results)}")
+    return results[0].to(dtype_of(steps, x.dtype)).contiguous()
+
+
+def dtype_of(steps: str, otherwise: torch.dtype) -> torch.dtype:
+    return result_dtype(parse(steps), otherwise)
+
+
+def has_positions(steps: str) -> bool:
+    return not parse(steps).inputs.isdisjoint(("row", "col"))
+
+
+def why_unfit(
+    steps: str, shape: tuple[Any, ...], operands: Sequence[Tensor], values: str = "x"
+) -> str | None:
+    """For a tile that holds `values`, of this shape. Malformed steps raise."""
+    expression = parse(steps)
+    if len(expression.outputs) != 1 or len(operands) > len(OPERANDS):
+        return "the steps have several results, or too many operands"
+    for name in sorted(expression.inputs - {*values, "row", "col", *OPERANDS[: len(operands)]}):
+        return f"the steps read `{name}`, which the call does not give"
+    for operand in operands:
+        if operand.dtype not in (*FLOATS, torch.bool):
+            return f"an operand is {operand.dtype}"
+        if not broadcasts_to(operand, shape):
+            return "an operand does not broadcast to the result"
+    return None
+
+
+def why_too_long(steps: str, shape: tuple[Any, ...]) -> str | None:
+    if has_positions(steps) and any(size > LONGEST_AXIS for size in shape[-2:]):
+        return f"positions count to {LONGEST_AXIS} at most"
+    return None
+
+
+def why_not_built(steps: str) -> str | None:
+    """A user's primitive may not compile, which a C++ kernel would find out too late."""
+    try:
+        for call in parse(steps).calls:
+            native.address(call.name)
+    except BuildError as problem:
+        warn_once(str(problem))
+        return str(problem)
+    return None
+
+
+def chained(after: Cut, **before: Cut) -> Cut | None:
+    """`after`, where each named input first takes its own steps, unless that is too long."""
+    operands, inputs = list(after.operands), {}
+    for name, cut in before.items():
+        later = map(step, OPERANDS[len(operands) :])
+        renamed = {"x": step(name), **dict(zip(OPERANDS, later, strict=False))}
+        (inputs[name],) = parse(cut.steps).given(renamed).outputs
+        operands += cut.operands
+    expression = parse(after.steps).given(inputs)
+    text = spell(expression)
+    sizes = len(operands), len(expression.calls), len(text)
+    fits = all(map(int.__le__, sizes, (len(OPERANDS), MOST_STEPS, MOST_CHARACTERS)))
+    return Cut(after.out, text, operands) if fits else None

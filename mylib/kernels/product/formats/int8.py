@@ -1,0 +1,114 @@
+"""A value a byte: `(values - zero_point) * scale`, where the last two or the last may be missing.
+
+`scale` and `zero_point` have one column for each group of a row.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mylib.kernels.kit.rules import FLOATS, why_not_like
+from mylib.kernels.product.formats.table import Format, declare
+from mylib.registry.cpp.parts import Part
+from mylib.registry.matcher import Term, holds
+
+_WIDEST_VECTOR = 16
+
+
+def _unpack(weight: Sequence[Tensor]) -> tuple[Any, ...]:
+    if not 1 <= len(weight) <= 3:
+        raise ValueError(f"an int8 weight is one to three tensors, not {len(weight)}")
+    return (*weight, None, None)[:3]
+
+
+def multiply(x: Tensor, weight: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    values, scale, zero_point = _unpack(weight)
+    features, dtype = values.shape[0], torch.promote_types(x.dtype, torch.float32)
+    if scale is None:
+        scale = x.new_ones(features)
+    groups = scale.shape[1] if scale.ndim == 2 else 1
+    if groups == 1 and zero_point is None and x.is_floating_point():
+        out = (F.linear(x.to(dtype), values.to(dtype)) * scale.flatten()).to(x.dtype)
+        return out if bias is None else out + bias
+    values = values.unflatten(1, (groups, values.shape[1] // groups)).to(dtype)
+    if zero_point is not None:
+        values = values - zero_point.reshape(features, groups, 1)
+    return F.linear(x, (values * scale.reshape(features, groups, 1)).flatten(1).to(x.dtype), bias)
+
+
+def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
+    values, scale, zero_point = _unpack(weight)
+    if values.ndim != 2:
+        return "the weight is not a matrix"
+    features = values.shape[0]
+    if reason := why_not_like("weight", values, (features, x.shape[-1]), torch.int8):
+        return reason
+    if scale is None:
+        return None if zero_point is None else "a zero point needs a scale"
+    groups = scale.shape[1] if scale.ndim == 2 else 1
+    if (groups != 1 or zero_point is not None) and x.shape[-1] % (groups * _WIDEST_VECTOR) != 0:
+        return f"the group size is not a multiple of {_WIDEST_VECTOR}"
+    shape = (features, groups)[: max(scale.ndim, 1)]
+    unlike = why_not_like("scale", scale, shape, *FLOATS)
+    return unlike or why_not_like("zero_point", zero_point, shape, torch.int8)
+
+
+def _find(weight: Term) -> list[Term] | None:
+    """Bare values are scaled after the product, or in a backward pass before it."""
+    values = _int8_behind(weight)
+    return [values] if values else _decoded(weight)
+
+
+def _int8_behind(term: Any) -> Term | None:
+    """The int8 tensor that `term` is a cast of, whether it was transposed before or after."""
+    if isinstance(term, Term) and term.op == "permute" and len(term.shape) == 2:
+        stored = _int8_behind(term.args[0])
+        return stored and stored.mT
+    while isinstance(term, Term) and term.op == "cast" and _holds_int8(term.dtype):
+        term = term.args[0]
+        if term.dtype == torch.int8:
+            return term
+    return None
+
+
+def _holds_int8(dtype: torch.dtype) -> bool:
+    """And any difference of two."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def _decoded(weight: Term) -> list[Term] | None:
+    """The parts of `(int8 - zero_point) * scale`, in groups along each row."""
+    rows, scaled = weight.shape[0], weight
+    while scaled.op == "reshape" or (scaled.op == "cast" and scaled.dtype == weight.dtype):
+        scaled = scaled.args[0]
+    if scaled.op != "mul" or len(scaled.shape) not in (2, 3) or scaled.shape[0] != rows:
+        return None
+    if not holds(scaled.dtype, weight.dtype):  # the kernel would leave out that rounding
+        return None
+    per_group, groups = (*scaled.shape[:-1], 1), (rows, *scaled.shape[1:-1])
+    for values in scaled.args:
+        scale = scaled.other(values)
+        if not isinstance(scale, Term) or not isinstance(values, Term) or scale.shape != per_group:
+            continue
+        parts = [scale.reshape(groups)]
+        while values.op == "cast" and values.args[0].op == "add" and _holds_int8(values.dtype):
+            values = values.args[0]
+        if values.op == "add" and _is_negated(values.args[1]):
+            values, zero_point = values.args[0], _int8_behind(values.args[1].args[0])
+            if zero_point is None or zero_point.shape != per_group:
+                continue
+            parts.append(zero_point.reshape(groups))
+        if (stored := _int8_behind(values)) and stored.shape == scaled.shape:
+            return [stored.reshape(weight.shape), *parts]
+    return None
+
+
+def _is_negated(value: Any) -> bool:
+    return isinstance(value, Term) and value.op == "mul" and value.args[1] == -1
+
+
+declare(Format("int8", multiply, _find, why_not, Part(Path(__file__).with_suffix(".cpp"))))

@@ -1,0 +1,1 @@
+"""Steps: the elementwise work that rides in a tile, as an expression that travels in the call."""
