@@ -48,6 +48,10 @@ class Term(ABC):
         """As `permute`. A symbolic size must come from the shape of some term."""
 
     @abstractmethod
+    def expand(self, shape: Sequence[Any]) -> Term:
+        """As `reshape`."""
+
+    @abstractmethod
     def narrow(self, dim: int, start: Any, length: Any) -> Term:
         """As `reshape`."""
 

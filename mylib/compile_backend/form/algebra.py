@@ -1,15 +1,20 @@
 """Arithmetic in the normal form: only `add`, `mul` and a few functions, with explicit casts.
 
 Sums and products stay binary, as the user grouped them. The unifier looks through the grouping.
+Each new term is held against `_IDENTITIES`, which name what several steps together compute.
 """
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from mylib.compile_backend.form.terms import Term, adds_leading_units, broadcast_shape
+from mylib.compile_backend.form import shapes
+from mylib.compile_backend.form.terms import Term
+from mylib.registry.matcher import holds
 from mylib.registry.numbers import Varying
 
 _LARGEST_UNROLLED_POWER = 3
@@ -20,22 +25,16 @@ def add(left: Any, right: Any, dtype: torch.dtype) -> Term:
 
 
 def mul(left: Any, right: Any, dtype: torch.dtype) -> Term:
-    product = _commutative("mul", 1, left, right, dtype)
-    return _as_softmax(product) or _as_mean(product) or product
+    return _commutative("mul", 1, left, right, dtype)
 
 
 def reciprocal(x: Any, dtype: torch.dtype) -> Any:
-    if not isinstance(x, Term):
-        if float(x) != 0:
-            return 1 / x
-        infinity = math.copysign(math.inf, x)
-        return Varying(infinity, operator.truediv, (1, x)) if isinstance(x, Varying) else infinity
-    x = x.cast(dtype)
-    if x.op == "sqrt":
-        return unary("rsqrt", x.args[0], dtype)
-    if x.op == "add" and x.args[1] == 1 and x.args[0].op == "exp":
-        return unary("sigmoid", _negated(x.args[0].args[0]), dtype)
-    return unary("reciprocal", x, dtype)
+    if isinstance(x, Term):
+        return unary("reciprocal", x, dtype)
+    if float(x) != 0:
+        return 1 / x
+    infinity = math.copysign(math.inf, x)
+    return Varying(infinity, operator.truediv, (1, x)) if isinstance(x, Varying) else infinity
 
 
 def power(x: Term, exponent: float, dtype: torch.dtype) -> Term | None:
@@ -52,14 +51,43 @@ def power(x: Term, exponent: float, dtype: torch.dtype) -> Term | None:
 
 
 def unary(op: str, x: Term, dtype: torch.dtype) -> Term:
-    return x.graph.add(op, (x.cast(dtype),), {}, x.shape, dtype)
+    return _elementwise(op, [x.cast(dtype)], dtype)
 
 
 def where(condition: Term, chosen: Any, otherwise: Any, dtype: torch.dtype) -> Term:
-    if condition.op == "not":
-        return where(~condition, otherwise, chosen, dtype)
     values = [x.cast(dtype) if isinstance(x, Term) else x for x in (chosen, otherwise)]
-    return _broadcasting("where", [condition, *values], dtype)
+    return _elementwise("where", [condition, *values], dtype)
+
+
+def reduction(op: str, x: Term, dims: tuple[int, ...]) -> Term:
+    kept = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    return x.graph.add(op, (x,), {"dim": dims}, kept, x.dtype)
+
+
+def variance(x: Term, dims: tuple[int, ...]) -> Term:
+    centred = add(x, _negated(reduction("mean", x, dims)), x.dtype)
+    return reduction("mean", mul(centred, centred, x.dtype), dims)
+
+
+def complex_product(product: Term) -> Term | None:
+    """`view_as_real(product)` in real arithmetic."""
+    if product.op != "mul" or [x.dtype for x in product.operands] != [product.dtype] * 2:
+        return None
+    if any(map(_is_conjugate, product.operands)):  # which has no view as real numbers
+        return None
+    (a, b), (c, d) = ([x.as_real().select(-1, i) for i in (0, 1)] for x in product.operands)
+    dtype = a.dtype
+    real = add(mul(a, c, dtype), _negated(mul(b, d, dtype)), dtype)
+    imaginary = add(mul(a, d, dtype), mul(b, c, dtype), dtype)
+    parts = [part.reshape((*product.shape, 1)) for part in (real, imaginary)]
+    attrs = {"tensors": (Tensor, Tensor), "dim": len(product.shape)}
+    return product.graph.add("cat", parts, attrs, (*product.shape, 2), dtype)
+
+
+def _is_conjugate(x: Term) -> bool:
+    while x.op in ("reshape", "permute", "expand"):
+        x = x.args[0]
+    return x.node is None or x.node.meta["val"].is_conj()
 
 
 def _negated(x: Term) -> Term:
@@ -72,32 +100,54 @@ def _commutative(op: str, identity: int, left: Any, right: Any, dtype: torch.dty
     if not isinstance(left, Term):
         left, right = right, left
     if isinstance(right, Term):
-        return _broadcasting(op, [left.cast(dtype), right.cast(dtype)], dtype)
+        return _elementwise(op, [left.cast(dtype), right.cast(dtype)], dtype)
     if right == identity:
         return left.cast(dtype)
-    return _broadcasting(op, [left.cast(dtype), right], dtype)
+    return _elementwise(op, [left.cast(dtype), right], dtype)
 
 
-def _broadcasting(op: str, args: list[Any], dtype: torch.dtype) -> Term:
+def _elementwise(op: str, args: list[Any], dtype: torch.dtype) -> Term:
     """Drops the views of operands that broadcasting makes needless."""
-    shape = broadcast_shape(args)
+    shape = _broadcast(args)
     for index in reversed(range(len(args))):
         while _only_broadcasts(arg := args[index]):
             plainer = [*args[:index], arg.args[0], *args[index + 1 :]]
-            if broadcast_shape(plainer) != shape:
+            if _broadcast(plainer) != shape:
                 break
             args = plainer
-    return args[0].graph.add(op, args, {}, shape, dtype)
+    term = Term(args[0].graph, op, tuple(args), {}, shape, dtype)  # the graph may never hold it
+    simpler = (identity(term) for identity in _IDENTITIES.get(op, ()))
+    return next(filter(None, simpler), None) or term.graph.add(op, args, {}, shape, dtype)
+
+
+def _broadcast(args: list[Any]) -> shapes.Shape:
+    return shapes.broadcast(*(arg.shape for arg in args if isinstance(arg, Term)))
 
 
 def _only_broadcasts(arg: Any) -> bool:
-    if not isinstance(arg, Term):
+    if not isinstance(arg, Term) or arg.op not in ("expand", "reshape"):
         return False
-    return arg.op == "expand" or (arg.op == "reshape" and adds_leading_units(arg))
+    inner = arg.args[0].shape
+    return arg.op == "expand" or arg.shape == (1,) * (len(arg.shape) - len(inner)) + inner
+
+
+# Identities. Each gives a simpler term with the same value, or None.
+
+
+def _as_rsqrt(inverse: Term) -> Term | None:
+    (x,) = inverse.args
+    return unary("rsqrt", x.args[0], x.dtype) if x.op == "sqrt" else None
+
+
+def _as_sigmoid(inverse: Term) -> Term | None:
+    match inverse.args[0]:
+        case Term(op="add", args=(Term(op="exp", args=(x,)), 1)):
+            return unary("sigmoid", _negated(x), inverse.dtype)
+    return None
 
 
 def _as_mean(product: Term) -> Term | None:
-    total, factor = product.args if product.op == "mul" else (product, None)
+    total, factor = product.args
     if total.op != "sum" or type(factor) is not float:
         return None
     count = math.prod(total.args[0].shape[dim] for dim in total.attrs["dim"])
@@ -108,12 +158,68 @@ def _as_mean(product: Term) -> Term | None:
 
 def _as_softmax(product: Term) -> Term | None:
     """exp(x - max(x)) / sum(exp(x - max(x))), as ATen decomposes a softmax."""
-    match product.op, product.args:
-        case "mul", (
-            Term(op="exp", args=(Term(op="add", args=(x, Term(op="mul", args=(peak, -1)))),)) as e,
-            Term(op="reciprocal", args=(Term(op="sum") as total,)),
-        ) if total.args[0] is e and peak.op == "amax" and peak.args[0] is x:
-            dims = total.attrs["dim"]
-            if len(dims) == 1 and peak.attrs["dim"] == dims:
-                return x.graph.add("softmax", (x,), {"dim": dims[0]}, x.shape, x.dtype)
+    match product.args:
+        case (
+            Term(op="exp", args=(shifted,)) as e,
+            Term(op="reciprocal", args=(Term(op="sum", attrs={"dim": (dim,)}) as total,)),
+        ) if total.args[0] is e and (x := _before_shift(shifted, dim)):
+            # People subtract the maximum themselves too, which a softmax does not notice.
+            narrow = x.args[0] if x.op == "cast" and holds(x.dtype, x.args[0].dtype) else x
+            x = (_before_shift(narrow, dim) or x).cast(x.dtype)
+            return x.graph.add("softmax", (x,), {"dim": dim}, x.shape, x.dtype)
     return None
+
+
+def _before_shift(shifted: Term, dim: int) -> Term | None:
+    """The `x` of `x - max(x)`."""
+    match shifted:
+        case Term(op="add", args=(x, Term(op="mul", args=(peak, -1)))):
+            peak = _attached(peak)
+            if peak.op == "getitem" and peak.attrs["1"] == 0 and peak.args[0].op == "max":
+                peak = peak.args[0]
+                fits = peak.attrs["dim"] == dim and peak.attrs["keepdim"]
+            else:
+                fits = peak.op == "amax" and peak.attrs["dim"] == (dim,)
+            return x if fits and _attached(peak.args[0]) is x else None
+    return None
+
+
+def _attached(x: Term) -> Term:
+    return x.args[0] if x.op == "detached" else x
+
+
+def _without_not(choice: Term) -> Term | None:
+    condition, chosen, otherwise = choice.args
+    return where(~condition, otherwise, chosen, choice.dtype) if condition.op == "not" else None
+
+
+def _with_numbers(choice: Term) -> Term | None:
+    """A tensor of zeros or of -inf is that number, unless it gives the shape."""
+    if not choice.dtype.is_floating_point:
+        return None
+    for index, x in enumerate(choice.args[1:], 1):
+        if isinstance(x, Term) and x.op == "full" and x.attrs["fill_value"] in (0, -math.inf):
+            args = [*choice.args[:index], float(x.attrs["fill_value"]), *choice.args[index + 1 :]]
+            if _broadcast(args) == choice.shape:
+                return _elementwise("where", args, choice.dtype)
+    return None
+
+
+def _as_safe_softmax(choice: Term) -> Term | None:
+    """Zeros for a row that is all -inf, as in the path of SDPA that has no kernel."""
+    match choice.args:
+        case (
+            Term(op="any", args=(Term(op="not", args=(Term(op="eq") as hidden,)),)) as seen,
+            Term(op="softmax", args=(x,), attrs={"dim": dim}),
+            0,
+        ) if hidden.args == (x,) and hidden.attrs["other"] == -math.inf:
+            if seen.attrs.get("dim") == dim and seen.attrs["keepdim"]:
+                return x.graph.add("_safe_softmax", (x,), {"dim": dim}, x.shape, x.dtype)
+    return None
+
+
+_IDENTITIES: dict[str, tuple[Callable[[Term], Term | None], ...]] = {
+    "mul": (_as_softmax, _as_mean),
+    "reciprocal": (_as_rsqrt, _as_sigmoid),
+    "where": (_without_not, _with_numbers, _as_safe_softmax),
+}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 
+from mylib.compile_backend.form import shapes
+from mylib.compile_backend.form.shapes import Shape
 from mylib.registry import matcher
 from mylib.registry.matcher import holds
-
-Shape: TypeAlias = tuple[Any, ...]
 
 BARRIERS = {
     "detached": "the gradient is cut inside it",
@@ -34,6 +34,8 @@ class Term(matcher.Term):
     """The first FX node that holds this value, if any does."""
     source: Term | None = None
     """For a product that was raised to another shape: the term that it is a reshape of."""
+    twin: Term | None = None
+    """The same value as the graph spells it, if that is by another op. A pattern may fit either."""
 
     def __repr__(self) -> str:
         return f"{self.op}{list(self.shape)}"
@@ -69,7 +71,8 @@ class Term(matcher.Term):
         return self.args[0] if self.op == "not" else self._shared("not", {}, self.shape)
 
     def __add__(self, other: Any) -> Term:
-        shape, dtype = broadcast_shape([self, other]), torch.promote_types(self.dtype, other.dtype)
+        shape = shapes.broadcast(self.shape, other.shape)
+        dtype = torch.promote_types(self.dtype, other.dtype)
         return self.graph.add("new add", (self, other), {}, shape, dtype)
 
     def __mul__(self, factor: float) -> Term:
@@ -85,8 +88,9 @@ class Term(matcher.Term):
             return self.args[0].cast(dtype)
         return self._shared("cast", {}, self.shape, dtype)
 
-    def expand(self, shape: Shape) -> Term:
-        if _without_units(shape) == _without_units(self.shape):
+    def expand(self, shape: Sequence[Any]) -> Term:
+        shape = tuple(shape)
+        if shapes.same_but_for_units(shape, self.shape):
             return self.reshape(shape)
         return (self.args[0] if self.op == "expand" else self)._shared("expand", {}, shape)
 
@@ -96,6 +100,8 @@ class Term(matcher.Term):
             return self.args[0].permute([self.attrs["dims"][dim] for dim in order])
         if order == tuple(sorted(order)):
             return self
+        if self.op == "reshape" and (view := self.args[0]._permute_last(self.shape)):
+            return view.permute(order)
         return self._shared("permute", {"dims": order}, tuple(self.shape[dim] for dim in order))
 
     def slice(self, dim: int, start: Any, shape: Shape, step: Any = 1) -> Term:
@@ -105,6 +111,35 @@ class Term(matcher.Term):
         end = start + (shape[dim] - 1) * step + 1 if shape[dim] != 0 else start
         attrs = {"dim": dim, "start": start, "end": end, "step": step}
         return self._shared("slice", attrs, shape)
+
+    def select(self, dim: int, index: int) -> Term:
+        dim %= len(self.shape)
+        index += self.shape[dim] if index < 0 else 0
+        shape = self.shape[:dim] + self.shape[dim + 1 :]
+        picked = self._shared("select", {"self": torch.Tensor, "dim": dim, "index": index}, shape)
+        last = len(shape) - 1
+        if dim < last or (whole := self._before_split()) is None:
+            return picked
+        # One half of an axis, or every other element of it, is a slice.
+        start, step = (index * shape[-1], 1) if dim == last else (index, self.shape[-1])
+        part = whole.slice(last, start, shape, step)
+        part.twin = picked
+        return part
+
+    def _before_split(self) -> Term | None:
+        """This view with its last two axes as one, if it is what took those apart."""
+        if self.op != "reshape" or len(self.shape) < 2 or 1 in self.shape[-2:]:
+            return None
+        base, leading = self.args[0], self.shape[:-2]
+        if base.shape[-1:] == self.shape[-1:]:
+            return None
+        views = [base, *(user for user in base.users if user.op == "reshape")]
+        return next((view for view in views if view.shape and view.shape[:-1] == leading), None)
+
+    def as_real(self) -> Term:
+        if self.op == "view_as_complex":
+            return self.args[0]
+        return self._shared("view_as_real", {}, (*self.shape, 2), self.dtype.to_real())
 
     def reshape(self, shape: Sequence[Any]) -> Term:
         shape = tuple(shape)
@@ -118,7 +153,10 @@ class Term(matcher.Term):
             return self.source.reshape(shape)
         if self._raises_to(shape):
             return self.graph.shared((self, "raised", shape), lambda: self._raised(shape))
-        if self.op == "permute" and (view := self._reshape_below_permute(shape)):
+        # einsum pads its operands with axes of size 1 and permutes them. These drop them again.
+        if self.op == "permute" and shapes.moves_only_units(self.args[0].shape, self.attrs["dims"]):
+            return self.args[0].reshape(shape)
+        if len(shape) < len(self.shape) and (view := self._permute_last(shape)):
             return view
         return self._shared("reshape", {}, shape)
 
@@ -133,7 +171,10 @@ class Term(matcher.Term):
         left, right = self.args
         if len(right.shape) == 2:
             return shape[-1:] == self.shape[-1:]
-        return left.shape[:-2] == right.shape[:-2] and shape[-2:] == self.shape[-2:]
+        if left.shape[:-2] != right.shape[:-2] or shape[-1:] != self.shape[-1:]:
+            return False
+        unfolds_rows = shapes.batch_rank(right.shape[:-2], shape) is not None
+        return shape[-2:] == self.shape[-2:] or unfolds_rows
 
     def _raised(self, shape: Shape) -> Term:
         left, right = self.args
@@ -142,7 +183,10 @@ class Term(matcher.Term):
         else:
             left = left.reshape(shape[:-1] + left.shape[-1:])
             if len(right.shape) > 2:
-                right = right.reshape(shape[:-2] + right.shape[-2:]).unbroadcast()
+                # Where rows are unfolded too, as for heads that share their keys, it is broadcast.
+                batch = shape[:-2][: shapes.batch_rank(right.shape[:-2], shape)]
+                batch += (1,) * (len(shape) - 2 - len(batch))
+                right = right.reshape(batch + right.shape[-2:]).unbroadcast()
             args = left, right
         raised = self.graph.add(self.op, args, {}, shape, self.dtype)
         raised.source = self.source or self
@@ -155,22 +199,12 @@ class Term(matcher.Term):
             term = term.args[0]
         return term.reshape(self.shape[-2:]) if set(term.shape[:-2]) <= {1} else self
 
-    def _reshape_below_permute(self, shape: Shape) -> Term | None:
-        """einsum pads its operands with axes of size 1 and permutes them. This drops them again."""
-        inner, dims = self.args[0], self.attrs["dims"]
-        kept: list[int] = []
-        for dim in dims:
-            if shape[len(kept) : len(kept) + 1] == (inner.shape[dim],):
-                kept.append(dim)
-            elif inner.shape[dim] != 1:
-                break
-        else:
-            if len(kept) == len(shape):
-                order = sorted(kept)
-                narrowed = inner.reshape([inner.shape[dim] for dim in order])
-                return narrowed.permute([order.index(dim) for dim in kept])
-        moved = [dim for dim in dims if inner.shape[dim] != 1]
-        return inner.reshape(shape) if moved == sorted(moved) else None
+    def _permute_last(self, shape: Shape) -> Term | None:
+        """This permute with other unit axes, as a permute of a reshape."""
+        if self.op != "permute" or not shapes.same_but_for_units(shape, self.shape):
+            return None
+        between, order = shapes.permute_last(self.args[0].shape, self.attrs["dims"], shape)
+        return self.args[0].reshape(between).permute(order)
 
     def _shared(
         self, op: str, attrs: dict[str, Any], shape: Shape, dtype: torch.dtype | None = None
@@ -211,19 +245,3 @@ class TermGraph:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
-
-
-def broadcast_shape(args: list[Any]) -> Shape:
-    shapes = [arg.shape for arg in args if isinstance(arg, Term)]
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
-
-
-def adds_leading_units(view: Term) -> bool:
-    inner = view.args[0].shape
-    return view.shape == (1,) * (len(view.shape) - len(inner)) + inner
-
-
-def _without_units(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)

@@ -62,7 +62,7 @@ def derived_from(term: Term) -> list[Term]:
     if term.source is not None:
         return [term.source]
     if term.op in ("reshape", "permute", "expand", "not", "new add", "new mul") or (
-        term.op in ("cast", "slice") and not term.node
+        term.op in ("cast", "slice", "select", "view_as_real") and not term.node
     ):
         return term.operands
     return term.operands if is_inside_addmm(term) else []
@@ -93,6 +93,11 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
             return None
         bounds = _size(start, form), _size(end, form)
         return Step(aten.slice.Tensor, (*sources, dim, *bounds))
+    if term.op == "select":
+        index = _size(term.attrs["index"], form)
+        return Step(aten.select.int, (*sources, term.attrs["dim"], index))
+    if term.op == "view_as_real":
+        return Step(aten.view_as_real.default, tuple(sources))
     if term.op == "cast":
         return Step(prims.convert_element_type.default, (*sources, term.dtype))
     if term.op == "not":

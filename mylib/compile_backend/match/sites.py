@@ -78,7 +78,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     work = _work(inside, form)
     if not work.issuperset(outputs):
         return None
-    size: float = sum(not _is_view(node, form) for node in work)
+    size: float = sum(not _is_view(node) for node in work)
     size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
     numbers = {
         p.name: operands.number_recipe(match.arguments[p.name])
@@ -132,17 +132,14 @@ def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:
         # What comes from constants and masks alone is cheap, and often shared between layers.
         if any(s in varying or (s not in inside and not _is_mask(s)) for s in sources):
             varying.add(node)
-            cheap = _is_view(node, form) or form.term_of[node].op == "cast"
+            cheap = _is_view(node) or form.term_of[node].op == "cast"
             if not cheap or not work.isdisjoint(sources):
                 work.add(node)
     return work
 
 
-def _is_view(node: fx.Node, form: NormalForm) -> bool:
-    name = op_name(node)
-    if name == "getitem":
-        return form.term_of[node].op != name
-    return name in VIEWS
+def _is_view(node: fx.Node) -> bool:
+    return op_name(node.all_input_nodes[0] if op_name(node) == "getitem" else node) in VIEWS
 
 
 def _is_mask(node: fx.Node) -> bool:
@@ -156,7 +153,7 @@ def mutations(graph: fx.Graph) -> list[fx.Node]:
 
 def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | None:
     for node in sorted(site.inside):
-        if op_name(node) in BARRIERS:
+        if op_name(node) in BARRIERS and not _is_detached_maximum(node):
             return BARRIERS[op_name(node)]
     for node in sorted(site.work.difference(site.outputs)):
         users = [user for user in node.users if user not in site.work and reads_values(user)]
@@ -170,6 +167,13 @@ def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | No
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):
         return "a tensor is changed in place midway"
     return None
+
+
+def _is_detached_maximum(node: fx.Node) -> bool:
+    """As is subtracted before a softmax, where its gradient would cancel. Confirming shows that."""
+    source = node.all_input_nodes[0]
+    source = source.all_input_nodes[0] if op_name(source) == "getitem" else source
+    return op_name(node) == "detached" and op_name(source) in ("amax", "max")
 
 
 def _only_returns(node: fx.Node) -> bool:

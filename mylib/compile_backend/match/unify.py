@@ -90,6 +90,8 @@ class Unifier:
             yield from self._in_order(pattern, self.strip(term), so_far)
 
     def _in_order(self, pattern: Term, term: Term, so_far: Alignment) -> Iterator[Alignment]:
+        if term.twin is not None and term.twin.op == pattern.op:
+            term = term.twin
         kinds = [[isinstance(arg, Term) for arg in side.args] for side in (pattern, term)]
         if pattern.op != term.op or kinds[0] != kinds[1]:
             return

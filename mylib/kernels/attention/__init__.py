@@ -83,6 +83,7 @@ def _(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any
 
 attention.matcher(anchor="sdpa")(matchers.library_call)
 attention.matcher(anchor="softmax")(matchers.by_hand)
+attention.matcher(anchor="_safe_softmax")(matchers.by_hand)
 
 for _op in (attention, saving):
     _op.cpp_kernel(

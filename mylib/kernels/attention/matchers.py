@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mylib.kernels.attention import readings
 from mylib.registry.matcher import Found, Term, holds
 
 
@@ -52,14 +53,13 @@ def by_hand(softmax: Term) -> Iterator[Found | str]:
     if softmax.attrs["dim"] != len(softmax.shape) - 1:
         yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
         return
-    key, query = arguments.pop("key"), arguments["query"]
-    readings = [arguments]
-    if query.op == "mul" and not isinstance(factor := query.args[1], Term):
-        readings.append(arguments | {"query": query.args[0], "scale": arguments["scale"] * factor})
-    for (out, value), reading in itertools.product(outs, readings):
-        if out.dtype == key.dtype:
-            yield Found(out, **reading, **_ungrouped(key, value))
-            yield Found(out, **reading, key=key, value=value)
+    if softmax.op == "_safe_softmax" and not (arguments := readings.as_sdpa(arguments)):
+        return
+    for (product, value), scaled in itertools.product(outs, readings.unscaled(arguments)):
+        for out, reading in readings.unwidened(product, scaled | {"value": value}):
+            if out.dtype == reading["key"].dtype:
+                yield Found(out, **reading | _ungrouped(reading["key"], reading["value"]))
+                yield Found(out, **reading)
 
 
 def _before_alignment(mask: Term) -> Term:
@@ -105,7 +105,7 @@ def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:
             if (
                 product.op == "matmul"
                 and product.args[0] is view
-                and view.shape[-2:] == weights.shape[-2:]
+                and view.shape[-1:] == weights.shape[-1:]
             ):
                 out = product.reshape(weights.shape[:-1] + product.shape[-1:])
                 if out.op == "matmul" and out.args[0] is weights:
