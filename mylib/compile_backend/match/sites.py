@@ -100,7 +100,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         inside=frozenset(inside),
         numbers=numbers,
         match=match,
-        extent=sum(not _is_view(x, form) and form.term_of[x].op != "cast" for x in inside),
+        extent=sum(not _is_view(x) and form.term_of[x].op != "cast" for x in inside),
     )
 
 
