@@ -15,6 +15,7 @@ from mylib.compile_backend.select.selector import Choice
 from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.lift import Lifter
 from mylib.compile_backend.training.shadow import Shadow
+from mylib.compile_backend.training.unfold import unfold_layers
 from mylib.registry.op import FusedOp
 
 _LARGEST_COPY = 32 << 20  # beyond it, a site would take much more memory than under Inductor
@@ -34,6 +35,7 @@ class BeforeAutograd:
     ) -> None:
         self._largest_copy = math.inf if forced else _LARGEST_COPY
         self._ops = [op for op in ops if op.gradient is not None]
+        self._has_ops = bool(ops)
         self._choose = choose
         self._on_failure = on_failure
         self._traces: dict[Any, fx.Graph | None] = {}
@@ -42,6 +44,8 @@ class BeforeAutograd:
         self, module: fx.GraphModule, steady: Collection[int] | None, selective: bool = False
     ) -> list[Decision]:
         """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
+        if self._has_ops:
+            unfold_layers(module)
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
         if not self._ops or not any(map(dynamo_nodes.needs_gradient, calls)):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from mylib.compile_backend import torch_private
 
@@ -26,6 +28,7 @@ _PYTORCHS = frozenset(
         "_operator",
     }
 )
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _DEVICES = ("cpu", "cuda")
 _RESTYLING = frozenset(
     {
@@ -101,6 +104,35 @@ def trace(node: fx.Node, inputs: list[Any]) -> fx.Graph | None:
     )
     has_constant = any(own.op == "get_attr" for own in graph.nodes)
     return graph if ours == theirs and not has_constant else None
+
+
+def trace_calls(node: fx.Node, function: Callable[..., Any]) -> fx.Graph:
+    """`function` on the node's arguments, as the calls that autograd and autocast would see."""
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        return function(*args, **kwargs)
+
+    with torch.inference_mode(False), as_dynamo_runs(node), torch._guards.tracing(None):
+        inputs = list(map(plain_value, node.all_input_nodes))
+        graph = make_fx(call, pre_dispatch=True)(*inputs).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+@contextlib.contextmanager
+def as_dynamo_runs(node: fx.Node) -> Iterator[None]:
+    gradients = torch.set_grad_enabled(needs_gradient(node))
+    with gradients, enable_python_dispatcher(), autocast(autocast_state()):
+        yield
+
+
+def call_for(place: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node that comes from the same line and module as `place`."""
+    new = place.graph.call_function(target, args, kwargs)
+    new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+    return new
 
 
 def has_subclass(node: fx.Node) -> bool:

@@ -38,7 +38,6 @@ _WITH_GRADIENT = {
     "view": aten.reshape.default,
     "_unsafe_view": aten.reshape.default,
 }
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Lifter(Rewriter):
@@ -156,7 +155,7 @@ class Lifter(Rewriter):
                 _hoist(source, old)
             with dynamo_nodes.inserting_without_autocast(old, self._shadow.autocast[old]):
                 # A trace has no gradients, and so may pick a kernel with another layout than eager.
-                lifted, call = self._lift(value, old), functools.partial(_call_for, old)
+                lifted, call = self._lift(value, old), functools.partial(dynamo_nodes.call_for, old)
                 new = in_layout(dynamo_nodes.example(old), value.meta["val"], lifted, call)
             if new is not lifted:
                 dynamo_nodes.set_example(new, dynamo_nodes.example(old))
@@ -202,7 +201,7 @@ class Lifter(Rewriter):
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._lift(x, place))
         if op_name(node) == "convert_element_type":
             args, kwargs = args[:1], {"dtype": args[1]}
-        new = self._lifted[node] = _call_for(place, target, *args, **kwargs)
+        new = self._lifted[node] = dynamo_nodes.call_for(place, target, *args, **kwargs)
         if node in self._remarks:
             new.meta["custom"] = new.meta.get("custom", {}) | {REMARK: self._remarks[node]}
         dynamo_nodes.set_example(new, node.meta["val"])
@@ -210,12 +209,6 @@ class Lifter(Rewriter):
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self._successors.get(self._lifted[node], self._lifted[node])
-
-
-def _call_for(place: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-    new = place.graph.call_function(target, args, kwargs)
-    new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
-    return new
 
 
 def _hoist(node: fx.Node, place: fx.Node) -> None:
