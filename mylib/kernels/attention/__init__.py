@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.rules import FLOATS, both, of_inputs
-from mylib.registry.op import fused_op
+from mylib.registry.op import FusedOp, fused_op
 
 
 def _examples() -> list[Any]:
@@ -22,6 +23,16 @@ def _examples() -> list[Any]:
         (query, key, value, randn(4, 19, 21), randn(2, 1, 19, 21) > -1, True, 0.2, 5.0),
         (query[:, :, :1], key, value),
         {"query": query[:, :2], "key": key, "value": value, "fill": -math.inf},
+    ]
+
+
+def _examples_with_steps() -> list[Any]:
+    query, key, value = randn(2, 4, 19, 24), randn(2, 2, 21, 24), randn(2, 2, 21, 24)
+    window = "d = col - row; where((d > 0) | (d < -7), -inf, x + a0 * d)"
+    masks = randn(4, 19, 21), randn(2, 1, 19, 21) > -1
+    return [
+        (query, key, value, None, None, False, 0.2, window, [randn(4, 1, 1) / 4], -math.inf),
+        (query, key, value, *masks, True, None, "x / (1 + abs(x)) * a0", [randn(19, 21)]),
     ]
 
 
@@ -53,33 +64,59 @@ def attention(
     is false the score becomes `fill`. With `fill=None`, masks act as in
     `scaled_dot_product_attention`: a row with nothing to attend to gives zeros.
     """
-    scores = formulas.scores_of(query, key, value, bias, keep, causal, scale, softcap, fill)
-    weights = formulas.weights_of(scores.values, fill)
-    return (weights @ formulas.per_query_head(value, query)).to(query.dtype)
+    return formulas.attend(query, key, value, bias, keep, causal, scale, softcap, fill)
 
 
-@attention.fake
-def _(*arguments: Any) -> Tensor:
-    query, value = arguments[0], arguments[2]
-    if rules.supports(*arguments) is True:
-        return heads_like(query, (*query.shape[:-1], value.shape[-1]))
-    return heads_like(query, attention.reference(*arguments).shape)
+@fused_op("mylib::attention.steps", examples=_examples_with_steps)
+def with_steps(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    keep: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    steps: str = "x",
+    operands: Sequence[Tensor] = (),
+    fill: float | None = None,
+) -> Tensor:
+    """As `attention`, with any `steps` of `x = scale * query @ key.mT` in the soft cap's place.
+
+    `row` counts the queries and `col` the keys. The operands broadcast to the scores.
+    """
+    return formulas.attend(query, key, value, bias, keep, causal, scale, steps, operands, fill)
 
 
-@attention.autocast
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> dict[str, Tensor]:
-    """As for SDPA, but the bias is not rounded: the scores that it meets are float32."""
-    return lowered(query=query, key=key, value=value)
+def _declare(op: FusedOp) -> tuple[FusedOp, FusedOp]:
+    """What the two overloads share. Gives the ops of a training step."""
+
+    @op.fake
+    def _(*arguments: Any) -> Tensor:
+        query, value = arguments[0], arguments[2]
+        if rules.why_unfit(*arguments) is None:
+            return heads_like(query, (*query.shape[:-1], value.shape[-1]))
+        return heads_like(query, op.reference(*arguments).shape)
+
+    @op.autocast
+    def _(*arguments: Any) -> dict[str, Tensor]:
+        """As for SDPA, but the bias is not rounded: the scores that it meets are float32."""
+        return lowered(query=arguments[0], key=arguments[1], value=arguments[2])
+
+    saving = op.saves(formulas.statistics)
+    backward = op.backward(formulas.gradients)
+
+    @backward.fake
+    def _(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+        def blank(x: Any) -> Any:
+            return heads_like(x) if isinstance(x, Tensor) else [a.new_empty(a.shape) for a in x]
+
+        return [blank(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
+
+    return saving, backward
 
 
-saving = attention.saves(formulas.statistics)
-backward = attention.backward(formulas.gradients)
-
-
-@backward.fake
-def _(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-    return [heads_like(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
-
+saving, backward = _declare(attention)
+saving_with_steps, backward_with_steps = _declare(with_steps)
 
 attention.matcher(anchor="sdpa")(matchers.library_call)
 attention.matcher(anchor="softmax")(matchers.by_hand)

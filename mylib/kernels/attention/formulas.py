@@ -1,18 +1,41 @@
 """Attention and its gradients in plain PyTorch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.formulas import like, wide
 
 
-class Scores(NamedTuple):
-    values: Tensor
-    slope: Tensor | float
-    """Their derivative by `query @ key.mT`, masks aside."""
+class Call(NamedTuple):
+    """The arguments of `attention.steps`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    keep: Tensor | None
+    causal: bool
+    scale: float | None
+    steps: str
+    operands: Sequence[Tensor]
+    fill: float | None
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "Call":
+        """From those of either overload."""
+        if len(arguments) == len(Call._fields):
+            return Call(*arguments)
+        *others, softcap, fill = arguments
+        return Call._make([*others, *kit.soft_cap(softcap, others[0]), fill])
+
+    @property
+    def factor(self) -> float:
+        return 1 / torch.sym_sqrt(self.query.shape[-1]) if self.scale is None else self.scale
 
 
 def per_query_head(x: Tensor, query: Tensor) -> Tensor:
@@ -21,24 +44,27 @@ def per_query_head(x: Tensor, query: Tensor) -> Tensor:
     return wide(x)
 
 
-def scores_of(*arguments: Any) -> Scores:
-    query, key, value, bias, keep, causal, scale, softcap, fill = arguments
-    if not query.dtype == key.dtype == value.dtype:
+def attend(*arguments: Any) -> Tensor:
+    call = Call.of(arguments)
+    weights = weights_of(scores_of(call, products_of(call)), call.fill)
+    return (weights @ per_query_head(call.value, call.query)).to(call.query.dtype)
+
+
+def products_of(call: Call) -> Tensor:
+    if not call.query.dtype == call.key.dtype == call.value.dtype:
         raise RuntimeError("query, key and value must have the same dtype")
-    slope = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
-    scores = wide(query) @ per_query_head(key, query).mT * slope
-    if softcap is not None:
-        bent = torch.tanh(scores / softcap)
-        scores, slope = softcap * bent, slope * (1 - bent * bent)
-    if bias is not None:
-        scores = scores + bias
-    if keep is not None and fill is None:
-        scores = scores + torch.where(keep, 0.0, -math.inf)
-    elif keep is not None:
-        scores = scores.masked_fill(~keep, fill)
-    if causal:
-        scores = scores.masked_fill(_later(scores), -math.inf)
-    return Scores(scores, slope)
+    return wide(call.query) @ per_query_head(call.key, call.query).mT * call.factor
+
+
+def scores_of(call: Call, products: Tensor) -> Tensor:
+    scores = kit.value(call.steps, products, call.operands)
+    if call.bias is not None:
+        scores = scores + call.bias
+    if call.keep is not None and call.fill is None:
+        scores = scores + torch.where(call.keep, 0.0, -math.inf)
+    elif call.keep is not None and call.fill is not None:
+        scores = scores.masked_fill(~call.keep, call.fill)
+    return scores.masked_fill(_later(scores), -math.inf) if call.causal else scores
 
 
 def weights_of(scores: Tensor, fill: float | None) -> Tensor:
@@ -53,17 +79,20 @@ def statistics(*arguments: Any) -> Tensor:
 
     Their logarithm in one number would lose the sum beside a peak such as -1e9.
     """
-    scores = scores_of(*arguments).values
+    call = Call.of(arguments)
+    scores = scores_of(call, products_of(call))
     lowest = scores.new_full((*scores.shape[:-1], 1), torch.finfo(scores.dtype).min)
     peak = torch.cat([scores, lowest], -1).amax(-1, keepdim=True)
     total = (scores - peak).exp().sum(-1, keepdim=True)
-    inverse = torch.where(total == 0, 0, 1 / total) if arguments[-1] is None else 1 / total
+    inverse = torch.where(total == 0, 0, 1 / total) if call.fill is None else 1 / total
     return torch.cat([peak, inverse], -1)
 
 
 def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-    query, key, value, bias, keep = inputs[:5]
-    scores, slope = scores_of(*inputs)
+    call = Call.of(inputs)
+    query, key, value, bias, keep = call[:5]
+    products = products_of(call)
+    scores = scores_of(call, products)
     weights, upstream = weights_of(scores, inputs.fill), wide(grads[0])
     of_weights = upstream @ per_query_head(value, query).mT
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
@@ -71,13 +100,18 @@ def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
         of_scores = of_scores.masked_fill(~keep, 0)
     if inputs.causal:
         of_scores = of_scores.masked_fill(_later(scores), 0)
-    raw = of_scores * slope
-    return (
+    learned = getattr(needs_grad, "operands", False)
+    of_products, of_operands = kit.gradients(
+        call.steps, products, call.operands, of_scores, learned
+    )
+    raw = of_products * call.factor
+    found = (
         like(raw @ per_query_head(key, query), query) if needs_grad.query else None,
         _per_key_head(raw.mT @ wide(query), key) if needs_grad.key else None,
         _per_key_head(weights.mT @ upstream, value) if needs_grad.value else None,
-        like(of_scores, bias) if needs_grad.bias else None,
+        like(of_scores, bias) if bias is not None and needs_grad.bias else None,
     )
+    return (*found, None, None, None, None, of_operands) if learned else found
 
 
 def _per_key_head(gradient: Tensor, x: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """Which calls the attention kernels take, and where they are expected to win."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry import machine
 
@@ -11,6 +13,28 @@ _WIDEST_ON_CUDA = 256
 
 
 def supports(*arguments: Any) -> bool | str:
+    reason = why_unfit(*arguments)
+    if reason is None and _has_steps(arguments):
+        reason = kit.why_too_long(arguments[7], _shape_of_scores(arguments))
+    return reason or True
+
+
+def supports_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+    answer = supports(*inputs)
+    if answer is True and _has_steps(inputs):
+        return kit.why_no_gradients(inputs.steps, inputs.operands, needs_grad.operands) or True
+    return answer
+
+
+def _has_steps(arguments: Sequence[Any]) -> bool:
+    return isinstance(arguments[7], str)
+
+
+def _shape_of_scores(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return (*arguments[0].shape[:-1], arguments[1].shape[-2])
+
+
+def why_unfit(*arguments: Any) -> str | None:
     query, key, value, bias, keep = arguments[:5]
     if not 2 <= query.ndim <= 4 or not 2 <= key.ndim <= query.ndim or key.ndim != value.ndim:
         return "the kernel takes two to four axes"
@@ -27,9 +51,11 @@ def supports(*arguments: Any) -> bool | str:
     for mask, dtypes in ((bias, FLOATS), (keep, (torch.bool,))):
         if mask is not None and mask.dtype not in dtypes:
             return f"a mask is {mask.dtype}"
-        if mask is not None and not broadcasts_to(mask, (*query.shape[:-1], key.shape[-2])):
+        if mask is not None and not broadcasts_to(mask, _shape_of_scores(arguments)):
             return "a mask is larger than the scores"
-    return True
+    if _has_steps(arguments):
+        return kit.why_unfit(arguments[7], _shape_of_scores(arguments), arguments[8])
+    return None
 
 
 def profitable(*arguments: Any) -> bool | str:

@@ -8,21 +8,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.matcher import Cut
 from mylib.registry.steps import native
-from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, step
+from mylib.registry.steps.derivatives import with_gradients
+from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, Expression, step
 from mylib.registry.steps.meaning import evaluate, result_dtype
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
 
 
 def apply(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tensor) -> Tensor:
     """What the steps give for `x`, in plain PyTorch."""
+    return value(steps, x, operands, **others).to(dtype_of(steps, x.dtype)).contiguous()
+
+
+def value(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tensor) -> Tensor:
+    """As `apply`, but as a tile holds it: in float32 at least."""
     results = evaluate(parse(steps), x, operands, **others)
     if len(results) != 1:
         raise ValueError(f"the steps must have one result, not {len(results)}")
-    return results[0].to(dtype_of(steps, x.dtype)).contiguous()
+    return results[0]
+
+
+def gradients(
+    steps: str, x: Tensor, operands: Sequence[Tensor], upstream: Tensor, learned: bool = False
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Of `x`, and for each operand: its own if operands are `learned` and it holds floats."""
+    by = _differentiable(operands, learned)
+    expression = Expression(*with_gradients(parse(steps), by).outputs[1:])
+    found = dict(zip(by, evaluate(expression, x, operands, g=upstream), strict=True))
+    named = zip(OPERANDS, operands, strict=False)
+    return found["x"], [like(found[name], a) if name in found else None for name, a in named]
+
+
+def why_no_gradients(steps: str, operands: Sequence[Tensor], learned: bool) -> str | None:
+    try:
+        with_gradients(parse(steps), _differentiable(operands, learned))
+    except ValueError as problem:
+        return str(problem)
+    return None
+
+
+def _differentiable(operands: Sequence[Tensor], learned: bool) -> list[str]:
+    named = zip(OPERANDS, operands, strict=False)
+    return ["x", *(name for name, a in named if learned and a.is_floating_point())]
+
+
+def soft_cap(cap: float | None, beside: Tensor) -> tuple[str, list[Tensor]]:
+    """The steps and operands for a parameter `softcap`, which may change from call to call."""
+    if cap is None:
+        return "x", []
+    return "a0 * tanh(x / a0)", [wide(beside.new_ones(())) * cap]
 
 
 def dtype_of(steps: str, otherwise: torch.dtype) -> torch.dtype:
