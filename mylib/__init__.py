@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mylib import ops
+from mylib import kit, ops
 from mylib.registry.errors import BuildError, DeclarationError, FallbackWarning
 from mylib.registry.matcher import Found, Term
 from mylib.registry.op import fused_op
@@ -26,6 +26,7 @@ __all__ = [
     "check",
     "explain",
     "fused_op",
+    "kit",
     "ops",
     "verify",
 ]

@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 import mylib_entry.cli
 from mylib.registry import catalog, errors
+from mylib.registry.steps import primitives
 from tests import helpers
 
 
@@ -24,6 +25,8 @@ def isolated():
     for op in catalog.ops():
         if op.name not in before:
             catalog.remove(op.name)
+    for primitive in primitives.of_users():
+        primitives.remove(primitive.name)
     torch.compiler.reset()
 
 

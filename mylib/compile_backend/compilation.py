@@ -161,7 +161,7 @@ class Compilation:
             self._options.model_dump(),
             self._policy,
             [op.fingerprint() for op in self._ops],
-            primitives.digest(),
+            primitives.digest(primitives.of_users()),
             machine.identity(),
             machine.interpreting(),
             verdicts.epoch() if self._policy == "auto" else None,

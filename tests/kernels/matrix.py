@@ -9,6 +9,7 @@ from torch import randn
 from torch.utils._pytree import tree_leaves
 
 from mylib.registry import catalog
+from mylib.registry.lists import gathered
 from mylib.registry.signature import map_tensors
 from tests.helpers import assert_accurate, kernels_that_run, noise_like, widened
 
@@ -19,6 +20,11 @@ def weight(rows, width):
     return randn(rows, width) / math.sqrt(width)
 
 
+def int8_weight(name, rows, width):
+    values = torch.randint(-128, 128, (rows, width), dtype=torch.int8)
+    return {f"{name}[0]": values, f"{name}[1]": randn(rows) / 64 / math.sqrt(width)}
+
+
 def labels(shape, classes):
     """Every fourth is ignored."""
     found = torch.randint(classes, shape)
@@ -26,7 +32,7 @@ def labels(shape, classes):
     return found
 
 
-# Each op's arguments for leading axes `rows` and a last axis of `width`.
+# Each op's arguments for leading axes `rows` and a last axis of `width`. Lists are spread out.
 MAKERS = {
     "linear": lambda rows, width: {
         "x": randn(*rows, width),
@@ -54,6 +60,39 @@ MAKERS = {
         "weight": torch.randint(-128, 128, (53, width), dtype=torch.int8),
         "scale": randn(53) / 64 / math.sqrt(width),
         "bias": randn(53),
+    },
+    "linear.steps": lambda rows, width: {
+        "x": randn(*rows, width),
+        "weight[0]": weight(53, width),
+        "steps": "h = silu(x + a0); h * a1 + a2 * (col / 64 - row / 128)",
+        "operands[0]": randn(53),
+        "operands[1]": randn(*rows, 53),
+        "operands[2]": randn(*rows[-1:], 1),
+    },
+    "int8_linear.steps": lambda rows, width: {
+        "x": randn(*rows, width),
+        **int8_weight("weight", 53, width),
+        "steps": "x * a0",
+        "operands[0]": randn(53),
+        "format": "int8",
+    },
+    "gated_linear.steps": lambda rows, width: {
+        "x": randn(*rows, width),
+        **int8_weight("gate_weight", 53, width),
+        **int8_weight("up_weight", 53, width),
+        "steps": "sigmoid(x + a0) * y",
+        "operands[0]": randn(53),
+        "format": "int8",
+    },
+    "qkv_linear.steps": lambda rows, width: {
+        "x": randn(*rows, width),
+        **int8_weight("q_weight", 53, width),
+        **int8_weight("k_weight", 7, width),
+        **int8_weight("v_weight", 100, width),
+        "q_steps": "x / 8",
+        "k_steps": "x + a0",
+        "k_operands[0]": randn(7),
+        "format": "int8",
     },
     "attention": lambda rows, width: {
         "query": randn(*(rows or (1,)), width),
@@ -128,6 +167,22 @@ each_op_with_backward = pytest.mark.parametrize(
 )
 
 
+class Spread:
+    """A built-in op, called with each member of a list as an argument of its own."""
+
+    def __init__(self, name):
+        self._op = catalog.find(name)
+
+    def __call__(self, **arguments):
+        return self._op(**gathered(arguments))
+
+    def reference(self, **arguments):
+        return self._op.reference(**gathered(arguments))
+
+    def __getattr__(self, name):
+        return getattr(self._op, name)
+
+
 def make(name, rows=(2, 11), width=40, dtype=torch.float32):
     return map_tensors(
         lambda x: x.to(dtype) if x.is_floating_point() else x, MAKERS[name](rows, width)
@@ -150,11 +205,11 @@ def is_empty(arguments):
 
 def check(name, arguments):
     """The kernel runs, is accurate, leaves its inputs alone, and has the fake kernel's layout."""
-    op = catalog.find(name)
+    op = Spread(name)
     before = map_tensors(torch.clone, arguments)
     with kernels_that_run(is_empty(arguments)) as ran:
         got = op(**arguments)
-    assert op.name in ran
+    assert op.spec.public_name in ran
     assert_accurate(got, op.reference(**arguments), op.reference(**widened(arguments)))
     torch.testing.assert_close(
         [x for x in arguments.values() if torch.is_tensor(x)],
@@ -200,15 +255,16 @@ def load(op):
 
 
 def check_gradients(name, arguments, trainable=None, used=slice(None), twice=None):
-    op = catalog.find(name)
+    op = Spread(name)
     load(op)
     how = trainable or trainable_in(arguments), used, twice or {}
     before = map_tensors(torch.clone, arguments)
     with kernels_that_run(is_empty(arguments)) as ran:
         got = gradients(op, arguments, *how)
-    assert op.name in ran
+    assert op.spec.public_name in ran
     if op.gradient is not None:  # the discounted scan's backward calls the op itself
-        assert op.gradient.name in ran if op.gradient.kernels else ran.count(op.name) == 3
+        name = op.gradient.spec.public_name
+        assert name in ran if op.gradient.kernels else ran.count(op.name) == 3
     exact = gradients(op.reference, widened(before), *how)
     assert_accurate(got, gradients(op.reference, arguments, *how), exact)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from mylib.registry import catalog
 from mylib.registry import gradients as registry_gradients
+from mylib.registry.lists import gathered, parameter_of
 from mylib.registry.signature import bind, map_tensors
 from tests.helpers import kernels_that_run
 from tests.kernels.matrix import (
@@ -20,6 +21,7 @@ from tests.kernels.matrix import (
     LAYOUTS,
     MAKERS,
     WIDEST_ON_CUDA,
+    Spread,
     check,
     check_gradients,
     choices,
@@ -55,7 +57,7 @@ def test_long_rows(name, dtype, target):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", WIDEST_ON_CUDA)
 def test_rows_too_long_for_triton_get_the_reference(name, triton_target):
-    op, arguments = catalog.find(name), make(name, (2,), WIDEST_ON_CUDA[name] + 1)
+    op, arguments = Spread(name), make(name, (2,), WIDEST_ON_CUDA[name] + 1)
     with kernels_that_run() as ran:
         got = op(**arguments)
     assert not ran
@@ -117,7 +119,7 @@ def test_changed_inputs_are_seen(name, target):
 
 @each_op
 def test_float64_gets_the_reference(name):
-    op, arguments = catalog.find(name), make(name, dtype=torch.float64)
+    op, arguments = Spread(name), make(name, dtype=torch.float64)
     with kernels_that_run() as ran:
         got = op(**arguments)
     assert not ran
@@ -126,7 +128,7 @@ def test_float64_gets_the_reference(name):
 
 @each_op
 def test_bad_arguments_raise_as_in_eager(name):
-    op, good = catalog.find(name), make(name)
+    op, good = Spread(name), make(name)
     bad = [good | {"dim": 5}] if "dim" in good else []
     for key in floats_in(good):
         bad += [
@@ -183,7 +185,7 @@ def test_gradients_of_every_choice(name, target):
 
 @each_op
 def test_double_backward(name):
-    op, arguments = catalog.find(name), make(name, (2,), 3, torch.float64)
+    op, arguments = Spread(name), make(name, (2,), 3, torch.float64)
     keys = [key for key in floats_in(arguments) if key != "class_weight"]
     leaves = [arguments[key].requires_grad_() for key in keys]
     assert torch.autograd.gradgradcheck(
@@ -194,11 +196,13 @@ def test_double_backward(name):
 @each_op
 def test_opcheck_of_the_kernels(name):
     """`mylib.check` runs it on the op itself, with gradients."""
-    op, arguments = catalog.find(name), make(name)
-    calls = [(op, arguments)]
+    op, arguments = Spread(name), make(name)
+    calls = [(op, gathered(arguments))]
     if op.gradient is not None:
-        needs_grad = [p.name in trainable_in(arguments) for p in op.spec.parameters]
-        calls += registry_gradients.calls(op, bind(op.spec, (), arguments), needs_grad)
+        needs_grad = [
+            p.name in map(parameter_of, trainable_in(arguments)) for p in op.spec.parameters
+        ]
+        calls += registry_gradients.calls(op, bind(op.spec, (), calls[0][1]), needs_grad)
     for member, given in calls:
         for kernel in member.kernels[:1]:
             torch.library.opcheck(kernel.overload, (), given)
@@ -206,10 +210,10 @@ def test_opcheck_of_the_kernels(name):
 
 @each_op
 def test_vmap(name):
-    op, arguments = catalog.find(name), make(name)
+    op, arguments = Spread(name), make(name)
     key = floats_in(arguments)[0]
     batch = torch.stack([arguments[key], 2 * arguments[key]])
-    for function in (op, op.registration.overload):
+    for function in (op, lambda **given: op.registration.overload(**gathered(given))):
         got = torch.vmap(lambda x, f=function: f(**arguments | {key: x}))(batch)
         expected = op.reference(**arguments | {key: batch[1]})
         torch.testing.assert_close([y[1] for y in tree_leaves(got)], tree_leaves(expected))

@@ -19,8 +19,7 @@ _DEEPEST = 16
 _BOUNDS: dict[str, Any] = {
     **dict.fromkeys(("add", "sub"), sum),
     "mul": math.prod,
-    **dict.fromkeys(("abs", "relu", "where", "cast"), max),
-    **dict.fromkeys(("maximum", "minimum", "clamp_min", "clamp_max"), max),
+    **dict.fromkeys(("abs", "relu", "where", "cast", "maximum", "minimum"), max),
 }
 
 

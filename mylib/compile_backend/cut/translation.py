@@ -10,7 +10,7 @@ from torch import fx
 
 from mylib.compile_backend.cut import positions
 from mylib.compile_backend.cut.reading import COMPARISONS, Reading, constant, read
-from mylib.compile_backend.form.normalize import VIEWS, NormalForm, op_name
+from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Shape, Term
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds
@@ -20,6 +20,7 @@ from mylib.registry.steps.meaning import CASTS
 _DTYPES = (*CASTS.values(), torch.bool)
 _TERM_VIEWS = ("reshape", "permute", "expand", "slice")
 _LARGEST_SIDE = 32
+_LONGEST_DETOUR = 4
 
 
 class Unknown(Exception):
@@ -150,7 +151,7 @@ class Translation:
         readers, taken = {reader}, set()
         computed = {term.node: term for term in cone if term.node and term not in leaves}
         for node in sorted(computed, reverse=True):
-            if _feeds_only(node, readers):
+            if _feeds_only(node, readers, {term.node for term in cone}, _LONGEST_DETOUR):
                 readers.add(node)
                 taken.add(computed[node])
         return taken
@@ -171,9 +172,11 @@ def _is_given(term: Term) -> bool:
     return term.op in ("input", "constant")
 
 
-def _feeds_only(node: fx.Node, readers: set[fx.Node]) -> bool:
-    return all(
-        user in readers or (op_name(user) in VIEWS and _feeds_only(user, readers))
+def _feeds_only(node: fx.Node, readers: set[fx.Node], known: set[Any], detour: int) -> bool:
+    """Perhaps by way of nodes that the normal form leaves out, such as the root in `1 / sqrt`."""
+    return bool(node.users) and all(
+        user in readers
+        or (detour and user not in known and _feeds_only(user, readers, known, detour - 1))
         for user in node.users
     )
 

@@ -16,6 +16,7 @@ from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
+from mylib.registry.steps import primitives
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ class Selector:
         """
         kernel = used[0]
         is_forced = self._policy == "always" and not any(k.profitable for k in used)
-        is_trusted = site.direct or is_forced or all(k.is_built_in for k in used)
+        is_ours = all(k.is_built_in for k in used) and not primitives.of_users(fakes.values())
+        is_trusted = site.direct or is_forced or is_ours
         if is_trusted or agreement.is_correct(site, kernel, fakes, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"

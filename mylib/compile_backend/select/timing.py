@@ -24,6 +24,7 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.lists import spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
+from mylib.registry.steps import primitives
 
 # Inductor hands these to a library and generates loops for everything else.
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
@@ -45,9 +46,7 @@ class Trial:
 
     def key(self) -> str:
         calls = [(str(node.target), _describe(_fake_args(node))) for node in self._baseline_calls()]
-        return digest(
-            self.site.op.fingerprint(), self.kernel.spec.name, _describe_all(self.fakes), calls
-        )
+        return digest(_identity(self.site.op, self.fakes), self.kernel.spec.name, calls)
 
     def measure(self) -> Verdict:
         calls = [
@@ -96,7 +95,7 @@ class Step:
     needs_grad: list[bool]
 
     def key(self) -> str:
-        return digest(self.op.fingerprint(), _describe_all(self.fakes), self.needs_grad)
+        return digest(_identity(self.op, self.fakes), self.needs_grad)
 
     def measure(self) -> Verdict:
         with torch_private.outside_tracing():
@@ -108,6 +107,11 @@ class Step:
                 device = tensors_in(self.fakes)[0].device
                 seconds = race([functools.partial(call, *args) for call in calls], device)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
+
+
+def _identity(op: FusedOp, fakes: Arguments) -> tuple[str, ...]:
+    called = primitives.digest(primitives.of_users(fakes.values()))
+    return op.fingerprint(), _describe_all(fakes), called
 
 
 def _verdict(

@@ -36,12 +36,11 @@ def _logical(name: str, sign: str) -> Primitive:
     )
 
 
-def _extremes(name: str, clamp: str, sign: str) -> list[Primitive]:
-    """They differ at a tie, where a clamp gives its first argument the whole gradient."""
+def _extreme(name: str, clamp: str, sign: str) -> Primitive:
+    """At a tie each argument gets half the gradient. A clamp's share there varies with torch."""
     code = f"at::vec::{name}(a, b)", f"tl.where((a {sign} b) | (a != a), a, b)"
     halves = (f"where({q} {sign} {p}, 0, where(a == b, g / 2, g))" for p, q in ("ab", "ba"))
-    whole = f"where(a {sign}= b, g, 0)", f"where(b {sign} a, g, 0)"
-    return [_aten(name, *code, *halves), _aten(clamp, *code, *whole)]
+    return _aten(name, *code, *halves, terms=(name, clamp))
 
 
 def _cast(dtype: torch.dtype, cpp: str, triton: str) -> Primitive:
@@ -76,8 +75,8 @@ declare(
     _aten("tanh", "tanh(a)", "tanh(a, True)", "g * (1 - out * out)"),
     _aten("sigmoid", "Vec(1.f) / (Vec(1.f) + exp(a.neg()))", "sigmoid(a)", "g * (1 - out) * out"),
     _aten("relu", "clamp_min(a, Vec(0.f))", "tl.where(a < 0, 0.0, a)", "where(a <= 0, 0, g)"),
-    *_extremes("maximum", "clamp_min", ">"),
-    *_extremes("minimum", "clamp_max", "<"),
+    _extreme("maximum", "clamp_min", ">"),
+    _extreme("minimum", "clamp_max", "<"),
     *map(_comparison, ("lt", "le", "gt", "ge", "eq", "ne"), ("<", "<=", ">", ">=", "==", "!=")),
     _logical("and", "&"),
     _logical("or", "|"),

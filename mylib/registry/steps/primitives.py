@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -52,8 +53,20 @@ def declare(*primitives: Primitive, final: bool = False) -> None:
     _changed()
 
 
+@contextlib.contextmanager
+def undone_on_error() -> Iterator[None]:
+    before = dict(_table)
+    try:
+        yield
+    except Exception:
+        _table.clear()
+        _table.update(before)
+        _changed()
+        raise
+
+
 def remove(name: str) -> None:
-    del _companions[_table.pop(name)]
+    del _table[name]
     _changed()
 
 
@@ -78,8 +91,17 @@ def on_change(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
 
 
-def digest() -> str:
-    return fingerprint(*(value for primitive in table() for value in vars(primitive).values()))
+def of_users(arguments: Iterable[object] | None = None) -> list[Primitive]:
+    """All that are not built in, or those that the strings among a call's arguments name."""
+    own = [primitive for primitive in table() if primitive.name not in _final]
+    if arguments is None:
+        return own
+    words = {word for x in arguments if isinstance(x, str) for word in re.findall(r"\w+", x)}
+    return [primitive for primitive in own if primitive.name in words]
+
+
+def digest(primitives: Iterable[Primitive]) -> str:
+    return fingerprint(*(value for primitive in primitives for value in vars(primitive).values()))
 
 
 def _changed() -> None:
