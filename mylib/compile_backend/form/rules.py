@@ -133,6 +133,12 @@ def _copy(call: Call) -> Term | None:
     return source.cast(call.dtype) if source and source.shape == call.shape else None
 
 
+def _glu(call: Call) -> Term:
+    dim = call.given["dim"] % len(call.shape)
+    first, second = (call.x.slice(dim, start, call.shape) for start in (0, call.shape[dim]))
+    return algebra.mul(first, algebra.unary("sigmoid", second, call.dtype), call.dtype)
+
+
 def _not(call: Call) -> Term | None:
     return ~call.x if call.dtype == call.x.dtype == torch.bool else None
 
@@ -150,6 +156,7 @@ _ELEMENTWISE: dict[str, Rule] = {
     **{name: _arithmetic(partial(algebra.unary, name)) for name in _FUNCTIONS},
     **dict.fromkeys(("bitwise_not", "logical_not"), _not),
     "where": _where,
+    "glu": _glu,
     "convert_element_type": lambda call: call.x.cast(call.dtype),
     "copy": _copy,
 }
