@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.random_graphs import expressions
 from tests.random_graphs.judging import Refused, eager_results, load
 from tests.random_graphs.mutations import MUTATIONS
 from tests.random_graphs.mutations.editing import NO_GRAD, Unfit
@@ -67,6 +68,7 @@ def plain(rng, op, spelling, training=False, dynamism="static"):
     """One spelling with no mutation, and a step for each of its inner values."""
     for word, choices in CHOICES.items():
         spelling = spelling.replace(word, rng.choice(choices))
+    spelling = expressions.filled(spelling, rng)
     statements = ast.parse(spelling).body
     names = [node for node in ast.walk(ast.Module(statements, [])) if isinstance(node, ast.Name)]
     made = {name.id for name in names if isinstance(name.ctx, ast.Store)}

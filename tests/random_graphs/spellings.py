@@ -1,7 +1,8 @@
 """Ways to write each matched op. A new op is one entry of `OPS`.
 
 A spelling is statements and then its result, between semicolons. It takes the operands that it
-names. A word of `CHOICES` stands for any of its alternatives.
+names. A word of `CHOICES` stands for any of its alternatives, and `STEPS(h, r, ...)` for a random
+elementwise function of `h` that may read the others.
 """
 
 from dataclasses import dataclass
@@ -73,15 +74,20 @@ OPS = {
             "wt": weights("D N"),
             "b": weights("N"),
             "r": floats("B T N"),
+            "gate": floats("B 1 N"),
+            "column": floats("T 1"),
         },
         (
+            "h = F.linear(x, w, b); STEPS(h, b, r, gate, column)",
+            "h = x @ wt; h = STEPS(h, r, b); h = h.flatten(0, 1); STEPS(h, b)",
+            "h = rows @ w.T; STEPS(h, b, column)",
             "h = F.linear(x, w, b); r + ACTIVATED",
             "r + x @ w.T + b",
             "torch.einsum('bik,nk->bin', x, w) + b",
             "h = rows @ wt; ACTIVATED",
             "h = torch.addmm(b, rows, w.t()); ACTIVATED",
         ),
-        weight=2,
+        weight=6,
     ),
     "gated_linear": Op(
         {
@@ -91,9 +97,13 @@ OPS = {
             "u": weights("N D"),
             "b": weights("N"),
             "c": weights("N"),
+            "both": weights("24 D"),
+            "shift": weights("24"),
         },
         (
             "h = F.linear(x, g); ACTIVATED * F.linear(x, u)",
+            "h = F.linear(x, g, b); up = F.linear(x, u); STEPS(h, c) * STEPS(up, b)",
+            "h, up = F.linear(x, both, shift).chunk(2, -1); STEPS(h) * up",
             "h = F.linear(x, g, b); ACTIVATED * F.linear(x, u, c)",
             "h = rows @ g.T; (rows @ u.T + c) * ACTIVATED",
         ),
@@ -108,8 +118,12 @@ OPS = {
             "v": weights("S D"),
             "b": weights("N"),
             "c": weights("S"),
+            "bytes": int8s("3 N D"),
+            "scale": scales("N"),
         },
         (
+            "a = F.linear(x, bytes[0].to(x.dtype)) * scale; h = x @ bytes[1].T.to(x.dtype) * scale;"
+            "a + b, h, F.linear(x, bytes[2].to(x.dtype) * scale[:, None])",
             "F.linear(x, q), F.linear(x, k), F.linear(x, v)",
             "F.linear(x, q, b), F.linear(x, k), F.linear(x, v, c)",
             "rows @ q.T + b, rows @ k.T + c, rows @ v.T",
@@ -127,6 +141,7 @@ OPS = {
         },
         (
             "F.linear(x, w.to(x.dtype) * column)",
+            "h = F.linear(x, w.to(x.dtype) * column); STEPS(h, b)",
             "h = x @ w.t().to(x.dtype) * scale + b; ACTIVATED",
             "F.linear(x, w.to(x.dtype) * scale[:, None], b)",
             "d = (w.view(-1, 2, 16).to(x.dtype) - zero.to(x.dtype)) * groups;"

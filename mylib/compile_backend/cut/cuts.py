@@ -18,14 +18,24 @@ from mylib.registry.steps.meaning import CASTS, result_dtype
 from mylib.registry.steps.syntax import MOST_CHARACTERS, spell
 
 
-def cuts(form: NormalForm, anchors: Sequence[Term]) -> Iterator[Cut]:
-    """Takes the nodes in the graph's order. Wherever one holds all that is left, there is a cut."""
+def cuts(form: NormalForm, anchors: Sequence[Term]) -> list[Cut]:
     starts = [_first_node(anchor) for anchor in anchors]
     if None in starts or anchors[0].dtype not in CASTS.values() or not anchors[0].shape:
-        return
-    translation = Translation(form, dict(zip(anchors, map(step, "xy"), strict=False)))
+        return []
+    values = dict(zip(anchors, map(step, "xy"), strict=False))
+    translation = Translation(form, values)
+    found = list(_walk(form, translation, set(filter(None, starts))))
+    if found and translation.left_shared_work:
+        # Now that it is known how far the steps go, what several of them read may be theirs too.
+        last = found[-1].out.node  # type: ignore[attr-defined]
+        readers = {node for node in translation.nodes if node <= last}
+        found = list(_walk(form, Translation(form, values, readers), set(filter(None, starts))))
+    return found
+
+
+def _walk(form: NormalForm, translation: Translation, waiting: set[fx.Node]) -> Iterator[Cut]:
+    """Takes the nodes in the graph's order. Wherever one holds all that is left, there is a cut."""
     wholes = _Wholes(translation.dtype)
-    waiting = set(filter(None, starts))
     while waiting:
         waiting.remove(node := min(waiting))
         if (term := form.term_of.get(node)) is None:
@@ -40,7 +50,7 @@ def cuts(form: NormalForm, anchors: Sequence[Term]) -> Iterator[Cut]:
             if len(expression.calls) > MOST_STEPS:
                 return
             is_last = not waiting and node is term.node
-            if is_last and (cut := _cut(translation, term, expression, len(anchors))):
+            if is_last and (cut := _cut(translation, term, expression)):
                 yield cut
             wholes.look_from(term, node)
         waiting.update(filter(reads_values, node.users))
@@ -77,8 +87,8 @@ class _Wholes:
                         between += each.all_input_nodes
 
 
-def _cut(translation: Translation, out: Term, expression: Expression, anchors: int) -> Cut | None:
-    if out.dtype == torch.bool or not expression.inputs.issuperset("xy"[:anchors]):
+def _cut(translation: Translation, out: Term, expression: Expression) -> Cut | None:
+    if out.dtype == torch.bool or not expression.inputs.issuperset(translation.anchors):
         return None
     if "row" in expression.inputs and any(s[-2:] != out.shape[-2:] for s in translation.counted):
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from mylib.registry.steps.meaning import CASTS
 _DTYPES = (*CASTS.values(), torch.bool)
 _TERM_VIEWS = ("reshape", "permute", "expand", "slice")
 _LARGEST_SIDE = 32
-_LONGEST_DETOUR = 4
+_LONGEST_DETOUR = 6
 
 
 class Unknown(Exception):
@@ -28,9 +28,15 @@ class Unknown(Exception):
 
 
 class Translation:
-    def __init__(self, form: NormalForm, anchors: dict[Term, Step]) -> None:
+    def __init__(
+        self, form: NormalForm, anchors: dict[Term, Step], nodes: Iterable[fx.Node] = ()
+    ) -> None:
         self._form = form
         self.dtype = next(iter(anchors)).dtype
+        self.anchors = [value.name for value in anchors.values()]
+        self.nodes = set(nodes)
+        """Those that have been added, or are known to come."""
+        self.left_shared_work = False
         self._inside: dict[Term, Step | None] = dict(anchors)
         """None within a function that is only known as a whole."""
         self._beside: dict[tuple[Term, Shape], Step] = {}
@@ -41,6 +47,7 @@ class Translation:
 
     def add(self, node: fx.Node, term: Term, whole: tuple[str, Term] | None) -> Step:
         """For a node that reads the anchors or an earlier one. `whole` is a primitive of that."""
+        self.nodes.add(node)
         try:
             result = step(whole[0], self._within(whole[1], node)) if whole else None
             result = result or self._within(term, node)
@@ -76,7 +83,7 @@ class Translation:
         def argument(arg: Term) -> Step:
             if arg in own:
                 return self._within(arg, node)
-            return self._aside(arg, term.shape, self._taken_with(arg, node, term.shape))
+            return self._aside(arg, term.shape, self._taken_with(arg, term.shape))
 
         return self._apply(term, reading, argument)
 
@@ -133,7 +140,7 @@ class Translation:
         self.operands[name] = term, shape
         return step(name)
 
-    def _taken_with(self, top: Term, reader: fx.Node, shape: Shape) -> set[Term]:
+    def _taken_with(self, top: Term, shape: Shape) -> set[Term]:
         """The terms before `top` that the tile computes too, as nothing else reads them.
 
         They must start from the graph's inputs or from positions. The end of some other
@@ -148,12 +155,13 @@ class Translation:
         has_positions = any(constant(term, self._form) is None for term in known)
         if not has_positions and not all(term in known or _is_given(term) for term in leaves):
             return set()
-        readers, taken = {reader}, set()
+        readers, taken = set(self.nodes), set()
         computed = {term.node: term for term in cone if term.node and term not in leaves}
         for node in sorted(computed, reverse=True):
             if _feeds_only(node, readers, {term.node for term in cone}, _LONGEST_DETOUR):
                 readers.add(node)
                 taken.add(computed[node])
+        self.left_shared_work |= len(taken) < len(computed)
         return taken
 
 

@@ -121,7 +121,7 @@ class _Queries:
     def cuts(self, anchors: list[Term]) -> list[Cut]:
         key = tuple(anchor.source or anchor for anchor in anchors)
         if key not in self._cuts:  # several ops ask, and at each shape that a product has
-            self._cuts[key] = list(cuts(self._form, key))
+            self._cuts[key] = cuts(self._form, key)
         return list(self._cuts[key])
 
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool:
