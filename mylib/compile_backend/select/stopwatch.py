@@ -1,8 +1,10 @@
-"""A short, interleaved race between calls."""
+"""Timing calls in interleaved rounds, for selection and for the benchmarks."""
 
+import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,32 @@ _WARM_UP_SECONDS = 0.02
 Call = Callable[[], Any]
 
 
+def timed(call: Call, repeats: int = 1, wait_for_gpu: bool = False) -> tuple[float, Any]:
+    """Seconds per call on the host's clock, and the last result."""
+    start = time.perf_counter()
+    for _ in range(repeats - 1):
+        call()
+    result = call()
+    if wait_for_gpu and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats, result
+
+
+def rounds(
+    samplers: Sequence[Callable[[], float]], rotate: bool = False
+) -> Iterator[list[list[float]]]:
+    """Each one's samples so far, after each round. Taking turns spreads any drift evenly.
+
+    With `rotate`, each round starts with the next sampler.
+    """
+    samples: list[list[float]] = [[] for _ in samplers]
+    for first in itertools.count(step=int(rotate)):
+        for turn in range(len(samplers)):
+            index = (first + turn) % len(samplers)
+            samples[index].append(samplers[index]())
+        yield samples
+
+
 def race(contenders: list[Call], device: torch.device) -> list[float]:
     """Median seconds per call, and measured for longer where the result is close."""
     if device.type != "cuda":
@@ -26,10 +54,10 @@ def race(contenders: list[Call], device: torch.device) -> list[float]:
 
 
 def _on_host(call: Call, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
+    def with_freeing() -> None:  # a model pays for that too
         call()
-    return (time.perf_counter() - start) / repeats
+
+    return timed(with_freeing, repeats)[0]
 
 
 def _on_device(call: Call, repeats: int) -> float:
@@ -53,10 +81,8 @@ def _medians(contenders: list[Call], clock: Callable[[Call, int], float]) -> lis
     while time.perf_counter() - start < _WARM_UP_SECONDS:  # sleeping threads and cores wake slowly
         first = [clock(call, 1) for call in contenders]
     repeats = max(1, round(_ROUND_SECONDS / max(first)))
-    times: list[list[float]] = [[] for _ in contenders]
-    for done in range(1, _ROUNDS + 1):
-        for call, own in zip(contenders, times, strict=True):
-            own.append(clock(call, repeats))
+    samplers = [functools.partial(clock, call, repeats) for call in contenders]
+    for done, times in enumerate(itertools.islice(rounds(samplers), _ROUNDS), 1):
         medians = [statistics.median(own) for own in times]
         spent, ratio = time.perf_counter() - start, max(medians) / min(medians)
         if ratio > _CLEAR_RATIO and spent > _BUDGET_SECONDS:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
 from mylib.compile_backend import torch_private
+from mylib.compile_backend.select.stopwatch import Call, rounds, timed
 from mylib.tools.bench.results import Benchmark, Timing
 from mylib.tools.errors import Mismatch
 
 _MOST_ROUNDS = 400
 _SHORTEST_SAMPLE = 0.005
-
-Call = Callable[[], Any]
 
 
 def race(
@@ -44,38 +41,36 @@ def race(
         for who, call in calls.items():
             progress.update(task, description=f"first call: {who}", refresh=True)
             torch.manual_seed(0)
-            first_call[who], result = _clock(call)
+            first_call[who], result = timed(call, wait_for_gpu=True)
             outputs = [y.detach().clone() for y in torch_private.tensors_within(result)]
             expected = outputs if expected is None else expected
             errors[who] = _error(outputs, expected)
             progress.advance(task)
         _require_agreement(errors, expected or [])
 
-        repeats = {who: math.ceil(_SHORTEST_SAMPLE / _clock(c, 2)[0]) for who, c in calls.items()}
-        samples: dict[str, list[float]] = {who: [] for who in calls}
-        order, start = list(calls), time.perf_counter()
-        for done in itertools.count():
+        samplers = [_sampler(call, pause) for call in calls.values()]
+        start = time.perf_counter()
+        progress.update(task, description="timing", refresh=True)
+        for done, samples in enumerate(rounds(samplers, rotate=True), 1):
             spent = time.perf_counter() - start
             if done >= _MOST_ROUNDS or (done >= fewest_rounds and spent > seconds):
+                timings = {
+                    who: _summary(own, first_call[who], errors[who])
+                    for who, own in zip(calls, samples, strict=True)
+                }
                 break
-            progress.update(task, description="timing", completed=len(calls) + spent, refresh=True)
-            turn = done % len(order)
-            for who in order[turn:] + order[:turn]:
-                time.sleep(pause)
-                samples[who].append(_clock(calls[who], repeats[who])[0])
-
-    timings = {who: _summary(samples[who], first_call[who], errors[who]) for who in calls}
+            progress.update(task, completed=len(calls) + spent, refresh=True)
     return Benchmark(name=name, rounds=done, timings=timings)
 
 
-def _clock(call: Call, repeats: int = 1) -> tuple[float, Any]:
-    start = time.perf_counter()
-    for _ in range(repeats - 1):
-        call()
-    result = call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats, result
+def _sampler(call: Call, pause: float) -> Callable[[], float]:
+    repeats = math.ceil(_SHORTEST_SAMPLE / timed(call, 2, wait_for_gpu=True)[0])
+
+    def sample() -> float:
+        time.sleep(pause)
+        return timed(call, repeats, wait_for_gpu=True)[0]
+
+    return sample
 
 
 def _summary(samples: list[float], first_call: float, error: float) -> Timing:
