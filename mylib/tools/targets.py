@@ -17,7 +17,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 from pydantic import BaseModel
@@ -212,12 +211,22 @@ def _compiling_for(number: int) -> Iterator[list[tuple[Any, dict[str, Any]]]]:
             tuner.fn.run(*args, **keywords, **configuration.all_kwargs())
 
     with (
-        mock.patch.object(driver, "_active", _Driver(GPUTarget("cuda", number, 32))),
-        mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(Autotuner, "run", each_configuration),
-        mock.patch.object(torch.cuda, "device", lambda _: contextlib.nullcontext()),
+        _replaced(driver, "_active", _Driver(GPUTarget("cuda", number, 32))),
+        _replaced(JITFunction, "run", compile_only),
+        _replaced(Autotuner, "run", each_configuration),
+        _replaced(torch.cuda, "device", lambda _: contextlib.nullcontext()),
     ):
         yield compiled
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _measured(blank: Build, binary: Any, constants: dict[str, Any]) -> Build:

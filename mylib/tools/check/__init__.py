@@ -7,7 +7,6 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from unittest import mock
 
 import torch
 from rich.console import Console
@@ -47,6 +46,18 @@ def _declared_name(op: object) -> str:
     return op.name
 
 
+@contextlib.contextmanager
+def _outside_interpreter_mode() -> Iterator[None]:
+    was_on = machine.interpreting()
+    if was_on:
+        os.environ["MYLIB_INTERPRET"] = "0"
+    try:
+        yield
+    finally:
+        if was_on:
+            os.environ["MYLIB_INTERPRET"] = "1"
+
+
 class _Checker:
     def __init__(self, op: FusedOp) -> None:
         self._op = op
@@ -84,7 +95,7 @@ class _Checker:
         if interpreted:  # which multiplies bfloat16 wrongly
             dtypes = tuple(dtype for dtype in dtypes if dtype != "bfloat16")
         # The other pass of a training step must come from the same device.
-        with mock.patch.dict(os.environ, MYLIB_INTERPRET=str(int(interpreted))):
+        with contextlib.nullcontext() if interpreted else _outside_interpreter_mode():
             self._sweep(subject, dtypes, functools.partial(test, kernel, device))
         if subject not in self._result.trials:
             cause = "it supports none of them. Add an example that it takes"
