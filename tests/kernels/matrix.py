@@ -8,9 +8,10 @@ import torch
 from torch import randn
 from torch.utils._pytree import tree_leaves
 
-from mylib.registry import catalog
+from mylib.registry import catalog, examples
 from mylib.registry.lists import gathered
 from mylib.registry.signature import map_tensors
+from mylib.tools.check import layouts
 from tests.helpers import assert_accurate, kernels_that_run, noise_like, widened
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -147,14 +148,14 @@ MAKERS = {
 WIDEST_ON_CUDA = {"attention": 256, "rope": 2048} | {n: 16384 for n in MAKERS if "norm" in n}
 
 LAYOUTS = {
-    "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
+    "transposed": layouts.transposed,
     "reversed axes": lambda x: (
         x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1])
     ),
-    "sliced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "padded rows": lambda x: torch.cat([x, x[..., :3]], -1)[..., :-3],
-    "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
-    "expanded": lambda x: x[:1].expand(x.shape),
+    "sliced": layouts.sliced,
+    "padded rows": functools.partial(layouts.padded, by=3),  # so that rows are not aligned
+    "offset": layouts.offset,
+    "expanded": layouts.expanded,
     "expanded last": lambda x: x[..., :1].expand(x.shape),
     "channels last": lambda x: (
         x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
@@ -184,9 +185,7 @@ class Spread:
 
 
 def make(name, rows=(2, 11), width=40, dtype=torch.float32):
-    return map_tensors(
-        lambda x: x.to(dtype) if x.is_floating_point() else x, MAKERS[name](rows, width)
-    )
+    return examples.converted(MAKERS[name](rows, width), dtype)
 
 
 def floats_in(arguments):

@@ -16,41 +16,17 @@ from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.specs import OpSpec, ParameterSpec
 from mylib.tools.catalogue import describe
+from mylib.tools.check import layouts
 
 Change = Literal["none", "size", "layout", "dtype", "not finite", "scalar"]
 
 
-def _contiguous(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return _contiguous(x.mT).mT if x.ndim > 1 else _contiguous(x)
-
-
-def _sliced(x: Tensor) -> Tensor:
-    return torch.stack([x, torch.ones_like(x)], -1)[..., 0]
-
-
-def _padded(x: Tensor) -> Tensor:
-    return torch.cat([x, torch.ones_like(x)], -1)[..., : x.shape[-1]] if x.ndim else x.clone()
-
-
-def _offset(x: Tensor) -> Tensor:
-    return torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape)
-
-
-def _expanded(x: Tensor) -> Tensor:
-    """It has a whole tensor's memory, so a kernel that ignores strides fails and does not crash."""
-    return _contiguous(x)[:1].expand(x.shape) if x.ndim else x.clone()
-
-
 _LAYOUTS = {
-    "transposed": _transposed,
-    "sliced with a step of 2": _sliced,
-    "with padded rows": _padded,
-    "at an offset in memory": _offset,
-    "expanded along the first axis": _expanded,
+    "transposed": layouts.transposed,
+    "sliced with a step of 2": layouts.sliced,
+    "with padded rows": layouts.padded,
+    "at an offset in memory": layouts.offset,
+    "expanded along the first axis": layouts.expanded,
 }
 
 
@@ -60,7 +36,7 @@ class Case:
     change: Change
     label: str
     values: Arguments
-    layout: Callable[[Tensor], Tensor] = _contiguous
+    layout: Callable[[Tensor], Tensor] = layouts.contiguous
     original: Case | None = None
 
     def arguments(self, device: str = "cpu") -> Arguments:
@@ -96,7 +72,7 @@ def derived(example: Case, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     for name, x in (entries := spread(values)).items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
             for special in (math.nan, math.inf, -math.inf):
-                planted = _contiguous(x)
+                planted = layouts.contiguous(x)
                 planted.view(-1)[min(1, x.numel() - 1)] = special
                 yield case(
                     "not finite", f"with {special} in `{name}`", gathered(entries | {name: planted})
