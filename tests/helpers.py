@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mylib.compile_backend.recorder import Recorder
+from mylib.tools.check.accuracy import Rule
 
 ALWAYS = {"mylib.select": "always", "mylib.strict": True}
 
@@ -24,17 +25,12 @@ def assert_accurate(got, eager, exact):
     """At most twice eager's own error against float64, plus 2 ulp of the largest value."""
     for ours, theirs, truth in zip(*map(tree_leaves, (got, eager, exact)), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        if not ours.is_floating_point():
+        assert ours.shape == truth.shape
+        if ours.is_floating_point():
+            difference = Rule([theirs], [truth.double()]).difference([ours])
+            assert difference is None, difference.describe(f"a {ours.dtype} result")
+        else:
             assert torch.equal(ours, theirs)
-            continue
-        finite = truth.isfinite()
-        torch.testing.assert_close(ours[~finite].double(), truth[~finite], equal_nan=True)
-        if finite.any():
-            error, own = ((y.double() - truth)[finite].abs().max().item() for y in (ours, theirs))
-            ulp = torch.finfo(ours.dtype).eps * truth[finite].abs().max().item()
-            assert error <= 2 * own + 2 * ulp, (
-                f"error {error:.3g}, eager's {own:.3g}, ulp {ulp:.3g}"
-            )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import errors
-from tests.helpers import ALWAYS, assert_accurate, noise_like
+from mylib.tools.check.accuracy import Rule
+from tests.helpers import ALWAYS, noise_like
 
 # The accuracy rule is made for one kernel. In a whole program, right code can break it in two ways.
 # A result that cancels is as noisy as its terms, which are near 1 here. So an error also has to be
@@ -45,6 +46,15 @@ class Verdict:
 class WithInductor(Recorder):
     def compile(self, *args):
         return super().compile(*args, lower=compile_fx_inner)
+
+
+class WholeProgramRule(Rule):
+    def __init__(self, eager, exact, gross):
+        super().__init__([eager], [exact.double()])
+        self._gross = gross
+
+    def _slack(self, dtype, scale):
+        return max(super()._slack(dtype, scale), self._gross * max(scale, 1))
 
 
 def judge(source, inductor=False):
@@ -160,15 +170,10 @@ class Oracle:
             return kind, f"shape {list(got.shape)}, where eager gives {list(eager.shape)}"
         if torch.equal(got, eager):
             return None
-        truth = exact[name].double()
-        try:
-            assert_accurate(got, eager, truth)
-        except AssertionError:
-            error, own = ((x.double() - truth).abs().max().item() for x in (got, eager))
-            size = truth.abs().max().item()
-            if not error <= 2 * own + self._gross * max(size, 1):
-                return kind, f"error {error:.3g}, eager's {own:.3g}, largest value {size:.3g}"
-        return None
+        if not got.is_floating_point():  # they are truncated floats
+            got, eager = got.double(), eager.double()
+        difference = WholeProgramRule(eager, exact[name], self._gross).difference([got])
+        return difference and (kind, difference.describe("the value"))
 
 
 class Trial:

@@ -1,9 +1,8 @@
-"""Judging values: against float64, a kernel may err twice as much as eager does, plus 2 ulp."""
+"""Judging a function's results: the accuracy rule, with eager and float64 run for it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from mylib.registry.examples import converted
 from mylib.registry.signature import Arguments, map_tensors
+from mylib.tools.check.accuracy import Rule, largest, same
 from mylib.tools.check.results import Declined
 
 Function = Callable[[Arguments], Sequence[Tensor]]
@@ -21,23 +21,7 @@ NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
-@dataclass(frozen=True)
-class Difference:
-    output: int
-    place: list[int]
-    got: float
-    expected: float
-    allowed: float
-    scale: float
-    """The largest finite value of this output."""
-
-    def describe(self, name: str) -> str:
-        values = f"{self.got:.8g} where float64 gives {self.expected:.8g}"
-        allowed = f", and an error of {self.allowed:.2g} is allowed" if self.allowed else ""
-        return f"{name} at {self.place} is {values}{allowed}"
-
-
-class Oracle:
+class Oracle(Rule):
     """Raises `Declined` if `function` does not take the arguments."""
 
     def __init__(self, function: Function, arguments: Arguments) -> None:
@@ -48,58 +32,32 @@ class Oracle:
         except Exception as problem:
             raise Declined from problem
         try:
-            self._exact = self._in_float64(arguments)
+            exact = self._in_float64(arguments)
         except RuntimeError:  # the reference holds float32 constants, so it is its own oracle
-            self._exact = self.eager
+            exact = self.eager
+        super().__init__(self.eager, exact)
 
-    def difference(self, outputs: Sequence[Tensor]) -> Difference | None:
-        """The worst place in the first output that is too far off."""
-        return next(self.differences(outputs), None)
-
-    def differences(self, outputs: Sequence[Tensor]) -> Iterator[Difference]:
-        for index, (output, exact) in enumerate(zip(outputs, self._exact, strict=True)):
-            got, eager = output.detach().to(exact.device), self.eager[index]
-            # Where eager overflows or has no value, either answer is right.
-            wrong = ~(_same(got, exact) | _same(got, eager))
-            special = wrong & ~(exact.isfinite() & got.isfinite())
-            scale = self._scale(index)
-            errors, allowed = special.double(), 0.0
-            if wrong.any() and not special.any():
-                errors = torch.where(wrong, _distance(got, exact), 0)
-                allowed = self._allowed(index, largest(errors), scale)
-            if largest(errors) > allowed:
-                place = torch.unravel_index(errors.argmax(), errors.shape) if errors.ndim else ()
-                pair = got[place].item(), exact[place].item()
-                yield Difference(index, list(map(int, place)), *pair, allowed, scale)
+    def _is_excused(self, got: Tensor, eager: Tensor, exact: Tensor) -> Tensor:
+        """Where eager overflows or has no value, either answer is right."""
+        return same(got, eager)
 
     def _scale(self, index: int) -> float:
         # A gradient that cancels to zeros is judged at the size of the other results.
         return largest(self._exact[index]) or max(map(largest, self._exact))
 
-    def _allowed(self, index: int, error: float, scale: float) -> float:
-        eager = self.eager[index]
-        if not is_inexact(eager):
-            return 0.0
-        return self._bound(index, error, 2 * torch.finfo(eager.dtype).eps * scale)
-
-    def _bound(self, index: int, error: float, ulps: float) -> float:
-        own = self._error(self.eager[index], self._exact[index])
-        # Eager can be lucky on a few values, so it gets further tries on inputs nearby.
+    def _eagers_errors(self, index: int) -> Iterator[float]:
+        """Eager can be lucky on a few values, so it gets further tries on inputs nearby."""
+        [worst] = super()._eagers_errors(index)
+        yield worst
         for seed in range(_NEIGHBOURS):
-            if error > 2 * own + ulps:
-                key = seed, self._is_own_oracle(index)
-                if key not in self._nearby:
-                    self._nearby[key] = self._errors_nearby(*key)
-                own = max(own, self._nearby[key][index])
-        return 2 * own + ulps
+            key = seed, self._is_own_oracle(index)
+            if key not in self._nearby:
+                self._nearby[key] = self._errors_nearby(*key)
+            worst = max(worst, self._nearby[key][index])
+            yield worst
 
     def _is_own_oracle(self, index: int) -> bool:
         return self.eager[index].dtype == torch.float64
-
-    @staticmethod
-    def _error(got: Tensor, exact: Tensor) -> float:
-        """For integers, how many of them differ."""
-        return largest(got - exact) if is_inexact(got) else float((got != exact).sum())
 
     def _errors_nearby(self, seed: int, in_float32: bool) -> list[float]:
         generator = torch.Generator().manual_seed(seed)
@@ -134,20 +92,3 @@ class _NoNarrowing(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         keywords = {name: widen(value) for name, value in (kwargs or {}).items()}
         return (Tensor.double if func in _CASTS else func)(*map(widen, args), **keywords)
-
-
-def is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
-def _same(a: Tensor, b: Tensor) -> Tensor:
-    return (a == b) | (a.isnan() & b.isnan())
-
-
-def _distance(a: Tensor, b: Tensor) -> Tensor:
-    return (a != b).double() if a.dtype == torch.bool else (a - b).abs().double()
-
-
-def largest(x: Tensor) -> float:
-    magnitudes = x.abs() if x.is_complex() else x.double().abs()
-    return magnitudes.detach().nan_to_num(0, 0, 0).max().item() if x.numel() else 0.0

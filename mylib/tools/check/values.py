@@ -11,8 +11,9 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke
 from mylib.tools.check import contract
+from mylib.tools.check.accuracy import Difference
 from mylib.tools.check.inputs import Case
-from mylib.tools.check.oracle import Difference, Oracle
+from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Fault
 
 _ROUNDING = 2**-6  # of the largest value: a few ulp of bfloat16

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mylib.registry.signature import Arguments
-from mylib.tools.check.oracle import is_inexact
+from mylib.tools.check.accuracy import is_inexact
 from mylib.tools.verify import torch_private
 from mylib.tools.verify.copies import Copier
 from mylib.tools.verify.randomness import Generators

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mylib.registry.kernel import dtype_name
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
-from mylib.tools.check.oracle import Oracle, is_inexact, largest
+from mylib.tools.check.accuracy import is_inexact, largest
+from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Declined, summary
 from mylib.tools.errors import BadInput
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call, Results
