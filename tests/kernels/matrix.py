@@ -88,11 +88,14 @@ MAKERS = {
     "qkv_linear.steps": lambda rows, width: {
         "x": randn(*rows, width),
         **int8_weight("q_weight", 53, width),
-        **int8_weight("k_weight", 7, width),
+        **int8_weight("k_weight", 39, width),
         **int8_weight("v_weight", 100, width),
         "q_steps": "x / 8",
         "k_steps": "x + a0",
-        "k_operands[0]": randn(7),
+        "v_steps": "x",
+        "q_operands": (),
+        "k_operands[0]": randn(1),
+        "v_operands": (),
         "format": "int8",
     },
     "attention": lambda rows, width: {

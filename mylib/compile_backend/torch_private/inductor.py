@@ -108,7 +108,9 @@ def lower_to_python(module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> 
     def run(*args: Any) -> Any:
         with torch._C.DisableTorchFunction():  # Dynamo has traced the overrides already
             plain = [x.as_subclass(Tensor) if overrides_functions(x) else x for x in args]
-            return module.forward(*plain)
+            # Inductor's outputs are no views to autograd, which would forbid writing to those.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return module.forward(*plain)
 
     return make_boxed_func(run)
 
