@@ -53,9 +53,7 @@ def _value(term: Term | float, outer: _Axes, form: NormalForm, depth: int) -> _V
     own = outer[len(outer) - len(term.shape) :]
     axes = [_ZERO if size == 1 else index for size, index in zip(term.shape, own, strict=True)]
     if (filling := constant(term, form)) is not None:
-        is_whole = term.dtype in _INTEGERS
-        found = _value(int(filling) if is_whole else filling, [], form, depth)
-        found = _Value(number(filling != 0), 1) if term.dtype == torch.bool else found
+        found = _filled(filling, term.dtype)
     elif term.op == "prims::iota":
         found = _stepped(axes[0], term.attrs["start"], term.attrs["step"])
     elif (inner := _through_view(term, axes)) is not None:
@@ -63,6 +61,13 @@ def _value(term: Term | float, outer: _Axes, form: NormalForm, depth: int) -> _V
     else:
         found = _computed(term, axes, form, depth - 1)
     return None if found and term.dtype in _INTEGERS and not found.bound < _EXACT else found
+
+
+def _filled(value: float, dtype: torch.dtype) -> _Value | None:
+    if dtype == torch.float32:
+        return _Value(number(value), math.inf)
+    whole = value != 0 if dtype == torch.bool else int(value)
+    return _Value(number(whole), abs(whole))
 
 
 def _computed(term: Term, axes: _Axes, form: NormalForm, depth: int) -> _Value | None:
