@@ -14,7 +14,7 @@ from torch import fx
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.options import split
-from mylib.registry import catalog
+from mylib.registry import live
 from mylib.registry.cpp import toolchain
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.steps import primitives
@@ -91,5 +91,5 @@ def _cannot_compile(inputs: Sequence[Any]) -> BuildError | None:
 
 
 backend = Backend()
-catalog.on_change(backend.forget)  # Dynamo's cache does not know about the ops
+live.on_change(backend.forget)  # Dynamo's cache does not know about the ops
 primitives.on_change(backend.forget)

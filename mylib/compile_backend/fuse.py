@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torch import fx
 
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.confirm.confirmer import Confirmer
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
@@ -17,6 +18,7 @@ from mylib.compile_backend.report.decisions import Decision, Stage, Status, sour
 from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry import deferred
+from mylib.registry.definition import Definition
 from mylib.registry.op import FusedOp
 
 
@@ -39,8 +41,13 @@ def fuse(
 
     log = _Log(stage)
     for node in graph.find_nodes(op="call_function", target=deferred.overload):
-        op = deferred.op_of(str(node.args[1]))
-        log.add(op, frozenset([node]), "fused", "each call chooses its kernel, as a number changes")
+        called = deferred.op_of(str(node.args[1]))
+        device = torch_private.device_of(node)
+        if deferred.can_run_a_kernel(called, device):
+            how = "each call chooses its kernel, as a number changes"
+            log.add(called, frozenset([node]), "fused", how)
+        else:
+            log.add(called, frozenset([node]), "declined", f"it has no {device.type} kernel")
     confirm = Confirmer(rewriter)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
@@ -105,7 +112,7 @@ class _Log:
 
     def add(
         self,
-        op: FusedOp,
+        op: Definition,
         work: frozenset[fx.Node],
         status: Status,
         reason: str,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
+from mylib.registry.text import unknown
 
 _PREFIX = "mylib."
 _PLACE = re.compile(r"(?P<op>[^@]+)@(?P<file>.+):(?P<line>[0-9]+)")
@@ -84,7 +85,7 @@ def split(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
             ours[name] = value
         else:
             valid = [_PREFIX + field for field in Options.model_fields]
-            raise OptionError(catalog.unknown("option", key, valid))
+            raise OptionError(unknown("option", key, valid))
     try:
         return Options(**ours), theirs
     except ValidationError as problem:

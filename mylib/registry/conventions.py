@@ -31,6 +31,7 @@ from mylib.registry.signature import (
 from mylib.registry.specs import OpSpec, ParameterSpec
 
 NEEDS_GRAD = "needs_grad"
+GROUPS: tuple[str, ...] = ("grads", "inputs", "outputs", "saved", NEEDS_GRAD)
 REMEMBERED_CALLS = 1024
 
 
@@ -164,6 +165,11 @@ class Backward:
 
         inputs, flags = self._inputs(arguments), _flags(self._op, arguments[NEEDS_GRAD])
         return function(group(self._grads), inputs, group(self._outputs), group(self._saved), flags)
+
+    def by_name(self, *groups: Any) -> Arguments:
+        """What a rule may name: the op's own parameters, and the five groups."""
+        names = (p.name for p in self._op.parameters)
+        return dict(zip(names, groups[1], strict=True)) | dict(zip(GROUPS, groups, strict=True))
 
     def is_inlined(self, arguments: Arguments) -> bool:
         return self.inline is not None and self.inline(self._inputs(arguments))

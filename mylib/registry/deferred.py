@@ -10,17 +10,15 @@ import functools
 import json
 import urllib.parse
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mylib.registry import catalog
+from mylib.registry import live
+from mylib.registry.definition import Definition, Derived
 from mylib.registry.lists import gathered, spread
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
-
-if TYPE_CHECKING:
-    from mylib.registry.op import FusedOp
 
 library = torch.library.Library("mylib_runtime", "FRAGMENT")
 library.define(
@@ -30,19 +28,19 @@ library.define(
 overload: Any = torch.ops.mylib_runtime.deferred.default
 
 
-def floats_in(op: FusedOp, arguments: Arguments) -> list[str]:
+def floats_in(op: Definition, arguments: Arguments) -> list[str]:
     """The float parameters that are given as tensors."""
     floats = (p.name for p in op.spec.parameters if p.kind == "float")
     return [name for name in floats if isinstance(arguments[name], Tensor)]
 
 
-def with_any_floats(op: FusedOp, arguments: Arguments) -> Arguments:
+def with_any_floats(op: Definition, arguments: Arguments) -> Arguments:
     """For what asks only about shapes, which rest on no float."""
     floats = floats_in(op, arguments)
     return arguments | dict.fromkeys(floats, 0.5) if floats else arguments
 
 
-def pack(op: FusedOp, kernel: str | None, arguments: Arguments) -> tuple[list[Any], str]:
+def pack(op: Definition, kernel: str | None, arguments: Arguments) -> tuple[list[Any], str]:
     """The arguments of `overload`. With no `kernel`, the first that supports the call runs."""
     entries = spread(arguments)
     plain = {k: x for k, x in entries.items() if isinstance(x, int | float | str | tuple | None)}
@@ -53,8 +51,8 @@ def pack(op: FusedOp, kernel: str | None, arguments: Arguments) -> tuple[list[An
     return tensors, urllib.parse.quote(plan, safe=" {}:,")
 
 
-def op_of(plan: str) -> FusedOp:
-    return catalog.member(_parse(plan)["op"])
+def op_of(plan: str) -> Definition:
+    return live.ops[_parse(plan)["op"]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,7 +60,7 @@ def _parse(plan: str) -> dict[str, Any]:
     return json.loads(urllib.parse.unquote(plan))
 
 
-def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[FusedOp, Arguments]:
+def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[Definition, Arguments]:
     op, parsed = op_of(plan), _parse(plan)
     given = gathered(parsed["arguments"] | dict(zip(parsed["tensors"], tensors, strict=True)))
     return op, {p.name: given[p.name] for p in op.spec.parameters}
@@ -71,9 +69,33 @@ def unpack(tensors: Sequence[Tensor], plan: str) -> tuple[FusedOp, Arguments]:
 def _run(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
     op, arguments = unpack(tensors, plan)
     arguments |= {name: arguments[name].item() for name in floats_in(op, arguments)}
+    if (owner := _runs_for(op, tensors_in(arguments)[0].device)) is None:
+        return _with_kernel(op, _parse(plan)["kernel"], arguments)
+    assert owner.saving is not None
+    convention = owner.saving.convention
+    outputs = _with_kernel(owner, None, {p.name: arguments[p.name] for p in owner.spec.parameters})
+    saved = [
+        x if x is None else x.clone(memory_format=torch.contiguous_format)
+        for x in convention.saved(arguments)
+    ]
+    return list(convention.outputs([*outputs, *saved], arguments))
+
+
+def _runs_for(op: Definition, device: torch.device) -> Definition | None:
+    """The op whose kernel runs first, if this is its `saves` and that has no kernel."""
+    if isinstance(op, Derived) and op is op.owner.saving and not op.has_kernel(device):
+        return op.owner
+    return None
+
+
+def can_run_a_kernel(op: Definition, device: torch.device) -> bool:
+    return (_runs_for(op, device) or op).has_kernel(device)
+
+
+def _with_kernel(op: Definition, name: str | None, arguments: Arguments) -> list[Tensor]:
     device = tensors_in(arguments)[0].device
     for kernel in op.kernels:
-        is_meant = _parse(plan)["kernel"] in (kernel.spec.name, None)
+        is_meant = name in (kernel.spec.name, None)
         if is_meant and kernel.serves(device) and kernel.why_unsupported(arguments) is None:
             return list(as_tuple(kernel.overload(*arguments.values())))
     return list(as_tuple(op.registration.run_reference(arguments)))

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mylib.registry import arrays, gradients, machine, torch_private
+from mylib.registry import arrays, gradients, live, machine, nested, torch_private
 from mylib.registry.conventions import REMEMBERED_CALLS
 from mylib.registry.cpp.library import CppFunction
+from mylib.registry.definition import Definition
 from mylib.registry.entries import Entry
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
@@ -27,9 +28,6 @@ from mylib.registry.signature import (
     map_tensors,
     tensors_in,
 )
-
-if TYPE_CHECKING:
-    from mylib.registry.op import FusedOp
 
 _ANY_DEVICE = "CompositeExplicitAutograd"
 
@@ -48,7 +46,7 @@ def needs_reference(op: str, arguments: Arguments) -> bool:
 
 
 class Registration:
-    def __init__(self, op: FusedOp) -> None:
+    def __init__(self, op: Definition) -> None:
         self._op = op
         self._kernels: dict[str, tuple[Entry, Kernel]] = {}
         self._choices: dict[Hashable, Kernel | None] = {}
@@ -64,6 +62,7 @@ class Registration:
         for key in ("AutocastCPU", "AutocastCUDA"):
             entry.implement(key, self._by_name(self._autocast))
         entry.implement("Autograd", self._by_name(self._autograd))
+        live.ops[op.name] = op
 
     def define(self, kernel: Kernel) -> None:
         """Defines a kernel's overload now: a cached graph calls it with no pass having run."""
@@ -79,6 +78,7 @@ class Registration:
             self._withdraw_kernel(name)
         if self.overload is not None:
             self._entry.withdraw()
+            del live.ops[self._op.name]
         self.overload = None
 
     def forget_choices(self) -> None:
@@ -147,6 +147,10 @@ class Registration:
             return self.overload(*converted.values())
 
     def _autograd(self, arguments: Arguments) -> Any:
+        if spelling := nested.spelling_of(self._op):
+            outputs = as_tuple(invoke(spelling, self._op.spec, arguments))
+            # The caller may count on the layout that the op promises.
+            return self._packed([y if self._op.fake_function else y.contiguous() for y in outputs])
         if needs_reference(self._op.name, arguments):
             return self._decompose(arguments)
         return self._packed(self.differentiable_call(arguments))

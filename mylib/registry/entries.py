@@ -38,6 +38,10 @@ class Entry:
         require_free(spec)
         self._spec = spec
         self._key = spec.namespace, spec.short_name.partition(".")[0]
+        if spec.overload in _defined.get(self._key, {}):
+            raise DeclarationError(
+                f"{spec.name} would name both an op and another's backward. Rename one of them."
+            )
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
         tags += [] if cudagraph_safe else [torch.Tag.cudagraph_unsafe]
         self._library = torch.library.Library(spec.namespace, "FRAGMENT")

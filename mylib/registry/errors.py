@@ -2,6 +2,8 @@
 
 import warnings
 
+from mylib.registry.text import printable_lines
+
 
 class DeclarationError(TypeError):
     """An op or a kernel was declared in a way that cannot work."""
@@ -9,6 +11,9 @@ class DeclarationError(TypeError):
 
 class BuildError(RuntimeError):
     """A C++ kernel could not be compiled or loaded."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # a compiler quotes the source
 
 
 class FallbackWarning(UserWarning):

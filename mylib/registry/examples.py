@@ -81,6 +81,31 @@ def resized(example: Arguments, sizes: Mapping[int, int]) -> Arguments:
     return map_tensors(resize, example)
 
 
+def with_own_samples(
+    spec: OpSpec, supply: Callable[..., Any] | None, arguments: Arguments
+) -> Arguments:
+    """What `supply` replaces keeps its shape, dtype and device, but not always its strides."""
+    if supply is None:
+        return arguments
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        supplied = invoke(supply, spec, arguments)
+    if not isinstance(supplied, Mapping):
+        raise DeclarationError(f"{spec.name}: `samples` must return a dict of tensors by name.")
+    entries = spread(arguments)
+    for key, values in spread(supplied).items():
+        like = entries.get(key)
+        if key in entries and not isinstance(like, torch.Tensor) and like in (None, ()):
+            continue  # this call lacks the tensor
+        if not isinstance(like, torch.Tensor) or getattr(values, "shape", None) != like.shape:
+            raise DeclarationError(
+                f"{spec.name}: `samples` gives `{key}`, but the op was given no tensor of that "
+                "name and shape."
+            )
+        entries[key] = values.to(like, copy=True)
+    return gathered(entries)
+
+
 def converted(example: Arguments, dtype: torch.dtype) -> Arguments:
     return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, example)
 

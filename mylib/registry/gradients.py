@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mylib.registry import deferred, torch_private
+from mylib.registry.definition import Definition
 from mylib.registry.lists import gathered, parameter_of, spread
 from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
-if TYPE_CHECKING:
-    from mylib.registry.op import FusedOp
 
-
-def differentiable_call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+def differentiable_call(op: Definition, arguments: Arguments) -> tuple[Tensor, ...]:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
         entries = spread(arguments)  # autograd does not look into lists
         return FusedOpFunction.apply(op, tuple(entries), *entries.values())
@@ -36,22 +34,22 @@ deferred.library.impl("deferred", _deferred_call, "Autograd")
 
 
 def forward(
-    op: FusedOp, inputs: Arguments, needs_grad: Sequence[bool]
+    op: Definition, inputs: Arguments, needs_grad: Sequence[bool]
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
     """The outputs, and what `@op.saves` adds to them."""
     if op.saving is None or op.gradient is None:
         return _call(op, inputs), ()
     arguments = op.saving.convention.arguments(inputs, needs_grad)
     sketch = deferred.with_any_floats(op.saving, arguments)
-    if sketch is arguments and not _has_kernel(op.saving, inputs):
+    if sketch is arguments and not op.saving.has_kernel(tensors_in(inputs)[0].device):
         return _call(op, inputs), op.saving.convention.saved(arguments)
     results, count = _call(op.saving, arguments), op.spec.outputs
     return results[:count], op.saving.convention.restored(results[count:], sketch)
 
 
 def calls(
-    op: FusedOp, inputs: Arguments, needs_grad: Sequence[bool]
-) -> list[tuple[FusedOp, Arguments]]:
+    op: Definition, inputs: Arguments, needs_grad: Sequence[bool]
+) -> list[tuple[Definition, Arguments]]:
     """The forward and the backward op that a training step runs, each with its arguments.
 
     The forward pass is run to find those, so the tensors are usually fake.
@@ -60,7 +58,7 @@ def calls(
     outputs, saved = forward(op, inputs, needs_grad)
     grads = [torch.zeros_like(output) for output in outputs]
     later = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, needs_grad)
-    if op.saving is not None and _has_kernel(op.saving, inputs):
+    if op.saving is not None and op.saving.has_kernel(tensors_in(inputs)[0].device):
         return [
             (op.saving, op.saving.convention.arguments(inputs, needs_grad)),
             (op.gradient, later),
@@ -68,11 +66,7 @@ def calls(
     return [(op, inputs), (op.gradient, later)]
 
 
-def _has_kernel(op: FusedOp, inputs: Arguments) -> bool:
-    return any(kernel.serves(tensors_in(inputs)[0].device) for kernel in op.kernels)
-
-
-def needs_by_parameter(op: FusedOp, keys: Collection[str]) -> list[bool]:
+def needs_by_parameter(op: Definition, keys: Collection[str]) -> list[bool]:
     """From the entries that need a gradient. A list needs one if any member does."""
     names = set(map(parameter_of, keys))
     return [p.name in names for p in op.spec.parameters]
@@ -80,7 +74,9 @@ def needs_by_parameter(op: FusedOp, keys: Collection[str]) -> list[bool]:
 
 class FusedOpFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: FusedOp, keys: tuple[str, ...], *values: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, op: Definition, keys: tuple[str, ...], *values: Any
+    ) -> tuple[Tensor, ...]:
         ctx.keys, ctx.needed = keys, list(itertools.compress(keys, ctx.needs_input_grad[2:]))
         kept = gathered(dict(zip(keys, values, strict=True)))
         needs_grad = needs_by_parameter(op, ctx.needed)
@@ -119,14 +115,14 @@ def _gradients(ctx: Any, grads: Sequence[Tensor], kept: Arguments) -> Arguments:
     return spread(bind(op.spec, gradient.convention.gradients(outputs, arguments), {}))
 
 
-def _call(op: FusedOp, arguments: Arguments) -> tuple[Tensor, ...]:
+def _call(op: Definition, arguments: Arguments) -> tuple[Tensor, ...]:
     if deferred.floats_in(op, arguments):
         return tuple(deferred.overload(*deferred.pack(op, None, arguments)))
     return as_tuple(op.registration.overload(*arguments.values()))
 
 
 def _differentiate_reference(
-    op: FusedOp, grads: Sequence[Tensor], inputs: Arguments, needed: Sequence[str]
+    op: Definition, grads: Sequence[Tensor], inputs: Arguments, needed: Sequence[str]
 ) -> Arguments:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 import torch
 
-from mylib.registry.cpp import compilers
+from mylib.registry import compilers
 
 _CPUINFO = Path("/proc/cpuinfo")
 _ONEDNN_VARIABLES = [

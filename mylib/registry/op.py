@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
-from mylib.registry import arrays, catalog, conventions, entries, examples, traces
-from mylib.registry.conventions import Backward, Saving
+from mylib.registry import arrays, by_name, conventions, entries, examples, live, traces
+from mylib.registry.conventions import GROUPS, Backward, Saving
 from mylib.registry.cpp.library import CppFunction
+from mylib.registry.decorators import needs_arguments, takes_no_arguments
+from mylib.registry.definition import Convention, Definition, Derived
 from mylib.registry.dispatch import Registration, needs_reference
 from mylib.registry.errors import DeclarationError
 from mylib.registry.examples import Examples
 from mylib.registry.fingerprint import fingerprint
-from mylib.registry.kernel import Kernel, KernelOptions, dtype_name
+from mylib.registry.kernel import Kernel, KernelOptions, Rule, dtype_name
 from mylib.registry.matcher import Walk
 from mylib.registry.signature import (
     Arguments,
@@ -29,12 +31,12 @@ from mylib.registry.signature import (
     require_same_signature,
 )
 from mylib.registry.specs import KernelSpec, OpSpec
+from mylib.registry.text import unknown
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Convention = TypeVar("Convention", Saving, Backward)
 
 _NAMING = "A name has letters, digits and single underscores"
 
@@ -64,30 +66,25 @@ def _declare(
     if spec.overload == "default":
         raise DeclarationError(f"{name}: `default` is the op without an overload. Leave it out.")
     entries.require_free(spec)
-    catalog.remove(name)
+    if isinstance(old := live.ops.get(name), FusedOp) and not isinstance(old, Companion):
+        old.withdraw()
     op = FusedOp(spec, reference, make_examples)
-    catalog.add(op)
+    live.changed()
     return op
 
 
-class FusedOp:
+class FusedOp(Definition):
     """A declared op. Call it like its reference."""
+
+    registration: Registration
+    saving: Companion[Saving] | None
+    gradient: Companion[Backward] | None
 
     def __init__(
         self, spec: OpSpec, reference: Callable[..., Any], make_examples: Examples | None
     ) -> None:
         functools.update_wrapper(self, reference, updated=())
-        self.spec = spec
-        self.name = spec.name
-        self.reference = reference
-        self.kernels: list[Kernel] = []
-        self.spellings: list[Callable[..., Any]] = [reference]
-        self.matchers: list[Walk] = []
-        self.fake_function: Callable[..., Any] | None = None
-        self.autocast_function: Callable[..., Any] | None = None
-        self.saving: Companion[Saving] | None = None
-        self.gradient: Companion[Backward] | None = None
-        self._make_examples = make_examples
+        super().__init__(spec, reference, make_examples)
         self.registration = Registration(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +100,7 @@ class FusedOp:
         result = overload(*arguments.values())
         return (result,) if self.spec.returns_tuple and self.spec.outputs == 1 else result
 
+    @needs_arguments('@op.kernel("cpu")')
     def kernel(
         self, device: str, *, numpy: bool = False, **options: Unpack[KernelOptions]
     ) -> Callable[[Function], Function]:
@@ -124,22 +122,25 @@ class FusedOp:
 
         return add
 
+    @needs_arguments('op.cpp_kernel("file.cpp")')
     def cpp_kernel(self, path: str | PathLike[str], **options: Unpack[KernelOptions]) -> None:
         """Adds a CPU kernel from a C++ file that defines a function with the op's name.
 
         A relative path starts at the declaring module. The file is built on first use.
         """
-        caller = inspect.stack(0)[1].frame.f_globals.get("__file__")
+        caller = inspect.stack(0)[2].frame.f_globals.get("__file__")
         function = CppFunction(self.spec, (Path(caller).parent if caller else Path.cwd()) / path)
         is_built_in = function.path.is_relative_to(Path(__file__).resolve().parents[1] / "kernels")
         self._add_kernel(function, function.source, "cpu", is_built_in, options)
 
+    @takes_no_arguments
     def fake(self, function: Function) -> Function:
         """Says what the outputs' shapes, dtypes and strides are, in place of "contiguous"."""
         self.fake_function = self._accept(function, "the fake kernel")
         self._changed()
         return function
 
+    @takes_no_arguments
     def autocast(self, function: Function) -> Function:
         """Says how autocast converts the arguments. Without this, such calls get the reference.
 
@@ -149,6 +150,21 @@ class FusedOp:
         self._changed()
         return function
 
+    @takes_no_arguments
+    def samples(self, function: Function) -> Function:
+        """Supplies values where random ones will not do, for a site's timing and for checks.
+
+        `function` names the arguments that it wants, and gets made-up ones of the right shapes.
+        It returns a dict of the tensors that it replaces.
+        """
+        supply = self._accept(self.in_full(function, "`samples`"), "`samples`", gives_outputs=False)
+        for example in self.examples():
+            examples.with_own_samples(self.spec, supply, example)
+        self.sample_function = supply
+        self._changed()
+        return function
+
+    @takes_no_arguments
     def pattern(self, function: Function) -> Function:
         """Adds another spelling of the reference, for one that the normal form does not reach."""
         examples.prove(self.spec, self._accept(function, "the pattern"), self._make_examples)
@@ -156,6 +172,7 @@ class FusedOp:
         self._changed()
         return function
 
+    @needs_arguments('@op.matcher(anchor="relu")')
     def matcher(
         self, *, anchor: str, if_returned: str = "", yields: bool = False
     ) -> Callable[[Function], Function]:
@@ -172,6 +189,7 @@ class FusedOp:
 
         return add
 
+    @takes_no_arguments
     def saves(self, function: Callable[..., Any]) -> Companion[Saving]:
         """Gives the op hidden outputs for its backward, as `function(*arguments)` computes them.
 
@@ -193,7 +211,7 @@ class FusedOp:
             return convention.outputs([*as_tuple(self.registration.fake(own)), *saved], arguments)
 
         self._withdraw(self.saving)
-        self.saving = Companion(convention, reference, function)
+        self.saving = Companion(self, convention, reference, function)
         self.saving.fake_function = fake
         self._changed()
         return self.saving
@@ -220,7 +238,7 @@ class FusedOp:
         convention.require_fit(function, f"{self.name}: the backward")
         self._withdraw(self.gradient)
         reference = conventions.flattened(convention, function, True)
-        self.gradient = Companion(convention, reference, function)
+        self.gradient = Companion(self, convention, reference, function)
         self._changed()
         return self.gradient
 
@@ -228,8 +246,17 @@ class FusedOp:
         """This op and those that `saves` and `backward` made."""
         return [op for op in (self, self.saving, self.gradient) if op is not None]
 
-    def examples(self) -> list[Arguments]:
-        return examples.draw(self.spec, self._make_examples)
+    def withdraw(self) -> None:
+        """Takes the op out of the catalog and the dispatcher. Calls then get its reference."""
+        live.changed()
+        for member in self.family():
+            member.registration.withdraw()
+
+    def in_full(self, function: Any, what: str = "the rule") -> Callable[..., Any]:
+        """A function that names only some of the arguments, with the signature of a kernel."""
+        names = [p.name for p in self.spec.parameters]
+        spec, what = self.spec, f"{self.name}: {what}"
+        return by_name.in_full(function, len(names), names, lambda *a, **k: bind(spec, a, k), what)
 
     def fingerprint(self) -> str:
         """Changes with anything that decides where the op is used and what it compiles to."""
@@ -243,6 +270,7 @@ class FusedOp:
             *kernels,
             self.fake_function,
             self.autocast_function,
+            self.sample_function,
             self._make_examples,
             self.saving and self.saving.convention.function,
             self.gradient and self.gradient.convention.inline,
@@ -264,12 +292,8 @@ class FusedOp:
         if self.registration.overload is None:
             raise DeclarationError(f"{self.name} was declared again. Add kernels to the new op.")
         for key in options.keys() - KernelOptions.__annotations__.keys():
-            raise DeclarationError(catalog.unknown("keyword", key, KernelOptions.__annotations__))
-        supports, profitable = (
-            None if rule is None else self._accept(rule, f"`{keyword}`", gives_outputs=False)
-            for keyword in ("supports", "profitable")
-            for rule in [options.get(keyword)]
-        )
+            raise DeclarationError(unknown("keyword", key, KernelOptions.__annotations__))
+        supports, profitable = (self._rule(options, name) for name in ("supports", "profitable"))
         dtypes = options.get("dtypes")
         language: Any = "cpp" if isinstance(body, CppFunction) else "python"
         try:
@@ -288,9 +312,15 @@ class FusedOp:
         self.kernels = [k for k in self.kernels if k.spec.name != spec.name] + [kernel]
         self._changed()
 
+    def _rule(self, options: Mapping[str, Any], keyword: str) -> Rule | None:
+        if (rule := options.get(keyword)) is None:
+            return None
+        what = f"`{keyword}`"
+        return self._accept(self.in_full(rule, what), what, gives_outputs=False)
+
     def _changed(self) -> None:
         self.registration.forget_choices()
-        catalog.changed()
+        live.changed()
 
     @staticmethod
     def _withdraw(companion: FusedOp | None) -> None:
@@ -298,13 +328,17 @@ class FusedOp:
             companion.registration.withdraw()
 
 
-class Companion(FusedOp, Generic[Convention]):
+class Companion(FusedOp, Derived[Convention]):
     """An op that `saves` or `backward` made. Its kernels have that function's signature."""
 
     def __init__(
-        self, convention: Convention, reference: Callable[..., Any], declared: Callable[..., Any]
+        self,
+        owner: FusedOp,
+        convention: Convention,
+        reference: Callable[..., Any],
+        declared: Callable[..., Any],
     ) -> None:
-        self.declared = declared
+        self.owner, self.declared = owner, declared
         self.convention: Convention = convention
         super().__init__(convention.spec, reference, None)
 
@@ -316,6 +350,13 @@ class Companion(FusedOp, Generic[Convention]):
 
     def is_inlined(self, arguments: Arguments) -> bool:
         return isinstance(self.convention, Backward) and self.convention.is_inlined(arguments)
+
+    def in_full(self, function: Any, what: str = "the rule") -> Callable[..., Any]:
+        if not isinstance(self.convention, Backward):
+            return super().in_full(function, what)
+        names = list(dict.fromkeys([*GROUPS, *(p.name for p in self.owner.spec.parameters)]))
+        what = f"{self.name}: {what}"
+        return by_name.in_full(function, len(GROUPS), names, self.convention.by_name, what)
 
     def _accept(self, function: Any, what: str, gives_outputs: bool = True) -> Callable[..., Any]:
         self.convention.require_fit(function, f"{self.name}: {what}")

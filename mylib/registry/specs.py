@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mylib.registry.kinds import KINDS, Kind, KindName
 
+BUILT_IN = "mylib"
+"""The namespace of the built-in ops."""
+
 Constant = bool | int | float | str | None
 
 # A double underscore or a dot would read as a kernel's suffix in a profile.

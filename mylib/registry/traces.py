@@ -10,25 +10,24 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mylib.registry import catalog, examples, torch_private
+from mylib.registry import examples, torch_private
+from mylib.registry.definition import Definition
 from mylib.registry.fingerprint import digest, is_own
 from mylib.registry.lists import floats_among
 from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors
-
-if TYPE_CHECKING:
-    from mylib.registry.op import FusedOp
+from mylib.registry.specs import BUILT_IN
 
 Run = Callable[[Arguments], Any]
 
-_by_compile: weakref.WeakKeyDictionary[Any, dict[FusedOp, str]] = weakref.WeakKeyDictionary()
+_by_compile: weakref.WeakKeyDictionary[Any, dict[Definition, str]] = weakref.WeakKeyDictionary()
 
 
-def digest_of(op: FusedOp) -> str:
+def digest_of(op: Definition) -> str:
     """Of the op's spellings, fake and autocast functions, `saves` and `backward`.
 
     One compile asks many times, and is answered from one trace.
@@ -42,9 +41,9 @@ def digest_of(op: FusedOp) -> str:
     return known[op]
 
 
-def _runs(op: FusedOp) -> list[Run]:
+def _runs(op: Definition) -> list[Run]:
     def counts(function: Any) -> bool:
-        is_built_in = op.spec.namespace == catalog.BUILT_IN and is_own(function)
+        is_built_in = op.spec.namespace == BUILT_IN and is_own(function)
         return function is not None and not is_built_in
 
     functions: Any = filter(counts, [*op.spellings, op.fake_function, op.autocast_function])
@@ -54,7 +53,7 @@ def _runs(op: FusedOp) -> list[Run]:
     return runs
 
 
-def _training_step(op: FusedOp, inputs: Arguments) -> Any:
+def _training_step(op: Definition, inputs: Arguments) -> Any:
     needs_grad = floats_among(inputs)
     saved: tuple[Tensor | None, ...] = ()
     if op.saving is not None:
@@ -67,7 +66,7 @@ def _training_step(op: FusedOp, inputs: Arguments) -> Any:
     return saved, invoke(op.gradient.reference, op.gradient.spec, later)
 
 
-def _trace(op: FusedOp, runs: list[Run]) -> str:
+def _trace(op: Definition, runs: list[Run]) -> str:
     notes = _Notes()
     with torch_private.afresh():
         try:

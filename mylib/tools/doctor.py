@@ -11,8 +11,7 @@ import torch
 from pydantic import BaseModel
 
 from mylib.compile_backend.select import verdicts
-from mylib.registry import machine, plugins
-from mylib.registry.cpp import compilers
+from mylib.registry import compilers, machine, plugins
 from mylib.registry.errors import BuildError
 from mylib.registry.text import table
 from mylib.tools.bench.results import Machine

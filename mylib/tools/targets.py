@@ -28,11 +28,12 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.lists import floats_among
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, invoke, map_tensors
-from mylib.registry.text import table
+from mylib.registry.text import printable_lines, table
 from mylib.tools.errors import BadInput
 
 # The most shared memory that one block can have, in kB.
 _SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+_SHOWN_LINES = 12
 _FLOATS = ("float32", "bfloat16", "float16")
 
 
@@ -66,9 +67,9 @@ class Builds(BaseModel):
             usage = map(str, (b.registers, b.spilled_bytes, b.shared_bytes))
             rows.append((b.op, b.function, b.architecture, b.dtype, *usage, b.configuration))
         failures = [b for b in self.builds if b.problem]
-        lines = [(f"FAILED {b.op}, {b.architecture}, {b.dtype}: {b.problem}",) for b in failures]
-        lines.append((f"{len(self.builds) - len(failures)} of {len(self.builds)} compile and fit",))
-        return f"{table(rows)}\n{table(lines)}"
+        lines = [f"FAILED {b.op}, {b.architecture}, {b.dtype}: {b.problem}" for b in failures]
+        lines.append(f"{len(self.builds) - len(failures)} of {len(self.builds)} compile and fit")
+        return "\n".join([table(rows), *(printable_lines(line, "    ") for line in lines)])
 
 
 def capability(architecture: str) -> int:
@@ -257,4 +258,4 @@ def _innermost(problem: BaseException) -> str:
     """Triton wraps an error once for each function on the way to it."""
     while problem.__cause__ is not None:
         problem = problem.__cause__
-    return " ".join(str(problem).split())[-300:]
+    return "\n".join(str(problem).strip().splitlines()[-_SHOWN_LINES:])[-2000:]

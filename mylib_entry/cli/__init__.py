@@ -13,7 +13,7 @@ from mylib_entry.cli.commands import app
 
 
 def main() -> None:
-    """Every error ends as one line."""
+    """Every error ends as one line, but for a compiler's."""
     warnings.formatwarning = _warning
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="mylib", standalone_mode=False)
@@ -25,8 +25,16 @@ def main() -> None:
     except Exception as problem:
         if os.environ.get("MYLIB_TRACEBACK") == "1":
             raise
-        status = f"mylib: {_printable(_explained(problem))}"
+        build = _failed_build(problem)
+        status = f"mylib: {_printable(str(build or _explained(problem)), keep_lines=bool(build))}"
     sys.exit(status or 0)
+
+
+def _failed_build(problem: BaseException | None) -> BaseException | None:
+    """Dynamo and Inductor wrap what a backend raises."""
+    while problem is not None and type(problem).__name__ != "BuildError":
+        problem = getattr(problem, "inner_exception", None)
+    return problem
 
 
 def _explained(problem: Exception) -> str:
@@ -43,10 +51,11 @@ def _explained(problem: Exception) -> str:
 
 
 def _warning(message: Any, *_: Any, **__: Any) -> str:
-    return f"mylib: warning: {_printable(str(message))}\n"
+    is_ours = type(message).__name__ == "FallbackWarning"
+    return f"mylib: warning: {_printable(str(message), keep_lines=is_ours)}\n"
 
 
-def _printable(text: str) -> str:
-    from mylib.registry.text import printable
+def _printable(text: str, keep_lines: bool) -> str:
+    from mylib.registry.text import printable, printable_lines
 
-    return printable(text)
+    return printable_lines(text, indent="    ") if keep_lines else printable(text)

@@ -6,14 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 
 import pytest
 import torch
 from torch import Tensor, randn
 
 import mylib
-from mylib.registry import machine
-from mylib.registry.cpp import compilers
+from mylib.registry import compilers, machine
 from mylib.registry.cpp.build import build
 from tests.helpers import ALWAYS, fused, kernels_that_run, python
 
@@ -99,6 +99,22 @@ def test_compile_error_gives_one_warning_and_the_right_result(source):
     assert sum(w.category is mylib.FallbackWarning for w in caught) == 1
     with pytest.raises(Exception, match=r"not_there\.h"):
         fused(scaled, x, options=ALWAYS)
+
+
+def test_a_compilers_error_keeps_its_lines_and_cannot_steer_a_terminal(source, command):
+    source.with_name("factor.h").write_text('#include "not_there.h" // \x1b[2J\n')
+    op = mylib.fused_op("demo::scaled")(scaled)
+    op.cpp_kernel(source)
+    with pytest.warns(mylib.FallbackWarning) as caught:
+        report = fused(scaled, randn(5), options={"mylib.select": "always"})
+    warning = caught.pop(mylib.FallbackWarning).message
+    shown = [str(warning), str(report), command("check", op.name)[1], command("build", op.name)[0]]
+    shown.append(warnings.formatwarning(warning, type(warning), "", 0))  # the command's
+    for text in shown:
+        lines = text.splitlines()
+        quoted = next(i for i, line in enumerate(lines) if '#include "not_there.h"' in line)
+        assert lines[quoted].index('"not_there.h"') == lines[quoted + 1].index("^")
+        assert "\x1b" not in text
 
 
 def test_no_compiler(tmp_path):

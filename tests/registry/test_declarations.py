@@ -70,14 +70,32 @@ def test_bad_name(name):
 @pytest.mark.parametrize("kernel", [lambda x: x, lambda scale, x: x, lambda x, scale=3.0: x])
 def test_wrong_signature(kernel):
     op = mylib.fused_op("demo::scaled")(scaled)
-    for declare in (
-        op.kernel("cpu"),
-        op.fake,
-        op.pattern,
-        lambda f: op.kernel("cpu", supports=f)(scaled),
-    ):
+    for declare in (op.kernel("cpu"), op.fake, op.pattern):
         with pytest.raises(mylib.DeclarationError, match=r"the reference has \(x, scale=2.0\)"):
             declare(kernel)
+
+
+@pytest.mark.parametrize("name", ["kernel", "cpp_kernel", "matcher"])
+def test_a_decorator_that_lacks_its_arguments(name):
+    decorator = getattr(mylib.fused_op("demo::scaled")(scaled), name)
+    for arguments in ([scaled], []):
+        with pytest.raises(mylib.DeclarationError, match=f"`{name}` needs arguments. Write"):
+            decorator(*arguments)
+
+
+@pytest.mark.parametrize("name", ["fake", "autocast", "pattern", "samples", "saves"])
+def test_a_decorator_with_needless_parentheses(name):
+    decorator = getattr(mylib.fused_op("demo::scaled")(scaled), name)
+    for arguments in (["cpu"], []):
+        with pytest.raises(mylib.DeclarationError, match=f"`@op.{name}`, without parentheses"):
+            decorator(*arguments)
+
+
+def test_an_op_cannot_take_the_name_of_a_backward():
+    op = mylib.fused_op("demo::scaled")(scaled)
+    op.backward(lambda grads, inputs, *_: grads[0] * inputs.scale)
+    with pytest.raises(mylib.DeclarationError, match="another's backward"):
+        mylib.fused_op("demo::scaled_backward")(scaled)
 
 
 def test_bad_kernel_options():

@@ -15,10 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import catalog
 from tests.compile_backend.test_backend import layer, layer_args
 from tests.helpers import ALWAYS, kernels_that_run
-from tests.kernels.matrix import each_op, make
+from tests.kernels.matrix import Spread, each_op, make
 
 aten = torch.ops.aten
 
@@ -174,7 +173,7 @@ def flops(function, *args, **kwargs):
 
 @each_op
 def test_flops_of_a_direct_call(name):
-    op, arguments = catalog.find(name), make(name)
+    op, arguments = Spread(name), make(name)
     next(iter(arguments.values())).requires_grad_()
     count = flops(op, **arguments)
     assert count == flops(op.reference, **arguments)

@@ -21,6 +21,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Choice
+from mylib.registry import nested
 from mylib.registry.errors import warn_once
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds
@@ -158,7 +159,7 @@ def _compare_on(
             convert(leaf.meta["val"].dtype), copy=True
         )
     trained = [values[leaf].requires_grad_() for leaf in excerpt.trained if draw.with_gradients]
-    with torch.enable_grad(), _converting(convert):
+    with torch.enable_grad(), _converting(convert), nested.spelled_out():
         try:
             expected = _with_gradients(excerpt.run_nodes(scene, values), trained)
         except Exception as problem:

@@ -16,15 +16,15 @@ from typing import Any, cast
 from mylib.compile_backend import guards
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.compile_backend.match import scalars
+from mylib.compile_backend.match import integers, scalars
 from mylib.compile_backend.match.near_misses import NearMiss, near_miss
 from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.match.sketches import Sketch, sketches
-from mylib.compile_backend.match.unify import Alignment, Unifier
-from mylib.registry.lists import gathered, on_entries, spread
+from mylib.compile_backend.match.unify import Alignment, Fact, Unifier
+from mylib.registry.lists import gathered, spread
 from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind, invoke
+from mylib.registry.signature import Arguments, bind
 
 _MOST_READINGS = 32
 
@@ -48,7 +48,7 @@ def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
         anchors = list(form.terms.by_op.get(walk.anchor, ()))
         results = (result for term in anchors for result in _from_matcher(op, walk, term))
         yield from {_identity(result): result for result in results}.values()
-    for sketch in sketches(op):
+    for sketch in sketches(op, form):
         if sketch.pattern.ops <= form.terms.by_op.keys():
             yield from _Search(sketch, form).run()
 
@@ -101,7 +101,7 @@ class _Search:
                 for operands in self._readings(alignment):
                     if (key := tuple(operands.values())) not in tried:
                         tried.add(key)
-                        if result := self._prove(operands, root):
+                        if result := self._prove(operands, root, alignment):
                             results.append(result)
                         if isinstance(result, Match):
                             break
@@ -136,25 +136,46 @@ class _Search:
             for terms in itertools.islice(itertools.product(*options), _MOST_READINGS):
                 yield dict(zip(inputs, terms, strict=True))
 
-    def _prove(self, operands: dict[str, Term], root: Term) -> Match | NearMiss | None:
+    def _prove(
+        self, operands: dict[str, Term], root: Term, loose: Alignment
+    ) -> Match | NearMiss | None:
         misses = []
-        for arguments in self._guesses(operands, root):
+        starts = integers.starts(self._sketch, self._moved, loose)
+        guesses = (self._guesses(start | operands, read, operands, root) for start, read in starts)
+        for arguments in itertools.chain.from_iterable(guesses):
             pattern = self._trace(arguments)
             for alignment, outputs in self._exact(pattern, operands, root):
                 broken = alignment.broken()
                 if guards.guard_equal(((f.expected, f.actual) for f in broken), self._form.term_of):
                     op = self._sketch.op
-                    proved = self._sketch.spelling is op.reference
-                    return Match(op, outputs, gathered(arguments), proved)
+                    given = bind(op.spec, (), gathered(arguments))
+                    return Match(op, outputs, given, self._sketch.is_reference)
                 misses.append(broken)
         return near_miss(self._sketch.op, root, min(misses, key=len)) if misses else None
 
-    def _guesses(self, operands: dict[str, Term], root: Term) -> Iterator[Arguments]:
-        axes = self._sketch.numbers("axis")
-        probes = self._sketch.numbers("float", "int")
+    @functools.cached_property
+    def _moved(self) -> integers.Moved:
+        """Where the sketch's pattern changes with each int."""
+        pattern = self._sketch.pattern
+        return {
+            key: None if nudged is None else self._changes(pattern, nudged)
+            for key, nudged in self._sketch.nudged.items()
+        }
+
+    def _changes(self, pattern: Pattern, nudged: Pattern) -> list[Fact]:
+        pairs = self._exact(pattern, nudged.inputs, _main_output(nudged))
+        return min((alignment.broken() for alignment, _ in pairs), key=len, default=[])
+
+    def _guesses(
+        self, start: Arguments, read: set[str], operands: dict[str, Term], root: Term
+    ) -> Iterator[Arguments]:
+        """With each axis, and with the numbers that were not `read` solved for."""
+        axes = self._sketch.numbers(start, "each axis")
+        numbers = self._sketch.numbers(start, "solved")
+        probes = {key: value for key, value in numbers.items() if key not in read}
         rank = len(next(iter(operands.values())).shape)
         for chosen in itertools.product(range(rank), repeat=len(axes)):
-            probed = self._sketch.arguments | operands | dict(zip(axes, chosen, strict=True))
+            probed = start | dict(zip(axes, chosen, strict=True))
             if not probes:
                 yield probed
                 continue
@@ -170,15 +191,15 @@ class _Search:
         moved: dict[Any, dict[str, float]] = {}
         for name, value in probes.items():
             if nudged := self._trace(probed | {name: scalars.nudge(value)}):
-                pairs = self._exact(pattern, nudged.inputs, _main_output(nudged))
-                for fact in min((a.broken() for a, _ in pairs), key=len, default=[]):
+                for fact in self._changes(pattern, nudged):
                     for slot, _, actual in _numbers(fact):
                         moved.setdefault(slot, {})[name] = actual
         return [
             scalars.Constant(
                 expected, {k: v for k, v in moved[slot].items() if v != expected}, actual
             )
-            for fact in alignment.facts
+            # A shape comes last: it follows from several numbers, and with rounding.
+            for fact in sorted(alignment.facts, key=lambda fact: fact.name == "shape")
             for slot, expected, actual in _numbers(fact)
             if slot in moved
         ]
@@ -193,10 +214,9 @@ class _Search:
 
     def _trace(self, arguments: Arguments) -> Pattern | None:
         """Equal layers share one trace."""
-        key = tuple(map(trace_key, arguments.values()))
+        key = tuple((name, trace_key(x)) for name, x in arguments.items())
         if key not in self._traces:
-            spelling = functools.partial(invoke, self._sketch.spelling, self._sketch.op.spec)
-            self._traces[key] = trace_on(on_entries(spelling), arguments, self._form)
+            self._traces[key] = trace_on(self._sketch.spelling, arguments, self._form)
         return self._traces[key]
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
 from mylib.registry import catalog
-from mylib.registry.text import table
+from mylib.registry.text import printable_lines, table
 
 Status = Literal["fused", "declined", "nearly matched"]
 Stage = Literal["inference", "before autograd", "forward", "backward"]
@@ -71,7 +71,11 @@ class Report:
     def __str__(self) -> str:
         if not self.decisions:
             return "No registered op was found."
-        return table([COLUMNS, *self.rows()])
+        # A compiler's message follows the table, in its own lines.
+        rows = [(*row[:-1], row[-1].partition("\n")[0]) for row in self.rows()]
+        longer = dict.fromkeys(d.reason for d in self.decisions if "\n" in d.reason.strip())
+        notes = [printable_lines(reason, indent="    ") for reason in longer]
+        return "\n\n".join([table([COLUMNS, *rows]), *notes])
 
     def rows(self) -> list[tuple[str, ...]]:
         """Equal layers make one row. Near misses come last."""

@@ -13,7 +13,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.report.decisions import Decision, Report, Stage, source_line
 from mylib.registry.kernel import dtype_name
-from mylib.registry.text import printable
+from mylib.registry.text import printable, printable_lines
 
 _logger = logging.getLogger("mylib")
 
@@ -56,7 +56,11 @@ class Journal:
             )
         if _logger.isEnabledFor(logging.INFO):
             for row in Report(decisions).rows():
-                _logger.info("%s, %s: %s at %s site(s) %s", *map(printable, row))
+                _logger.info(
+                    "%s, %s: %s at %s site(s) %s",
+                    *map(printable, row[:-1]),
+                    printable_lines(row[-1], indent="    "),
+                )
 
 
 def _node(node: fx.Node) -> Node:

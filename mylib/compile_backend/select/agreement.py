@@ -12,7 +12,7 @@ from torch import Tensor
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select.samples import Pool
-from mylib.registry import machine
+from mylib.registry import machine, nested
 from mylib.registry.kernel import Kernel
 from mylib.registry.lists import gathered, map_tensors, parameter_of, spread
 from mylib.registry.op import FusedOp
@@ -29,8 +29,8 @@ def is_correct(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bo
     fakes = _affordable(site, kernel, fakes)
     with torch_private.outside_tracing(), torch.no_grad():
         if needs_grad is None:
-            return agrees(kernel.overload, positional_reference(site.op), samples(fakes))
-        return agrees(*steps(site.op, needs_grad), samples(fakes))
+            return agrees(kernel.overload, plain_reference(site.op), samples(site.op, fakes))
+        return agrees(*steps(site.op, needs_grad), samples(site.op, fakes))
 
 
 def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
@@ -72,8 +72,8 @@ def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
     return True
 
 
-def samples(fakes: Arguments) -> list[Any]:
-    return Pool().call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
+def samples(op: FusedOp, fakes: Arguments) -> list[Any]:
+    return Pool(op, fakes).call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
 
 
 def positional_reference(op: FusedOp) -> Function:
@@ -81,9 +81,14 @@ def positional_reference(op: FusedOp) -> Function:
     return lambda *args: invoke(op.reference, op.spec, bind(op.spec, args, {}))
 
 
+def plain_reference(op: FusedOp) -> Function:
+    """Without the kernels of the ops that it calls, as the model has it."""
+    return nested.spelled_out()(positional_reference(op))
+
+
 def steps(op: FusedOp, needs_grad: list[bool]) -> tuple[Function, Function]:
     """A forward and a backward pass through the op, and through its reference."""
-    ours, reference = op.registration.overload, positional_reference(op)
+    ours, reference = op.registration.overload, plain_reference(op)
     return _with_gradients(ours, needs_grad), _with_gradients(reference, needs_grad)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.registry.signature import map_tensors
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments, map_tensors, tensors_in
 
 _MOST_COPIES = 256
 
@@ -33,9 +34,17 @@ class Cycling:
 class Pool:
     """Real tensors for fake ones. Contenders share the memory that cold arguments cycle through."""
 
-    def __init__(self) -> None:
+    def __init__(self, op: FusedOp, fakes: Arguments) -> None:
+        """Those of the `fakes` for which the op has samples of its own get those."""
         self._generator = torch.Generator().manual_seed(0)
         self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
+        self._supplied: dict[int, Tensor] = {}
+        if op.sample_function is not None:
+            made_up = map_tensors(lambda x: next(self._copies(x, 0)), fakes)
+            own = op.with_own_samples(made_up)
+            for fake, was, now in zip(*map(tensors_in, (fakes, made_up, own)), strict=True):
+                if now is not was:
+                    self._supplied[id(fake)] = now
 
     def call(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], cold: list[int]
@@ -56,11 +65,15 @@ class Pool:
         )
         span = -(-max(span, 1) // 64) * 64
         count = max(1, min(cold_bytes // (span * fake.element_size()), _MOST_COPIES))
-        key = span, count, fake.dtype, fake.device
+        supplied = self._supplied.get(id(fake))
+        key = span, count, fake.dtype, fake.device, id(supplied)
         if count == 1 or key not in self._cold:
             self._cold[key] = self._filled(span * count, fake), itertools.cycle(range(count))
         memory, turns = self._cold[key]
         views = [memory.as_strided(fake.shape, fake.stride(), span * i) for i in range(count)]
+        if supplied is not None:
+            for view in views:
+                _store(supplied, view)
         return (views[turn] for turn in turns)
 
     def _filled(self, count: int, like: Tensor) -> Tensor:
@@ -72,3 +85,9 @@ class Pool:
         noise = torch.randn(min(count, 65537), generator=self._generator)
         noise = (noise if like.is_floating_point() else 30 * noise).to(like.device, like.dtype)
         return noise.repeat(-(-count // len(noise)))[:count]
+
+
+def _store(values: Tensor, view: Tensor) -> None:
+    """An expanded axis has room for the first of them only."""
+    place = tuple(slice(1 if stride == 0 else None) for stride in view.stride())
+    view[place] = values[place]

@@ -52,7 +52,7 @@ class Selector:
                     self._choices[key] = self._choose_with_backward(site, fakes, needs_grad)
                 except Exception as problem:
                     self._on_failure(f"selecting kernels for {site.op.name}", problem)
-                    self._choices[key] = Choice(None, _first_line(problem))
+                    self._choices[key] = Choice(None, _as_reason(problem))
         return self._choices[key]
 
     def _choose_with_backward(self, site: Site, fakes: Arguments, needs_grad: list[bool]) -> Choice:
@@ -96,7 +96,7 @@ class Selector:
                     choice, seconds = self._consider(site, kernel, fakes)
                 except Exception as problem:
                     self._on_failure(f"selecting a kernel for {site.op.name}", problem)
-                    choice, seconds = Choice(None, _first_line(problem)), None
+                    choice, seconds = Choice(None, _as_reason(problem)), None
                 if choice.kernel is None:
                     refusals.append(choice)
                 elif seconds is None and not accepted:
@@ -158,6 +158,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _first_line(problem: Exception) -> str:
-    text = str(problem).partition("\n")[0]
-    return text if isinstance(problem, BuildError) else f"{type(problem).__name__}: {text}"
+def _as_reason(problem: Exception) -> str:
+    if isinstance(problem, BuildError):
+        return str(problem)
+    return f"{type(problem).__name__}: {problem}".partition("\n")[0]

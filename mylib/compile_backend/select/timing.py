@@ -68,11 +68,11 @@ class Trial:
         return [min(model, _COLD_BYTES) if _is_graph_input(recipe) else 0 for recipe in recipes]
 
     def _measure(self, cold: list[int], calls: list[Any]) -> tuple[bool, list[float]]:
-        op, pool = self.site.op, Pool()
+        op, pool = self.site.op, Pool(self.site.op, self.fakes)
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
         device = tensors_in(arguments)[0].device
-        reference = agreement.positional_reference(op)
+        reference = agreement.plain_reference(op)
         correct = agreement.agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
         if correct and calls:
@@ -100,7 +100,7 @@ class Step:
     def measure(self) -> Verdict:
         with torch_private.outside_tracing():
             ours, reference = agreement.steps(self.op, self.needs_grad)
-            args = agreement.samples(self.fakes)
+            args = agreement.samples(self.op, self.fakes)
             correct, seconds = agreement.agrees(ours, reference, args), [0.0, 0.0]
             if correct:
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]

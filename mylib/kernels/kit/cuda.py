@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -27,6 +27,8 @@ def triton_kernel(
     examples: Examples = list,
 ) -> None:
     """Adds the function with the op's name in `module`, a path such as "norm.triton_norm"."""
+
+    supports = op.in_full(supports)
 
     def runs(*arguments: Any, **keywords: Any) -> bool | str:
         device = next(_tensors(arguments)).device
@@ -61,9 +63,9 @@ def _load(module: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"mylib.kernels.{module}"), name)
 
 
-def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
     for value in values:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list):
             yield from _tensors(value)
         elif isinstance(value, Tensor):
             yield value

@@ -19,8 +19,8 @@ from pathlib import Path
 import filelock
 import torch
 
-from mylib.registry import machine
-from mylib.registry.cpp import compilers, toolchain
+from mylib.registry import compilers, machine
+from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.source import KIT, source_digest
 from mylib.registry.errors import BuildError
 from mylib.registry.fingerprint import digest

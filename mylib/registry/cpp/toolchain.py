@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from mylib.registry import machine, torch_private
-from mylib.registry.cpp.compilers import compiler, users_flags
+from mylib.registry.compilers import compiler, users_flags
 
 __all__ = ["code_flags", "compiler", "torch_flags"]
 

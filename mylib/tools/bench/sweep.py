@@ -79,6 +79,7 @@ def sweep(
     results = []
     for size in sizes:
         arguments = examples.resized(example, dict.fromkeys(swept, size) | dict(fixed))
+        arguments = op.with_own_samples(arguments)
         results.append(
             _race(op, map_tensors(lambda x: x.to(device), arguments), seconds / len(sizes))
         )

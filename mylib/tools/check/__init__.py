@@ -18,7 +18,7 @@ from mylib.registry.lists import spread
 from mylib.registry.op import Companion, FusedOp
 from mylib.registry.signature import tensors_in
 from mylib.tools.check import backward, features, values
-from mylib.tools.check.inputs import Case, derived
+from mylib.tools.check.inputs import Case, derived, resampled
 from mylib.tools.check.results import Checked, CheckedOps, Declined, Fault, summary
 
 _FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -115,7 +115,7 @@ class _Checker:
             test(subject, example)
             if failures == sum(failure.count for failure in self._result.failures):
                 for case in derived(example, floats):
-                    test(subject, case)
+                    test(subject, resampled(self._op, case) if case.change == "size" else case)
 
     def _values(self, kernel: Kernel, device: str, subject: str, case: Case) -> None:
         with self._trial(subject, case):

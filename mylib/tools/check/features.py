@@ -18,7 +18,7 @@ from mylib.registry.lists import gathered, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, invoke, tensors_in
 from mylib.tools.check import backward, values
-from mylib.tools.check.inputs import Case
+from mylib.tools.check.inputs import Case, resampled
 from mylib.tools.check.results import Declined, Fault
 
 
@@ -48,7 +48,7 @@ def dynamic_shapes(op: FusedOp, case: Case, device: str) -> None:
     """Compiles once, and then grows each axis in turn."""
     cases = [case]
     for size in examples.sizes_in(case.values):
-        grown = replace(case, values=examples.resized(case.values, {size: 2 * size}))
+        grown = resampled(op, replace(case, values=examples.resized(case.values, {size: 2 * size})))
         with contextlib.suppress(Declined):
             values.oracle(op, grown)
             cases += [grown] if size > 1 else []

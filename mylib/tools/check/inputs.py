@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from mylib.registry import examples
 from mylib.registry.kernel import dtype_name
 from mylib.registry.lists import gathered, spread
+from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.specs import OpSpec, ParameterSpec
 from mylib.tools.catalogue import describe
@@ -77,6 +78,14 @@ def derived(example: Case, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
                 yield case(
                     "not finite", f"with {special} in `{name}`", gathered(entries | {name: planted})
                 )
+
+
+def resampled(op: FusedOp, case: Case) -> Case:
+    """At other sizes, an example's own elements may not be valid values."""
+    try:
+        return replace(case, values=op.with_own_samples(case.values))
+    except Exception:  # it has none for these sizes, so the reference decides
+        return case
 
 
 def _other_values(p: ParameterSpec, arguments: Arguments) -> list[Any]:

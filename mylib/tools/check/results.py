@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from mylib.registry.text import printable
+from mylib.registry.errors import BuildError
+from mylib.registry.text import printable, printable_lines
 
 Kind = Literal[
     "raises",
@@ -50,8 +51,9 @@ class Failure(BaseModel):
 
     def __str__(self) -> str:
         more = f" (and on {self.count - 1} more)" if self.count > 1 else ""
-        lines = f"{self.subject}: {self.kind}", f"input: {self.input}{more}", f"cause: {self.cause}"
-        return "\n    ".join(map(printable, lines))
+        lines = f"{self.subject}: {self.kind}", f"input: {self.input}{more}"
+        cause = printable_lines(f"cause: {self.cause}", indent=" " * 8)
+        return "\n    ".join([*map(printable, lines), cause])
 
 
 class Checked(BaseModel):
@@ -103,4 +105,7 @@ class CheckedOps(BaseModel):
 
 
 def summary(problem: BaseException) -> str:
+    """One line, but for a compiler's message."""
+    if isinstance(problem, BuildError) or type(problem).__name__ == "CompilationError":  # Triton's
+        return f"{type(problem).__name__}: {problem}"
     return f"{type(problem).__name__}: {' '.join(str(problem).split())[:400]}"

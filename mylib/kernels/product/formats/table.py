@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mylib.registry import catalog
 from mylib.registry.cpp.parts import Part
 from mylib.registry.matcher import Term
+from mylib.registry.text import unknown
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def declare(format: Format) -> None:
 
 def named(name: str) -> Format:
     if name not in _table:
-        raise ValueError(catalog.unknown("weight format", name, _table))
+        raise ValueError(unknown("weight format", name, _table))
     return _table[name]
 
 
