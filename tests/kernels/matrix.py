@@ -126,6 +126,11 @@ MAKERS = {
         "cos": randn(*rows[-1:], 2 * width),
         "sin": randn(*rows[-1:], 2 * width),
     },
+    "rope.rounded": lambda rows, width: {
+        "x": randn(*rows, 2 * width),
+        "cos": randn(*rows[-1:], width),
+        "sin": randn(*rows[-1:], width),
+    },
     "reverse_cumsum": lambda rows, width: {"x": randn(*rows, width), "dim": 0},
     "discounted_cumsum": lambda rows, width: {
         "x": randn(*rows, width),
@@ -148,7 +153,9 @@ MAKERS = {
     },
 }
 
-WIDEST_ON_CUDA = {"attention": 256, "rope": 2048} | {n: 16384 for n in MAKERS if "norm" in n}
+WIDEST_ON_CUDA = {"attention": 256, "rope": 2048, "rope.rounded": 2048} | {
+    n: 16384 for n in MAKERS if "norm" in n
+}
 
 LAYOUTS = {
     "transposed": layouts.transposed,

@@ -154,6 +154,19 @@ def test_rope_with_tables_that_need_gradients():
         assert_accurate(with_gradients(op, args), with_gradients(op.reference, args), exact)
 
 
+@pytest.mark.parametrize("entries", [19, 38])
+@pytest.mark.parametrize("flag", [False, True])
+def test_rope_of_half_precision_with_float32_tables(target, entries, flag):
+    op = catalog.find("rope.rounded")
+    args = [randn(2, 5, 38).half(), randn(5, entries), randn(5, entries), flag, not flag]
+    for frozen in ((1, 2), ()):
+        with kernels_that_run() as ran:
+            got = with_gradients(op, args, frozen)
+        exact = with_gradients(op.reference, widened(args), frozen)
+        assert_accurate(got, with_gradients(op.reference, args, frozen), exact)
+        assert ran == ["mylib::rope", *["mylib::rope_backward"] * bool(frozen)]
+
+
 def test_scans_on_every_axis(target):
     shapes = [(), (5000, 3), (3, 5000)] + [(3, 70, 4200), (40_000,)] * (target != "interpreter")
     for shape in shapes:

@@ -163,6 +163,13 @@ OPS = {
         (
             "SDPA(q, k, v, is_causal=True)",
             "SDPA(q, k, v, bias)",
+            "SDPA(q, k, v[..., :4], keep)",
+            "SDPA(q, k, v[..., :4], is_causal=True)",
+            "s = torch.einsum('bhid,bhjd->bhij', q, k SCALED);"
+            "torch.einsum('bhij,bhjd->bhid', s.softmax(-1), k)",
+            "s = torch.einsum('bhid,bjd->bhij', q SCALED, k[:, 0]);"
+            "s = s - s.amax(-1, keepdim=True).detach();"
+            "torch.einsum('bhij,bjd->bhid', s.softmax(-1), v[:, 0])",
             "SDPA(q, k, v, biases, scale=0.3)",
             "SDPA(q, k, v, keep).transpose(1, 2).flatten(2)",
             "SDPA(q, keys, values, bias, enable_gqa=True)",
@@ -186,6 +193,7 @@ OPS = {
         (
             "F.layer_norm(x, x.shape[-1:], w, b, 1e-3)",
             "F.layer_norm(x, x.shape[-1:])",
+            "(x - x.mean(-1, True)) / (x.var(-1, keepdim=True, correction=0) + 1e-2).sqrt() * w",
             "c = x - x.mean(-1, keepdim=True);"
             "w * (c * torch.rsqrt(c.pow(2).mean(-1, keepdim=True) + 1e-2)) + b",
         ),
@@ -227,12 +235,18 @@ OPS = {
             "cos": positive("T D"),
             "sin": positive("T D"),
             "angles": positive("B 1 T D"),
+            "wide": floats("B 4 T 2*D"),
         },
         (
             "a, b = x.chunk(2, -1); x * cos + torch.cat([-b, a], -1) * sin",
             "turned = torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), -1);"
             "x * angles.cos() + turned * angles.sin()",
             "sin * torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) + cos * x",
+            "a, b = x.unflatten(-1, (2, -1)).unbind(-2);"
+            "(x * cos.float() + torch.cat([-b, a], -1) * sin.float()).to(x.dtype)",
+            "a, b = wide.chunk(2, -1); torch.cat([a * cos + b * sin, b * cos - a * sin], -1)",
+            "a, b = wide.float().unflatten(-1, (-1, 2)).unbind(-1);"
+            "torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(3).type_as(wide)",
         ),
     ),
     "reverse_cumsum": Op(

@@ -213,7 +213,9 @@ def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
             return torch.rand(shape, generator=generator) < 0.75
         if dtype == torch.int8:
             return torch.randint(-128, 128, shape, generator=generator)
-        if dtype.is_floating_point or dtype.is_complex:
+        if dtype.is_complex:
+            return torch.randn(shape, generator=generator, dtype=torch.complex64)
+        if dtype.is_floating_point:
             return torch.randn(shape, generator=generator)
         return integers[torch.randint(len(integers), shape, generator=generator)]
 

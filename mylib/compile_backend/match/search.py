@@ -210,7 +210,7 @@ class _Search:
         if pattern is None:
             return ()
         begun = Alignment({pattern.inputs[name]: term for name, term in operands.items()})
-        return _align(pattern, root, Unifier(outputs=pattern.outputs), begun)
+        return _align(pattern, root, Unifier.exact(operands.values(), pattern.outputs), begun)
 
     def _trace(self, arguments: Arguments) -> Pattern | None:
         """Equal layers share one trace."""

@@ -7,13 +7,14 @@ it meets as a `Fact`, and the caller decides which facts must hold, or solves th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.registry.matcher import holds
 
 _IDENTITY = {"add": 0, "mul": 1}
 
@@ -62,6 +63,22 @@ class Unifier:
     """Unary terms to look through, on both sides."""
     outputs: Sequence[Term] = ()
     """The graph must hold these terms of the pattern as values, not dissolved into a larger sum."""
+    precision: torch.dtype | None = None
+    """The graph may compute in as little as this where the pattern computes in more."""
+
+    @classmethod
+    def exact(cls, operands: Collection[Term], outputs: Sequence[Term]) -> Unifier:
+        """Looks only through casts that keep the precision of the first operand and the outputs."""
+        dtypes = [term.dtype for term in (next(iter(operands)), *outputs)]
+        least = max(dtypes, key=lambda dtype: dtype.itemsize)
+        if not all(holds(least, dtype) for dtype in dtypes):
+            return cls(outputs=outputs)
+
+        def keeps_precision(term: Term) -> bool:
+            is_cast = term.op == "cast" and term.args[0].dtype.is_floating_point
+            return is_cast and holds(term.dtype, least) and term not in operands
+
+        return cls(keeps_precision, outputs, least)
 
     def strip(self, term: Term) -> Term:
         while self.transparent(term):
@@ -69,6 +86,8 @@ class Unifier:
         return term
 
     def unify(self, pattern: Term, term: Term, so_far: Alignment) -> Iterator[Alignment]:
+        if self.precision and pattern in self.outputs and pattern.dtype != term.dtype:
+            return
         pattern = self.strip(pattern)
         known = so_far.terms.get(pattern)
         if known is not None and self.strip(known) is self.strip(term):
@@ -104,7 +123,7 @@ class Unifier:
             for index, (expected, actual) in enumerate(zip(pattern.args, term.args, strict=True))
             if not isinstance(expected, Term)
         ]
-        states = [so_far.bound(pattern, term, *facts, *_type_facts(pattern, term))]
+        states = [so_far.bound(pattern, term, *facts, *self._type_facts(pattern, term))]
         for wanted, operand in zip(pattern.operands, term.operands, strict=True):
             states = [after for state in states for after in self.unify(wanted, operand, state)]
         yield from states
@@ -115,8 +134,15 @@ class Unifier:
         wanted.sort(key=lambda operand: self.strip(operand).op == "input")  # fail early
         for actual, operands in self._cuts(op, [term], len(wanted)):
             constant = Fact(pattern, term, "constant", expected, actual)
-            state = so_far.bound(pattern, term, constant, *_type_facts(pattern, term))
+            state = so_far.bound(pattern, term, constant, *self._type_facts(pattern, term))
             yield from self._any_order(wanted, operands, state)
+
+    def _type_facts(self, pattern: Term, term: Term) -> tuple[Fact, ...]:
+        shape = Fact(pattern, term, "shape", pattern.shape, term.shape)
+        least, dtype = self.precision, term.dtype
+        if least and holds(pattern.dtype, dtype) and holds(dtype, least):
+            return (shape,)
+        return Fact(pattern, term, "dtype", pattern.dtype, dtype), shape
 
     def _any_order(
         self, wanted: list[Term], operands: list[Term], so_far: Alignment
@@ -167,13 +193,6 @@ class Unifier:
 
 def _combine(op: str, left: Any, right: Any) -> Any:
     return left + right if op == "add" else left * right
-
-
-def _type_facts(pattern: Term, term: Term) -> tuple[Fact, Fact]:
-    return (
-        Fact(pattern, term, "dtype", pattern.dtype, term.dtype),
-        Fact(pattern, term, "shape", pattern.shape, term.shape),
-    )
 
 
 def _transposes_an_input(pattern: Term, strip: Callable[[Term], Term]) -> bool:

@@ -17,23 +17,12 @@ from mylib.registry.op import FusedOp, fused_op
 _WIDEST_ON_CUDA = 16384
 
 
-def _unit_rms(x: Tensor, eps: float) -> Tensor:
-    x = wide(x)
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-
-
 @fused_op("mylib::rms_norm", examples=lambda: [(randn(2, 5, 35), randn(35))])
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x * x) + eps) * weight`, computed in float32 and rounded once."""
-    normed = _unit_rms(x, eps)
+    values = wide(x)
+    normed = values * torch.rsqrt(values.pow(2).mean(-1, keepdim=True) + eps)
     return (normed if weight is None else normed * weight.to(normed.dtype)).to(x.dtype)
-
-
-@rms_norm.pattern
-def _rounded_first(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Llama's order of casting. The reference has Gemma's."""
-    normed = _unit_rms(x, eps).to(x.dtype)
-    return normed if weight is None else weight.to(x.dtype) * normed
 
 
 @fused_op("mylib::add_rms_norm", examples=lambda: [(randn(2, 5, 35), randn(2, 5, 35), randn(35))])
@@ -45,30 +34,12 @@ def add_rms_norm(
     return rms_norm.reference(total, weight, eps), total
 
 
-@add_rms_norm.pattern
-def _(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
-) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return _rounded_first(total, weight, eps), total
-
-
 @fused_op("mylib::layer_norm", examples=lambda: [(randn(2, 5, 35), randn(35), randn(35))])
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`F.layer_norm` over the last axis."""
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-
-
-@layer_norm.pattern
-def _(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
-    centred = x - x.mean(-1, keepdim=True)
-    out = centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + eps)
-    out = out if weight is None else out * weight.to(x.dtype)
-    return out if bias is None else out + bias.to(x.dtype)
 
 
 @fused_op(

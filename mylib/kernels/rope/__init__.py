@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, randn
 
 from mylib.kernels.kit.cuda import triton_kernel
-from mylib.kernels.kit.formulas import like, wide
+from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.rules import (
     FLOATS,
     both,
@@ -16,24 +16,34 @@ from mylib.kernels.kit.rules import (
     left_to_inductor,
     why_no_features,
 )
+from mylib.kernels.rope import formulas, matchers
 from mylib.registry import machine
-from mylib.registry.op import fused_op
+from mylib.registry.kernel import Rule
+from mylib.registry.op import FusedOp, fused_op
 
 _FEWEST_ROTATED = 1 << 15
 _WIDEST_ON_CUDA = 4096
 
 
-def _turned(x: Tensor, interleaved: bool) -> Tensor:
-    if interleaved:
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    half = x.shape[-1] // 2
-    return torch.cat((-x[..., half:], x[..., :half]), -1)
-
-
 @fused_op("mylib::rope", examples=lambda: [(randn(2, 3, 5, 36), randn(5, 36), randn(5, 36))])
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotates pairs of features: the halves of the last axis or, if `interleaved`, neighbours."""
-    return x * cos + _turned(x, interleaved) * sin
+    return x * cos + formulas.turned(x, interleaved) * sin
+
+
+@fused_op(
+    "mylib::rope.rounded",
+    examples=lambda: [(randn(2, 3, 5, 36), randn(5, width), randn(5, width)) for width in (18, 36)],
+)
+def rounded(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, reverse: bool = False
+) -> Tensor:
+    """`rope` in float32, rounded once to the dtype of `x`, and with `reverse` the other way round.
+
+    The tables may have one entry for each pair.
+    """
+    cos, sin = (formulas.per_feature(table, x.shape[-1], interleaved) for table in (cos, sin))
+    return rope.reference(wide(x), cos, -sin if reverse else sin, interleaved).to(x.dtype)
 
 
 @rope.saves
@@ -42,49 +52,43 @@ def _(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, needs_grad: Any) -
     return x if needs_grad.cos or needs_grad.sin else None
 
 
-@rope.backward(ignores=("x", 0))
-def rope_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-    _, cos, sin, interleaved = inputs
-    grad, x = wide(grads[0]), saved[0]
-    scaled = grad * sin
-    if interleaved:
-        back = -_turned(scaled, interleaved)
-    else:  # of an odd width, the first half is the shorter
-        split = (scaled.shape[-1] + 1) // 2
-        back = torch.cat((scaled[..., split:], -scaled[..., :split]), -1)
-    return (
-        (grad * cos + back).to(grads[0].dtype),
-        like(grad * x, cos) if needs_grad.cos else None,
-        like(grad * _turned(x, interleaved), sin) if needs_grad.sin else None,
-    )
+@rounded.saves
+def _(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, reverse: bool, needs_grad: Any
+) -> Tensor | None:
+    return x if needs_grad.cos or needs_grad.sin else None
 
 
-def _supports_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> bool | str:
+rounded.matcher(anchor="cat")(matchers.by_pairs)
+rounded.matcher(anchor="cat")(matchers.by_features)
+
+
+def _supports_rounded(x: Tensor, cos: Tensor, sin: Tensor, *_: bool) -> bool | str:
     if reason := why_no_features(x):
         return reason
     if x.shape[-1] % 2 != 0:
         return "the last axis is odd"
-    for table in (cos, sin):
-        if (
-            table.dtype != x.dtype
-            or table.shape[-1:] != x.shape[-1:]
-            or not broadcasts_to(table, x.shape)
-        ):
-            return "a table differs from the input in dtype or width, or is larger"
-    return True
+    if cos.dtype != sin.dtype or cos.dtype not in (x.dtype, torch.float32):
+        return "the tables are neither both float32 nor both of the input's dtype"
+    if not cos.ndim or cos.shape[-1:] != sin.shape[-1:]:
+        return "the tables differ in width, or have none"
+    if x.shape[-1] not in (cos.shape[-1], 2 * cos.shape[-1]):
+        return "a table has an entry neither for each feature nor for each pair"
+    shape = (*x.shape[:-1], cos.shape[-1])
+    return all(broadcasts_to(t, shape) for t in (cos, sin)) or "a table is larger than the input"
 
 
-def _supports_rope_backward(
-    grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
-) -> bool | str:
-    if needs_grad.cos or needs_grad.sin:
-        return "the tables need gradients"
-    return _supports_rope(grads[0], *inputs[1:])
+def _supports_plain(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> bool | str:
+    answer = _supports_rounded(x, cos, sin, interleaved)
+    if answer is True and (cos.dtype != x.dtype or cos.shape[-1] != x.shape[-1]):
+        return "a table differs from the input in dtype or width"
+    return answer
 
 
-def _rope_pays(x: Tensor, cos: Tensor, *_: Any) -> bool | str:
+def _pays(x: Tensor, cos: Tensor, *_: Any) -> bool | str:
     """Inductor would compute the sines anew in every layer: 4% of SmolLM2's prefill on Zen 3."""
-    if machine.instruction_set() not in ("AVX2", "AVX512") or x.numel() == cos.numel():
+    shares_tables = x.numel() * cos.shape[-1] != cos.numel() * x.shape[-1]
+    if machine.instruction_set() not in ("AVX2", "AVX512") or not shares_tables:
         return left_to_inductor()
     return x.numel() >= _FEWEST_ROTATED or "there are too few elements to pay for a call"
 
@@ -93,16 +97,33 @@ def _fits_registers(x: Tensor, *_: Any) -> bool | str:
     return x.shape[-1] <= _WIDEST_ON_CUDA or f"a row has more than {_WIDEST_ON_CUDA} features"
 
 
-for _op, _supports, _pays, _on_cuda in (
-    (rope, _supports_rope, _rope_pays, _fits_registers),
-    (
-        rope_backward,
-        _supports_rope_backward,
-        lambda grads, inputs, *_: _rope_pays(grads[0], inputs.cos),
-        lambda grads, *_: _fits_registers(grads[0]),
-    ),
-):
-    _op.cpp_kernel("rope.cpp", dtypes=FLOATS, supports=_supports, profitable=_pays)
-    triton_kernel(
-        _op, "rope.triton_rope", supports=both(_supports, _on_cuda), profitable=left_to_inductor
-    )
+def _of_gradient(rule: Rule) -> Rule:
+    """The backward pass rotates the gradient back."""
+    return lambda grads, inputs, *_: rule(grads[0], *inputs[1:])
+
+
+def _tables_are_fixed(
+    grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
+) -> bool | str:
+    return not (needs_grad.cos or needs_grad.sin) or "the tables need gradients"
+
+
+def _complete(op: FusedOp, supports: Rule) -> None:
+    backward = op.backward(formulas.gradients, ignores=("x", 0))
+    for member, takes, pays, fits in (
+        (op, supports, _pays, _fits_registers),
+        (
+            backward,
+            both(_tables_are_fixed, _of_gradient(supports)),
+            _of_gradient(_pays),
+            _of_gradient(_fits_registers),
+        ),
+    ):
+        member.cpp_kernel("rope.cpp", dtypes=FLOATS, supports=takes, profitable=pays)
+        triton_kernel(
+            member, "rope.triton_rope", supports=both(takes, fits), profitable=left_to_inductor
+        )
+
+
+_complete(rope, _supports_plain)
+_complete(rounded, _supports_rounded)

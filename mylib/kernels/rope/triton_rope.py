@@ -18,12 +18,17 @@ def _pairs(
     index: tl.tuple,
     present: tl.tensor,
     INTERLEAVED: tl.constexpr,
+    PER_PAIR: tl.constexpr,
     HALF: tl.constexpr,
     COLS: tl.constexpr,
 ) -> tl.tuple:
     """The first and the second members of each pair. `operand` is the data and three strides."""
     start = operand[0] + index[0] * operand[1] + index[1] * operand[2] + index[2] * operand[3]
-    if INTERLEAVED:
+    if PER_PAIR:
+        cols = tl.arange(0, COLS)[None, :]
+        first = load(start + cols, present & (cols < HALF))
+        second = first
+    elif INTERLEAVED:
         cols = tl.arange(0, 2 * COLS)[None, :]
         both = load(start + cols, present & (cols < 2 * HALF))
         first, second = tl.split(both.reshape(both.shape[0], COLS, 2))
@@ -43,6 +48,8 @@ def _rotate(
     middle: tl.tensor,
     inner: tl.tensor,
     INTERLEAVED: tl.constexpr,
+    PER_PAIR: tl.constexpr,
+    REVERSE: tl.constexpr,
     BACKWARD: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
@@ -53,9 +60,11 @@ def _rotate(
     outer = (program // strips).to(tl.int64)
     rows = (program % strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     index, present = (outer // middle, outer % middle, rows), rows < inner
-    x1, x2 = _pairs(x, index, present, INTERLEAVED, HALF, COLS)
-    cos1, cos2 = _pairs(cos, index, present, INTERLEAVED, HALF, COLS)
-    sin1, sin2 = _pairs(sin, index, present, INTERLEAVED, HALF, COLS)
+    x1, x2 = _pairs(x, index, present, INTERLEAVED, False, HALF, COLS)
+    cos1, cos2 = _pairs(cos, index, present, INTERLEAVED, PER_PAIR, HALF, COLS)
+    sin1, sin2 = _pairs(sin, index, present, INTERLEAVED, PER_PAIR, HALF, COLS)
+    if REVERSE:
+        sin1, sin2 = -sin1, -sin2
     if BACKWARD:  # the transposed rotation
         sin1, sin2 = -sin2, -sin1
     first, second = x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2
@@ -80,7 +89,9 @@ def _with_strides(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, ...]:
     return tensor, *[0] * (4 - tensor.ndim), *strides[:-1]
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
+def _turn(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, reverse: bool = False, *, backward: bool
+) -> Tensor:
     out = x.new_empty(x.shape)
     if x.numel() == 0:
         return out
@@ -88,15 +99,21 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool
     cols = power_of_two(width // 2)
     rows = max(_TILE // 2 // cols, 1)
     programs = x.numel() // (inner * width) * ceil_div(inner, rows)
-    operands = [_with_strides(tensor, x.shape) for tensor in (x, cos, sin)]
-    sizes = middle, inner, interleaved, backward, width // 2, rows, cols
+    operands = [
+        _with_strides(tensor, (*x.shape[:-1], tensor.shape[-1])) for tensor in (x, cos, sin)
+    ]
+    per_pair = cos.shape[-1] != width
+    sizes = middle, inner, interleaved, per_pair, reverse, backward, width // 2, rows, cols
     launch(_rotate, x.device, programs, *operands, out, *sizes)
     return out
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    return _turn(x, cos, sin, interleaved, backward=False)
+def rope(*arguments: Any) -> Tensor:
+    return _turn(*arguments, backward=False)
 
 
 def rope_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Tensor:
-    return _turn(grads[0], inputs.cos, inputs.sin, inputs.interleaved, backward=True)
+    return _turn(grads[0], *inputs[1:], backward=True)
+
+
+rope_rounded, rope_backward_rounded = rope, rope_backward
