@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
-from mylib.kernels.kit.triton_math import INFINITY, load, tanh
+from mylib.kernels.kit.triton_math import INFINITY, load, rough_tanh, tanh
 
 
 class Stacked(NamedTuple):
@@ -137,7 +137,7 @@ def scores_of(
     readable = present & (keys < tl.cdiv(count, 16) * 16)
     scores, slope, live = raw * scale, scale, tl.full([1, 1], True, tl.int1)
     if softcap is not None:
-        bent = tanh(raw * (scale / softcap), PRECISION == "exact")
+        bent = (tanh if PRECISION == "exact" else rough_tanh)(raw * (scale / softcap))
         scores, slope = bent * softcap, scale * (1 - bent * bent)
     if bias is not None:
         scores += load(rows_of(bias, item, heads, queries) + keys, readable)

@@ -25,6 +25,11 @@ def activate(x: Tensor, activation: str) -> Tensor:
     return primitives.named(activation).meaning(x)
 
 
+def activated(activation: str, value: str) -> str:
+    """As the text of steps."""
+    return value if activation == "none" else f"{activation}({value})"
+
+
 def gate_gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> list[Tensor]:
     """Of both factors of `activate(gate) * up`, at the shape of `grad`."""
     expression = with_gradients(parse(f"{activation}(x) * y"), ["x", "y"])

@@ -49,6 +49,11 @@ def only_if_timed(*arguments: object) -> str:
     return "on CUDA it is taken only where it was timed faster"
 
 
+def why_not_in_triton(steps: str) -> str | None:
+    """A user's primitive may have no Triton, which a kernel would find out too late."""
+    return _load("kit.triton_steps", "why_not")(steps)
+
+
 @dataclass(frozen=True)
 class _Deferred:
     module: str

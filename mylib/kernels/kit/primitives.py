@@ -60,7 +60,7 @@ declare(
     _aten("sub", "a - b", "a - b", "g", "-g"),
     _aten("mul", "a * b", "a * b", "g * b", "g * a"),
     _aten("div", "a / b", "tl.div_rn(a, b)", "g / b", "-g * (out / b)"),
-    _aten("neg", "a.neg()", "-a", "-g"),
+    _aten("neg", "a.neg()", "a * -1.0", "-g"),  # Triton 3.6's `-a` is `0 - a`
     _aten("abs", "a.abs()", "tl.abs(a)", "g * ((a > 0) - (a < 0))"),
     _aten("reciprocal", "Vec(1.f) / a", "1 / a", "-g * (out * out)"),
     _aten("sqrt", "a.sqrt()", "tl.sqrt_rn(a)", "g / (2 * out)"),
@@ -72,7 +72,7 @@ declare(
     _aten("sin", "a.sin()", "tl.sin(a)", "g * cos(a)"),
     _aten("cos", "a.cos()", "tl.cos(a)", "-g * sin(a)"),
     _aten("erf", "a.erf()", "tl.erf(a)", f"g * {2 / math.sqrt(math.pi)} * exp(-a * a)"),
-    _aten("tanh", "tanh(a)", "tanh(a, True)", "g * (1 - out * out)"),
+    _aten("tanh", "tanh(a)", "tanh(a)", "g * (1 - out * out)"),
     _aten("sigmoid", "Vec(1.f) / (Vec(1.f) + exp(a.neg()))", "sigmoid(a)", "g * (1 - out) * out"),
     _aten("relu", "clamp_min(a, Vec(0.f))", "tl.where(a < 0, 0.0, a)", "where(a <= 0, 0, g)"),
     _extreme("maximum", "clamp_min", ">"),

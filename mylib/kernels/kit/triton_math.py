@@ -5,6 +5,11 @@ import triton.language as tl
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
+FOR_PRIMITIVES = (
+    *("exp", "expm1", "log1p", "sigmoid", "tanh"),
+    *("normal_cdf", "gated_slope", "to_bfloat16"),
+)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -19,6 +24,12 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) ->
     else:
         sums = tl.dot(a, b, sums, input_precision=PRECISION)
     return sums
+
+
+@triton.jit
+def hidden(x: tl.tensor) -> tl.tensor:
+    """A matrix as float32 that Triton cannot trace back to its load: see `precision`."""
+    return tl.sum(x.to(tl.float32)[:, :, None], 2)
 
 
 @triton.jit
@@ -38,47 +49,48 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor, EXACT_NEAR_ZERO: tl.constexpr) -> tl.tensor:
-    """Within 2e-7. With the series, that bound is relative."""
-    y = 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)
-    if EXACT_NEAR_ZERO:
-        square = x * x
-        series = (-0.00570493331 * square + 0.0206390414) * square - 0.0537397005
-        series = (series * square + 0.133314416) * square - 0.333332807
-        y = tl.where(square < 0.390625, x * square * series + x, y)
-    return y
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    """Within 2e-7, which near zero is no relative bound."""
+    return 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    if NAME == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif NAME == "silu":
-        x = x * sigmoid(x)
-    elif NAME == "gelu":
-        x = x * _normal_cdf(x)
-    elif NAME == "gelu_tanh":
-        x = x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
-    return x
+def tanh(x: tl.tensor) -> tl.tensor:
+    far, square = rough_tanh(x), x * x
+    series = (-0.00570493331 * square + 0.0206390414) * square - 0.0537397005
+    series = (series * square + 0.133314416) * square - 0.333332807
+    return tl.where(square < 0.390625, x * square * series + x, far)
 
 
 @triton.jit
-def slope(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """The derivative of `activate`."""
-    if NAME == "relu":
-        y = tl.where(x <= 0, 0.0, 1.0)
-    elif NAME == "silu":
-        y = _gated_slope(x, x)
-    elif NAME == "gelu":
-        y = _normal_cdf(x) + x * 0.3989422804014327 * exp(-0.5 * x * x)
+def expm1(x: tl.tensor) -> tl.tensor:
+    """By Taylor's series where the difference would cancel."""
+    series = ((x * (1 / 3628800) + 1 / 362880) * x + 1 / 40320) * x + 1 / 5040
+    series = ((((series * x + 1 / 720) * x + 1 / 120) * x + 1 / 24) * x + 1 / 6) * x + 0.5
+    return tl.where(tl.abs(x) < 1, x * x * series + x, exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for the rounding of the sum."""
+    total = 1 + x
+    return tl.where((total == 1) | (x == INFINITY), x, tl.log(total) * tl.div_rn(x, total - 1))
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """The nearest value that bfloat16 holds, as float32."""
+    if _INTERPRETED:  # its own cast does not round to the nearest
+        bits = x.to(tl.int32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+        y = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
     else:
-        inner = x * (1.5957691216057308 + 0.07135481627260025 * x * x)
-        y = _gated_slope(inner, x * (1.5957691216057308 + 0.21406444881780076 * x * x))
+        y = x.to(tl.bfloat16).to(tl.float32)
     return y
 
 
 @triton.jit
-def _gated_slope(inner: tl.tensor, stretched: tl.tensor) -> tl.tensor:
+def gated_slope(inner: tl.tensor, stretched: tl.tensor) -> tl.tensor:
     """The derivative of `x * sigmoid(inner)`, given `x` times the derivative of `inner`."""
     tail = exp(-tl.abs(inner))
     large = 1 / (1 + tail)
@@ -87,8 +99,8 @@ def _gated_slope(inner: tl.tensor, stretched: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    """From a fit of the tail's logarithm on [0, 6], as in activations.h. It is cheaper than erf."""
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """From a fit of the tail's logarithm on [0, 6], as in math.h. It is cheaper than erf."""
     a = tl.abs(x)
     fit = ((-2.83490726e-6 * a + 3.93776281e-5) * a - 1.86179954e-4) * a - 1.36937015e-4
     fit = (((fit * a + 0.00706342096) * a - 0.0524961799) * a - 0.45920819) * a - 1.15110517

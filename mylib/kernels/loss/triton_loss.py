@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mylib.kernels.kit.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
-from mylib.kernels.kit.triton_math import INFINITY, LOWEST, exp, load, tanh
+from mylib.kernels.kit.triton_math import INFINITY, LOWEST, exp, load
+from mylib.kernels.kit.triton_steps import soft_cap
 from mylib.kernels.loss.formulas import Settings
 from mylib.kernels.loss.rules import TOKENS_ON_CUDA
 
@@ -23,13 +24,17 @@ _ALIGNMENT = 128
 
 @triton.jit
 def _capped(
-    start: tl.tensor, cols: tl.tensor, real: tl.tensor, own: tl.tuple, softcap: tl.tensor
+    start: tl.tensor,
+    cols: tl.tensor,
+    real: tl.tensor,
+    own: tl.tuple,
+    softcap: tl.tensor,
+    CAP: tl.constexpr,
 ) -> tl.tuple:
     """The logits and their derivative. `own` is the label and its logit."""
     values, slope = tl.where(cols == own[0], own[1], load(start + cols, real)), 1.0
     if softcap is not None:
-        bent = tanh(values / softcap, start.dtype.element_ty == tl.float32)
-        values, slope = bent * softcap, 1 - bent * bent
+        values, slope = CAP(values, (1 / tl.cast(softcap, tl.float32), softcap), g=1.0)
     return values, slope
 
 
@@ -65,6 +70,7 @@ def _tokens(
     gradient: tl.tensor,
     factors: tl.tuple,
     bias: tl.tensor,
+    CAP: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """One token for each program. With `losses` it writes `statistics`, and otherwise reads them.
@@ -97,12 +103,12 @@ def _tokens(
     if losses is None:
         peak, total = tl.load(statistics + 2 * token), tl.load(statistics + 2 * token + 1)
     else:
-        picked = _capped(start, chosen[0], valid, chosen, softcap)[0]
+        picked = _capped(start, chosen[0], valid, chosen, softcap, CAP)[0]
         peak, total = tl.cast(LOWEST, tl.float32), tl.cast(0, tl.float32)
         seen, below = total, total
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values = _capped(start, col + lanes, real, chosen, softcap)[0]
+            values = _capped(start, col + lanes, real, chosen, softcap, CAP)[0]
             values = tl.where(real, values, -INFINITY)
             higher = tl.maximum(peak, tl.max(values))
             total = total * exp(peak - higher) + tl.sum(exp(values - higher))
@@ -133,7 +139,7 @@ def _tokens(
         tl.debug_barrier()  # the gradient may take the place of the logits
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values, slope = _capped(start, col + lanes, real, chosen, softcap)
+            values, slope = _capped(start, col + lanes, real, chosen, softcap, CAP)
             result = exp(values - peak) * mass - tl.where(col + lanes == chosen[0], hard, 0.0)
             if smoothing is not None:
                 weights = 1.0 if class_weight is None else load(class_weight + col + lanes, real)
@@ -197,6 +203,7 @@ class _Tokens:
             gradient,
             factors,
             dense(bias),
+            soft_cap(rough=logits.dtype != torch.float32),
             cols,
             num_warps=max(cols // 512, 1),
             sanitize_overflow=False,

@@ -1,4 +1,4 @@
-"""Gating in Triton."""
+"""Gating in Triton, as steps of two tensors."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.kit.activations import activated
 from mylib.kernels.kit.triton_launch import as_rows, ceil_div, launch, power_of_two
-from mylib.kernels.kit.triton_math import activate, load, slope
+from mylib.kernels.kit.triton_math import load
+from mylib.kernels.kit.triton_steps import steps_function
 
 _TILE = 2048
 
@@ -19,55 +21,52 @@ def _gate(
     up: tl.tensor,
     up_stride: tl.tensor,
     grad: tl.tensor,
-    out: tl.tensor,
-    grad_gate: tl.tensor,
+    outs: tl.tuple,
     count: tl.tensor,
     width: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    STEPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """With `grad`, `out` receives the gradient of `up`."""
+    """With `grad`, `outs` receive the gradients in place of the result."""
     program, strips = tl.program_id(0), tl.cdiv(width, COLS)
     rows = (program // strips).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     cols = (program % strips).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     at, inside = rows * width + cols, (rows < count) & (cols < width)
-    gates = load(gate + rows * gate_stride + cols, inside)
-    factors = load(up + rows * up_stride + cols, inside)
-    if grad is not None:
-        upstream = load(grad + at, inside)
-        if grad_gate is not None:
-            tl.store(grad_gate + at, upstream * factors * slope(gates, ACTIVATION), inside)
-        factors = upstream
-    if out is not None:
-        tl.store(out + at, activate(gates, ACTIVATION) * factors, inside)
+    x = load(gate + rows * gate_stride + cols, inside)
+    y = load(up + rows * up_stride + cols, inside)
+    results = STEPS(x, (), y=y, g=None if grad is None else load(grad + at, inside))
+    for i in tl.static_range(len(outs)):
+        tl.store(outs[i] + at, results[len(results) - len(outs) + i], inside)
 
 
-def gate(
-    gates: Tensor,
-    ups: Tensor,
-    activation: str,
-    grad: Tensor | None,
-    out: Tensor | None,
-    grad_gate: Tensor | None,
-) -> None:
-    first, second = as_rows(gates), as_rows(ups)
+def _run(
+    gate: Tensor, up: Tensor, activation: str, grad: Tensor | None, by: tuple[str, ...]
+) -> tuple[Tensor, ...]:
+    like = gate if grad is None else grad
+    outs = tuple(like.new_empty(like.shape) for _ in range(len(by) or 1))
+    first, second = as_rows(gate), as_rows(up)
     count, width = first.shape
     cols = min(power_of_two(width), 256)
     programs = ceil_div(count, _TILE // cols) * ceil_div(width, cols)
     inputs = first, first.stride(0), second, second.stride(0), grad
-    sizes = count, width, activation, _TILE // cols, cols
-    launch(_gate, gates.device, programs, *inputs, out, grad_gate, *sizes, num_warps=8)
+    constants = steps_function(f"{activated(activation, 'x')} * y", by), _TILE // cols, cols
+    launch(_gate, gate.device, programs, *inputs, outs, count, width, *constants, num_warps=8)
+    return outs
 
 
-def glu(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
-    out = gates.new_empty(gates.shape)
-    gate(gates, ups, activation, None, out, None)
-    return out
+def gate_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, by: tuple[str, ...]
+) -> tuple[Tensor, ...]:
+    """Of those in `by`, where the gate is "x" and `up` is "y". They have the shape of `grad`."""
+    return _run(gate, up, activation, grad.contiguous(), by) if by else ()
+
+
+def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return _run(gate, up, activation, None, ())[0]
 
 
 def glu_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-    grad = grads[0].contiguous()
-    grad_gate, grad_up = (grad.new_empty(grad.shape) if flag else None for flag in needs_grad[:2])
-    gate(inputs.gate, inputs.up, inputs.activation, grad, grad_up, grad_gate)
-    return grad_gate, grad_up
+    by = ("x",) * needs_grad.gate + ("y",) * needs_grad.up
+    found = gate_gradients(grads[0], inputs.gate, inputs.up, inputs.activation, by)
+    return tuple(map(dict(zip(by, found, strict=True)).get, "xy"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, randn
 
 from mylib.kernels.kit import steps as kit
+from mylib.kernels.kit.cuda import only_if_timed, triton_kernel, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, both, why_no_features
 from mylib.kernels.product import formats, rules, walks
 from mylib.registry.op import FusedOp, fused_op
@@ -142,6 +143,13 @@ def _builds(*arguments: Any) -> bool | str:
     return next(filter(None, reasons), True)
 
 
+def is_in_triton(*arguments: Any) -> bool | str:
+    if formats.named(arguments[-1]).triton is None:
+        return f"the format {arguments[-1]} has no Triton part"
+    reasons = (why_not_in_triton(steps) for _, steps, _ in _outputs(arguments))
+    return next(filter(None, reasons), True)
+
+
 def _declare_fake(op: FusedOp) -> None:
     """The reference would trace every step."""
 
@@ -172,4 +180,10 @@ for _op, _walk in (
         dtypes=FLOATS,
         supports=both(supports, _builds),
         profitable=lambda *arguments: rules.profitable(arguments[0], arguments[1][0]),
+    )
+    triton_kernel(
+        _op,
+        "product.triton_linear",
+        supports=both(supports, is_in_triton),
+        profitable=only_if_timed,
     )

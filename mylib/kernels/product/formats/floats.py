@@ -21,4 +21,5 @@ def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
     return why_not_like("weight", weight[0], (weight[0].shape[0], x.shape[-1]), x.dtype)
 
 
-declare(Format("float", _multiply, lambda weight: [weight], why_not, cpp=None))
+_TRITON = f"{__package__}.triton_floats"
+declare(Format("float", _multiply, lambda weight: [weight], why_not, None, _TRITON))

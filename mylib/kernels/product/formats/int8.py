@@ -111,4 +111,5 @@ def _is_negated(value: Any) -> bool:
     return isinstance(value, Term) and value.op == "mul" and value.args[1] == -1
 
 
-declare(Format("int8", multiply, _find, why_not, Part(Path(__file__).with_suffix(".cpp"))))
+_CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_int8"
+declare(Format("int8", multiply, _find, why_not, _CPP, _TRITON))

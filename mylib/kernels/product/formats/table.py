@@ -27,6 +27,8 @@ class Format:
     """Why the kernels do not take this input and weight."""
     cpp: Part | None
     """A `Weight` of <mylib/weight.h>. The product has floats built in."""
+    triton: str | None = None
+    """The name of a module with the three functions that triton_floats.py has."""
 
 
 class Stored(NamedTuple):
