@@ -1,11 +1,13 @@
 """Single ops, written as users write them."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import mylib
 from benchmarks.case import Case
@@ -35,6 +37,28 @@ def attention(function: Callable[..., Tensor], share: float = 1.0) -> Case:
     return Case(lambda q, k, v: function(q, k, v), args, flops=share * 4 * 24 * 512 * 512 * 64)
 
 
+def windowed(length: int = 2048, window: int = 256) -> Case:
+    """A bias by distance, and a causal window. Only the scores within it count as work."""
+    q, k, v = (randn(1, 12, length, 64) for _ in range(3))
+    slopes = 2 ** (-8 * torch.arange(1, 13) / 12)
+
+    def by_hand(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> Tensor:
+        distance = torch.arange(length) - torch.arange(length)[:, None]
+        scores = q @ k.mT / 8 + slopes.view(-1, 1, 1) * distance
+        return scores.masked_fill((distance > 0) | (distance <= -window), -math.inf).softmax(-1) @ v
+
+    def biased(score: Tensor, item: Tensor, head: Tensor, row: Tensor, col: Tensor) -> Tensor:
+        return score + slopes[head] * (col - row)
+
+    def is_seen(item: Tensor, head: Tensor, row: Tensor, col: Tensor) -> Tensor:
+        return (col <= row) & (col > row - window)
+
+    blocks = create_block_mask(is_seen, None, None, length, length, device="cpu")
+    flex = partial(torch.compile(flex_attention, dynamic=False), q, k, v, biased, blocks)
+    seen = length * window - window * (window - 1) // 2
+    return Case(by_hand, (q, k, v, slopes), flops=4 * 12 * seen * 64, extras={"flex": flex})
+
+
 def scan(shape: tuple[int, int], dim: int) -> Case:
     x = randn(shape)
     return Case(lambda x: x.flip(dim).cumsum(dim).flip(dim), (x,), extras={"copy": x.clone})
@@ -61,6 +85,7 @@ CASES: dict[str, Callable[[], Case]] = {
         attention, partial(F.scaled_dot_product_attention, is_causal=True), 0.5
     ),
     "attention-soft-cap": partial(attention, soft_capped),
+    "attention-window": windowed,
     "scan-first-axis": partial(scan, (2048, 1024), 0),
     "scan-last-axis": partial(scan, (1024, 2048), 1),
     "discounted-first-axis": partial(discounted, 0, ends=False),

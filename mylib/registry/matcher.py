@@ -88,6 +88,10 @@ class Term(ABC):
         With `second`, a term of the same shape, they are steps of that too, as `y`.
         """
 
+    @abstractmethod
+    def as_steps(self, shape: Sequence[Any]) -> Cut | None:
+        """This term as steps of positions and operands, where it is broadcast to `shape`."""
+
 
 class Cut(NamedTuple):
     out: Term

@@ -104,6 +104,15 @@ MAKERS = {
         "value": randn(*rows[:-1], 37, 20),
         "bias": randn(*rows[-1:], 37),
     },
+    "attention.steps": lambda rows, width: {
+        "query": randn(*(rows or (1,)), width),
+        "key": randn(*rows[:-1], 37, width),
+        "value": randn(*rows[:-1], 37, 20),
+        **dict.fromkeys(("bias", "keep", "scale")),  # the schema has no defaults before a list
+        "causal": False,
+        "steps": "where(col - row > 20, -inf, x / (1 + abs(x) / 8) + a0 * (col / 32))",
+        "operands[0]": randn(*rows[-1:], 37),
+    },
     "rms_norm": lambda rows, width: {"x": randn(*rows, width), "weight": randn(width)},
     "add_rms_norm": lambda rows, width: {
         "x": randn(*rows, width),

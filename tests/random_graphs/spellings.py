@@ -38,6 +38,8 @@ CHOICES = {
     ),
     "SCALED": ("* 0.25", "/ 3.0", "/ math.sqrt(q.size(-1))", "* q.shape[-1] ** -0.5"),
     "FILL": ("-math.inf", "-1e4", "torch.finfo(torch.bfloat16).min"),
+    "DISTANCE": ("(torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None])",),
+    "HIDDEN": ("(d > 0)", "(d.abs() > 9)", "((d > 1) | (d <= -10))"),
     "SDPA": ("F.scaled_dot_product_attention",),
 }
 
@@ -159,6 +161,7 @@ OPS = {
             "bias": floats("T S"),
             "biases": floats("B 1 T S"),
             "keep": mask("T S"),
+            "slopes": weights("4 1 1"),
         },
         (
             "SDPA(q, k, v, is_causal=True)",
@@ -184,9 +187,17 @@ OPS = {
             "((q @ k.mT / 20.0).tanh() * 5.0 + bias + biases).softmax(3) @ v",
             "s = torch.bmm(q.flatten(0, 1) SCALED, k.flatten(0, 1).mT);"
             "torch.bmm(F.softmax(s, 2), v.flatten(0, 1))",
+            "s = q @ k.mT SCALED; STEPS(s, bias, biases, slopes).softmax(-1) @ v",
+            "s = (q @ k.mT).masked_fill(~keep, -3.0) SCALED; d = DISTANCE;"
+            "(STEPS(s, slopes) + biases).masked_fill(HIDDEN, FILL).softmax(-1) @ v",
+            "d = DISTANCE; s = q @ k.mT SCALED + slopes * d;"
+            "s.masked_fill(~keep, -1e4).masked_fill(HIDDEN, FILL).softmax(-1) @ v",
+            "s = q @ k.mT; d = DISTANCE; (s.masked_fill(HIDDEN, FILL) SCALED).softmax(-1) @ v",
+            "d = DISTANCE; SDPA(q, k, v, (slopes * d).masked_fill(HIDDEN, -math.inf)[None])",
+            "d = DISTANCE; SDPA(q, k, v, keep & ~HIDDEN)",
             "torch.where(keep, q[0, 0] @ k[0, 0].T SCALED, FILL).softmax(1) @ v[0, 0]",
         ),
-        weight=8,
+        weight=11,
     ),
     "layer_norm": Op(
         NORM,

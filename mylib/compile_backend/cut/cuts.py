@@ -23,14 +23,24 @@ def cuts(form: NormalForm, anchors: Sequence[Term]) -> list[Cut]:
     if None in starts or anchors[0].dtype not in CASTS.values() or not anchors[0].shape:
         return []
     values = dict(zip(anchors, map(step, "xy"), strict=False))
-    translation = Translation(form, values)
+    translation = Translation(form, anchors[0].dtype, values)
     found = list(_walk(form, translation, set(filter(None, starts))))
     if found and translation.left_shared_work:
         # Now that it is known how far the steps go, what several of them read may be theirs too.
         last = found[-1].out.node  # type: ignore[attr-defined]
         readers = {node for node in translation.nodes if node <= last}
-        found = list(_walk(form, Translation(form, values, readers), set(filter(None, starts))))
+        translation = Translation(form, anchors[0].dtype, values, readers)
+        found = list(_walk(form, translation, set(filter(None, starts))))
     return found
+
+
+def as_steps(form: NormalForm, term: Term, shape: Shape) -> Cut | None:
+    if term.dtype not in CASTS.values():
+        return None
+    translation = Translation(form, term.dtype, {}, term.node.users if term.node else ())
+    expression = Expression(translation.beside(term, shape))
+    fits = len(expression.calls) <= MOST_STEPS
+    return _cut(translation, term, shape, expression) if fits else None
 
 
 def _walk(form: NormalForm, translation: Translation, waiting: set[fx.Node]) -> Iterator[Cut]:
@@ -50,7 +60,7 @@ def _walk(form: NormalForm, translation: Translation, waiting: set[fx.Node]) -> 
             if len(expression.calls) > MOST_STEPS:
                 return
             is_last = not waiting and node is term.node
-            if is_last and (cut := _cut(translation, term, expression)):
+            if is_last and (cut := _cut(translation, term, term.shape, expression)):
                 yield cut
             wholes.look_from(term, node)
         waiting.update(filter(reads_values, node.users))
@@ -87,15 +97,15 @@ class _Wholes:
                         between += each.all_input_nodes
 
 
-def _cut(translation: Translation, out: Term, expression: Expression) -> Cut | None:
+def _cut(translation: Translation, out: Term, shape: Shape, expression: Expression) -> Cut | None:
     if out.dtype == torch.bool or not expression.inputs.issuperset(translation.anchors):
         return None
-    if "row" in expression.inputs and any(s[-2:] != out.shape[-2:] for s in translation.counted):
+    if "row" in expression.inputs and any(s[-2:] != shape[-2:] for s in translation.counted):
         return None
     names: dict[str, Step] = {}
     operands: list[Term] = []
     for name in (value.name for value in expression.steps if value.name in translation.operands):
-        operand = _broadcasting_to(out.shape, *translation.operands[name])
+        operand = _broadcasting_to(shape, *translation.operands[name])
         if operand is None or len(operands) == len(OPERANDS):
             return None
         operands += [] if operand in operands else [operand]

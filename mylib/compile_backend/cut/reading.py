@@ -13,8 +13,6 @@ from mylib.registry.numbers import Varying
 from mylib.registry.steps import primitives
 from mylib.registry.steps.syntax import is_number
 
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-
 
 class Reading(NamedTuple):
     name: str

@@ -9,13 +9,14 @@ import torch
 from torch import fx
 
 from mylib.compile_backend.cut import positions
-from mylib.compile_backend.cut.reading import COMPARISONS, Reading, constant, read
+from mylib.compile_backend.cut.reading import Reading, constant, read
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Shape, Term
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds
 from mylib.registry.steps.expression import Expression, Step, number, step
 from mylib.registry.steps.meaning import CASTS
+from mylib.registry.steps.primitives import CHEAP, COMPARISONS
 
 _DTYPES = (*CASTS.values(), torch.bool)
 _TERM_VIEWS = ("reshape", "permute", "expand", "slice")
@@ -29,10 +30,14 @@ class Unknown(Exception):
 
 class Translation:
     def __init__(
-        self, form: NormalForm, anchors: dict[Term, Step], nodes: Iterable[fx.Node] = ()
+        self,
+        form: NormalForm,
+        dtype: torch.dtype,
+        anchors: dict[Term, Step],
+        nodes: Iterable[fx.Node] = (),
     ) -> None:
         self._form = form
-        self.dtype = next(iter(anchors)).dtype
+        self.dtype = dtype
         self.anchors = [value.name for value in anchors.values()]
         self.nodes = set(nodes)
         """Those that have been added, or are known to come."""
@@ -83,7 +88,7 @@ class Translation:
         def argument(arg: Term) -> Step:
             if arg in own:
                 return self._within(arg, node)
-            return self._aside(arg, term.shape, self._taken_with(arg, term.shape))
+            return self.beside(arg, term.shape)
 
         return self._apply(term, reading, argument)
 
@@ -108,6 +113,10 @@ class Translation:
         return term.dtype.is_floating_point and not holds(term.dtype, self.dtype)
 
     # Beside the product
+
+    def beside(self, term: Term, shape: Shape) -> Step:
+        """For a term that does not follow from the anchors, and is broadcast to `shape`."""
+        return self._aside(term, shape, self._taken_with(term, shape))
 
     def _aside(self, term: Term, shape: Shape, taken: set[Term]) -> Step:
         if (term, shape) not in self._beside:
@@ -144,7 +153,8 @@ class Translation:
         """The terms before `top` that the tile computes too, as nothing else reads them.
 
         They must start from the graph's inputs or from positions. The end of some other
-        computation, such as a norm's, is better left with that.
+        computation, such as a norm's, is better left with that. Cheap steps from positions are
+        taken even where others read them, as all layers do one mask.
         """
         cone, leaves = [top], []
         for term in cone:
@@ -152,8 +162,8 @@ class Translation:
             cone += [arg for arg in reading.terms if arg not in cone] if reading else []
             leaves += [] if reading else [term]
         known = [term for term in leaves if positions.as_step(term, shape, self._form)]
-        has_positions = any(constant(term, self._form) is None for term in known)
-        if not has_positions and not all(term in known or _is_given(term) for term in leaves):
+        counted = {term for term in known if constant(term, self._form) is None}
+        if not counted and not all(term in known or _is_given(term) for term in leaves):
             return set()
         readers, taken = set(self.nodes), set()
         computed = {term.node: term for term in cone if term.node and term not in leaves}
@@ -161,6 +171,11 @@ class Translation:
             if _feeds_only(node, readers, {term.node for term in cone}, _LONGEST_DETOUR):
                 readers.add(node)
                 taken.add(computed[node])
+        for term in (computed[node] for node in sorted(computed)):
+            reading = read(term)
+            if reading and reading.name in (*CHEAP, "cast") and _reads_any(term, counted):
+                counted.add(term)
+                taken.add(term)
         self.left_shared_work |= len(taken) < len(computed)
         return taken
 
@@ -172,6 +187,10 @@ def _give_up() -> Any:
 def _is_free(term: Term) -> bool:
     """Whether to compute it again takes nothing from the graph."""
     return term.node is None or term.op in ("cast", "not")
+
+
+def _reads_any(term: Term, terms: set[Term]) -> bool:
+    return any(x in terms or (x.node is None and _reads_any(x, terms)) for x in term.operands)
 
 
 def _is_given(term: Term) -> bool:

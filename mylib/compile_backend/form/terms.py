@@ -61,6 +61,9 @@ class Term(matcher.Term):
     def cuts(self, second: Any = None) -> list[matcher.Cut]:
         return self.graph.queries.cuts([self] if second is None else [self, second])
 
+    def as_steps(self, shape: Sequence[Any]) -> matcher.Cut | None:
+        return self.graph.queries.as_steps(self, tuple(shape))
+
     def narrow(self, dim: int, start: Any, length: Any) -> Term:
         dim %= len(self.shape)
         if isinstance(start, int) and start < 0:
@@ -222,6 +225,8 @@ class Queries(Protocol):
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool: ...
 
     def cuts(self, anchors: list[Term]) -> list[matcher.Cut]: ...
+
+    def as_steps(self, term: Term, shape: Shape) -> matcher.Cut | None: ...
 
 
 class TermGraph:

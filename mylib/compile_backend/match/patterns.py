@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-from mylib.compile_backend.cut.cuts import cuts
+from mylib.compile_backend.cut.cuts import as_steps, cuts
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match.operands import blank
@@ -97,7 +97,7 @@ def _elementwise(function: Callable[[Tensor], Tensor]) -> Pattern:
 
 
 class _Queries:
-    """`Term.then`, `Term.equals` and `Term.cuts`."""
+    """`Term.then`, `Term.equals`, `Term.cuts` and `Term.as_steps`."""
 
     def __init__(self, form: NormalForm) -> None:
         self._form = form
@@ -123,6 +123,9 @@ class _Queries:
         if key not in self._cuts:  # several ops ask, and at each shape that a product has
             self._cuts[key] = cuts(self._form, key)
         return list(self._cuts[key])
+
+    def as_steps(self, term: Term, shape: tuple[Any, ...]) -> Cut | None:
+        return as_steps(self._form, term, shape)
 
     def equals(self, term: Term, function: Any, args: tuple[Any, ...]) -> bool:
         arguments = {str(index): arg for index, arg in enumerate(args)}

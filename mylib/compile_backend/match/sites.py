@@ -20,6 +20,9 @@ from mylib.registry.numbers import Varying, present
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind
 
+PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
+"""Inductor hands these to a library and generates loops for everything else."""
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -76,6 +79,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
             if recipes[name] is None:
                 return None
     work = _work(inside, form)
+    work -= _shared_positions(inside) if match.yields else set()
     if not work.issuperset(outputs):
         return None
     size: float = sum(not _is_view(node) for node in work)
@@ -136,6 +140,21 @@ def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:
             if not cheap or not work.isdisjoint(sources):
                 work.add(node)
     return work
+
+
+def _shared_positions(inside: set[fx.Node]) -> set[fx.Node]:
+    """What steps compute again from positions, although others read it: a mask of all layers."""
+    counted: set[fx.Node] = set()
+    multiplied: set[fx.Node] = set()
+    for node in sorted(inside):
+        if op_name(node) in PRODUCTS or not multiplied.isdisjoint(node.all_input_nodes):
+            multiplied.add(node)
+        elif op_name(node) == "prims::iota" or not counted.isdisjoint(node.all_input_nodes):
+            counted.add(node)
+    shared = [node for node in counted if not inside.issuperset(filter(reads_values, node.users))]
+    for node in shared:
+        shared += [x for x in node.all_input_nodes if x in inside and x not in shared]
+    return set(shared)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.match.sites import PRODUCTS, Site
 from mylib.compile_backend.select import agreement
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.stopwatch import Call, race
@@ -26,15 +26,13 @@ from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
 from mylib.registry.steps import primitives
 
-# Inductor hands these to a library and generates loops for everything else.
-_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
 # In a loop on the CPU, each of these costs as much as a sigmoid at least.
 _SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
 
 
 def library_calls(site: Site) -> list[fx.Node]:
-    return [node for node in sorted(site.work) if op_name(node) in _LIBRARY_CALLS]
+    return [node for node in sorted(site.work) if op_name(node) in PRODUCTS]
 
 
 @dataclass(frozen=True)

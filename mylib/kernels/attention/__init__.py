@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 
-from mylib.kernels.attention import formulas, matchers, rules
+from mylib.kernels.attention import formulas, matchers, rules, walks
 from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
@@ -119,13 +119,27 @@ saving, backward = _declare(attention)
 saving_with_steps, backward_with_steps = _declare(with_steps)
 
 attention.matcher(anchor="sdpa")(matchers.library_call)
-attention.matcher(anchor="softmax")(matchers.by_hand)
-attention.matcher(anchor="_safe_softmax")(matchers.by_hand)
+for _softmax in matchers.SOFTMAXES:
+    attention.matcher(anchor=_softmax)(matchers.by_hand)
+with_steps.matcher(anchor="sdpa", yields=True)(walks.library_call)
+with_steps.matcher(anchor="matmul", yields=True)(walks.by_hand)
+
+for _op in (attention, saving, with_steps, saving_with_steps):
+    _op.cpp_kernel(
+        "attention.cpp",
+        dtypes=FLOATS,
+        supports=both(rules.supports, rules.builds),
+        profitable=rules.profitable,
+    )
+for _op in (backward, backward_with_steps):
+    _op.cpp_kernel(
+        "backward.cpp",
+        dtypes=FLOATS,
+        supports=both(rules.supports_backward, of_inputs(rules.builds)),
+        profitable=of_inputs(rules.profitable),
+    )
 
 for _op in (attention, saving):
-    _op.cpp_kernel(
-        "attention.cpp", dtypes=FLOATS, supports=rules.supports, profitable=rules.profitable
-    )
     triton_kernel(
         _op,
         "attention.triton_forward",
@@ -133,12 +147,6 @@ for _op in (attention, saving):
         profitable=rules.profitable_on_cuda,
         examples=_cuda_examples,
     )
-backward.cpp_kernel(
-    "backward.cpp",
-    dtypes=FLOATS,
-    supports=of_inputs(rules.supports),
-    profitable=of_inputs(rules.profitable),
-)
 triton_kernel(
     backward,
     "attention.triton_backward",

@@ -53,6 +53,13 @@ at::Tensor attend(const at::Tensor& query, const Operands& in, float* statistics
   return out.tensor;
 }
 
+Tensors<2> attend_and_save(const at::Tensor& query, const Operands& in) {
+  c10::SmallVector<int64_t, 4> shape(query.sizes());
+  shape.back() = 2;
+  at::Tensor statistics = new_output(shape, at::kFloat);
+  return {attend(query, in, statistics.data_ptr<float>()), statistics};
+}
+
 }  // namespace
 }  // namespace mylib
 
@@ -72,8 +79,26 @@ mylib::Tensors<2> attention_saving(const at::Tensor& query, const at::Tensor& ke
                                    std::optional<double> fill) {
   using namespace mylib;
   const auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
-  c10::SmallVector<int64_t, 4> shape(query.sizes());
-  shape.back() = 2;
-  at::Tensor statistics = new_output(shape, at::kFloat);
-  return {attend(query, in, statistics.data_ptr<float>()), statistics};
+  return attend_and_save(query, in);
+}
+
+at::Tensor attention_steps(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const mylib::Optional& bias, const mylib::Optional& keep, bool causal,
+                           std::optional<double> scale, std::string_view steps,
+                           at::TensorList operands, std::optional<double> fill) {
+  using namespace mylib;
+  const auto in =
+      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  return attend(query, in, nullptr);
+}
+
+mylib::Tensors<2> attention_saving_steps(const at::Tensor& query, const at::Tensor& key,
+                                         const at::Tensor& value, const mylib::Optional& bias,
+                                         const mylib::Optional& keep, bool causal,
+                                         std::optional<double> scale, std::string_view steps,
+                                         at::TensorList operands, std::optional<double> fill) {
+  using namespace mylib;
+  const auto in =
+      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  return attend_and_save(query, in);
 }

@@ -5,11 +5,12 @@
 //
 // Tiles are held as [keys, queries], as in the forward pass. A task sums its own part of the keys'
 // and values' gradients, and the parts are added in a fixed order afterwards.
+#include <ATen/ops/cat.h>
 #include <mylib/blocks.h>
 #include <mylib/tasks.h>
 
-#include "bias_gradient.h"
 #include "operands.h"
+#include "term_gradient.h"
 
 namespace mylib {
 namespace {
@@ -38,7 +39,8 @@ void multiply_in_double(const Matrix& left, Block right, int64_t width, Block ou
 struct Targets {
   Matrix query;
   Block key, value;
-  BiasSums bias;
+  TermSums bias;
+  c10::SmallVector<TermSums, 2> operands;
 };
 
 class HeadBackward {
@@ -54,7 +56,9 @@ class HeadBackward {
         values_(head.value.cols) {
     const int64_t widest = std::max(features_, values_), wide = Block::stride_for(widest);
     const int64_t keys = head.key.rows;
-    const int64_t floats = (2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * keys) * kStride;
+    const int64_t learned = to_.operands.size() * kKeys;
+    const int64_t floats =
+        (2 * keys + 3 * kQueries) * wide + (3 * widest + 4 * keys + learned) * kStride;
     thread_local Scratch kept;
     float* next = (floats > Scratch::kMostKept ? for_this_call : kept).get(floats);
     const auto take = [&](int64_t rows, int64_t stride) {
@@ -64,7 +68,10 @@ class HeadBackward {
     for (Block* block : {&query_, &upstream_, &staging_}) *block = take(kQueries, wide);
     for (Block* block : {&query_t_, &upstream_t_, &of_query_t_}) *block = take(widest, kStride);
     for (Block* block : {&weights_, &of_scores_, &slopes_, &keep_}) *block = take(keys, kStride);
+    of_operands_ = take(learned, kStride);
     key_.load(head.key), value_.load(head.value);
+    keys_are_finite_ = head.steps && is_finite(key_.matrix(keys, features_)) &&
+                       is_finite(value_.matrix(keys, values_));
     for (const Block& sums : {to_.key, to_.value}) {
       if (sums.data) std::fill_n(sums.data, keys * sums.stride, 0.f);
     }
@@ -74,17 +81,23 @@ class HeadBackward {
     top_ = top, rows_ = std::min(kQueries, head_.query.rows - top);
     load_queries();
     // A row whose weights are NaN has them at hidden keys too, as in eager.
-    const bool skips = scoring_.causal && is_finite({inverse_, at::kFloat, 1, rows_, 0, 1});
-    const int64_t end = skips ? std::min(top + rows_, head_.key.rows) : head_.key.rows;
+    const bool has_weights = is_finite({inverse_, at::kFloat, 1, rows_, 0, 1});
+    const int64_t end = scoring_.causal && has_weights ? top + rows_ : head_.key.rows;
+    is_finite_ = !head_.steps ||
+                 (has_weights && keys_are_finite_ && is_finite(query_.matrix(rows_, features_)) &&
+                  is_finite(upstream_.matrix(rows_, values_)));
+    Span keys = Span{0, head_.key.rows}.within(0, end);
+    if (is_finite_ && scoring_.band_suffices(*std::min_element(peak_, peak_ + rows_)))
+      keys = scoring_.band(queries(), keys);
     live_.clear();
-    for (int64_t first = 0; first < end; first += kKeys)
-      live_.push_back(weigh(first, std::min(kKeys, end - first)));
+    for (int64_t first = keys.begin; first < keys.end; first += kKeys)
+      live_.push_back(weigh(first, std::min(kKeys, keys.end - first)));
     for (int64_t q = 0; q < rows_; ++q) {
       correction_[q] = total_[q] == 0 ? 0 : 1 / total_[q];
       mean_[q] *= correction_[q];
     }
     for (size_t block = 0; block < live_.size(); ++block) {
-      if (live_[block] > 0) differentiate(block * kKeys, live_[block]);
+      if (live_[block] > 0) differentiate(keys.begin + block * kKeys, live_[block]);
     }
     if (!to_.query.data) return;
     staging_.load(of_query_t_.matrix(features_, rows_).transposed());
@@ -93,6 +106,15 @@ class HeadBackward {
 
  private:
   Matrix own_rows(const Matrix& m) const { return m.block(top_, rows_, 0, m.cols); }
+
+  Span queries() const { return {top_, top_ + rows_}; }
+  Place place(int64_t first, int64_t count) const {
+    return {head_, queries(), {first, first + count}};
+  }
+
+  // Whether the first sweep keeps the steps' slopes. Otherwise it keeps x, and the second runs the
+  // steps again: a slope of zero would not stop a NaN, as a fill does.
+  bool keeps_slopes() const { return is_finite_ && to_.operands.empty(); }
 
   void load_queries() {
     query_.load(own_rows(head_.query)), upstream_.load(own_rows(grad_));
@@ -120,13 +142,17 @@ class HeadBackward {
     }
   }
 
-  bool needs_scores() const { return to_.query.data || to_.key.data || to_.bias.data; }
+  bool needs_scores() const {
+    return to_.query.data || to_.key.data || to_.bias.data || !to_.operands.empty();
+  }
 
-  // Returns what `to_weights` does.
+  // Returns how many of the keys count.
   int64_t weigh(int64_t first, int64_t count) {
     const Block weights = weights_.from(first), of_weights = of_scores_.from(first);
     against_queries(key_.from(first).matrix(count, features_), query_t_, weights);
-    count = to_weights(first, count);
+    if (head_.steps) apply_steps(first, count);
+    const int64_t live = to_weights(first, count);
+    if (is_finite_) count = live;
     if (count > 0 && needs_scores())
       against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_weights);
     for (int64_t q = 0; q < rows_; q += kLanes) {
@@ -165,12 +191,30 @@ class HeadBackward {
     }
   }
 
+  void apply_steps(int64_t first, int64_t count) const {
+    float *const scores = weights_[first], *const x = keeps_slopes() ? scores : slopes_[first];
+    head_.steps->scale(place(first, count), scores, x, kStride);
+    c10::SmallVector<float*, 4> results(2 + to_.operands.size(), nullptr);
+    results[0] = scores, results[1] = keeps_slopes() ? slopes_[first] : nullptr;
+    head_.steps->run(place(first, count), kStride, x, nullptr, results);
+  }
+
+  // Turns the scores' gradients into those of x, and adds to those of the operands.
+  void differentiate_steps(int64_t first, int64_t count) const {
+    c10::SmallVector<float*, 4> results{nullptr, of_scores_[first]};
+    for (size_t i = 0; i < to_.operands.size(); ++i) results.push_back(of_operands_[i * kKeys]);
+    head_.steps->run(place(first, count), kStride, slopes_[first], of_scores_[first], results);
+    for (size_t i = 0; i < to_.operands.size(); ++i) {
+      for (int64_t k = 0; k < count; ++k)
+        to_.operands[i].add(top_, first + k, of_operands_[i * kKeys + k], rows_);
+    }
+  }
+
   // Returns how many keys are left without the trailing ones that no query attends to.
   int64_t to_weights(int64_t first, int64_t count) {
     const Scoring scoring = scoring_;
     const bool biased = head_.bias.data, masked = head_.keep.data;
-    const Block weights = weights_.from(first), slopes = slopes_.from(first),
-                keep = keep_.from(first);
+    const Block weights = weights_.from(first), keep = keep_.from(first);
     const Block bias = of_scores_.from(first);  // free until the next product
     if (biased) bias.load(head_.bias.block(top_, rows_, first, count).transposed());
     if (masked) keep.load(head_.keep.block(top_, rows_, first, count).transposed());
@@ -179,11 +223,7 @@ class HeadBackward {
     for (int64_t k = 0; k < count; ++k) {
       Vec any(0.f);
       for (int64_t q = 0; q < rows; q += kLanes) {
-        Vec score = in_register(scoring.scaled(load_vec(weights[k] + q)));
-        if (scoring.softcap) {
-          const Vec bent = score / Vec(*scoring.softcap);
-          store_vec(slopes[k] + q, Vec(1.f) - bent * bent);
-        }
+        Vec score = in_register(load_vec(weights[k] + q) * Vec(scoring.after));
         if (biased) score = score + load_vec(bias[k] + q);
         if (masked) score = scoring.masked(score, load_vec(keep[k] + q));
         if (k > diagonal) {
@@ -200,8 +240,8 @@ class HeadBackward {
   }
 
   void to_score_gradients(int64_t first, int64_t count) const {
-    const bool filled = head_.keep.data && scoring_.fill, capped = scoring_.softcap.has_value();
-    const Vec scale(scoring_.scale);
+    const bool filled = head_.keep.data && scoring_.fill, sloped = head_.steps && keeps_slopes();
+    const Vec scale(scoring_.before * scoring_.after);
     const int64_t rows = rows_, diagonal = scoring_.causal ? top_ : first + count;
     for (int64_t k = first; k < first + count; ++k) {
       float* row = of_scores_[k];
@@ -214,9 +254,13 @@ class HeadBackward {
       // A hidden score has no gradient, even in a row of NaN.
       if (k > diagonal) std::fill_n(row, std::min(k - diagonal, rows), 0.f);
       if (to_.bias.data) to_.bias.add(top_, k, row, rows);
-      for (int64_t q = 0; q < rows; q += kLanes) {
-        store_vec(row + q, load_vec(row + q) * (capped ? scale * load_vec(slopes_[k] + q) : scale));
-      }
+    }
+    if (head_.steps && !sloped) differentiate_steps(first, count);
+    for (int64_t k = first; k < first + count; ++k) {
+      float* const row = of_scores_[k];
+      const float* const slopes = slopes_[k];
+      for (int64_t q = 0; q < rows; q += kLanes)
+        store_vec(row + q, load_vec(row + q) * (sloped ? scale * load_vec(slopes + q) : scale));
     }
   }
 
@@ -228,7 +272,8 @@ class HeadBackward {
   int64_t top_, rows_;
   Block key_, value_, query_, upstream_, staging_;
   Block query_t_, upstream_t_, of_query_t_;  // [features, queries]
-  Block weights_, of_scores_, slopes_, keep_;
+  Block weights_, of_scores_, slopes_, keep_, of_operands_;
+  bool keys_are_finite_, is_finite_;          // checked only where there are steps
   std::vector<int64_t> live_;                 // for each block of keys, how many count
   float peak_[kQueries], inverse_[kQueries];  // from the forward pass
   float total_[kQueries], correction_[kQueries], mean_[kQueries];
@@ -275,6 +320,68 @@ class Parts {
   at::Tensor sums_;
 };
 
+// As the gradients of a list travel: end to end, in their common type.
+at::Tensor packed(std::span<const TermGradient> gradients) {
+  if (gradients.empty()) return absent();
+  std::vector<at::Tensor> parts;
+  for (const TermGradient& each : gradients) parts.push_back(each.total().reshape({-1}));
+  return at::cat(parts);
+}
+
+Tensors<6> gradients(const at::Tensor& grad, const at::Tensor& query, const at::Tensor& key,
+                     const at::Tensor& value, Operands in, const at::Tensor& output,
+                     const Optional& statistics, Needs needs) {
+  const int64_t stacks = in.batch() * in.heads(), queries = in.queries(), keys = in.keys();
+  const at::Tensor saved = statistics.value().contiguous();
+  TORCH_CHECK(grad.sizes() == output.sizes() && grad.dtype() == query.dtype() &&
+                  output.dtype() == query.dtype() && grad.dim() == query.dim() &&
+                  grad.size(-1) == value.size(-1) &&
+                  grad.sizes().slice(0, grad.dim() - 1) == query.sizes().slice(0, grad.dim() - 1) &&
+                  saved.numel() == 2 * stacks * queries,
+              "the gradient, the output and the statistics do not fit the query");
+  const bool of_bias = needs[3], of_operands = needs[8];
+  TORCH_CHECK(!of_bias || in.bias.tensor.defined(), "there is no bias to give a gradient for");
+  std::vector<const Stacked*> learned(of_bias, &in.bias);
+  if (in.steps) {
+    in.steps->differentiate(of_operands);
+    for (const Stacked& operand : in.steps->operands()) {
+      if (of_operands && is_float(operand.first.dtype)) learned.push_back(&operand);
+    }
+  }
+  const Stacked upstream(grad), out(output);
+  const Stacked of_query(needs[0] ? Optional(heads_like(query, query.sizes())) : std::nullopt);
+
+  const int64_t threads = threads_for(stacks * queries * keys * query.size(-1));
+  const int64_t blocks = ceil_div(queries, kQueries);
+  const Split split(in, learned, blocks, threads);
+  const int64_t parts = split.parts;
+  const Parts of_key(key, stacks * parts, needs[1]), of_value(value, stacks * parts, needs[2]);
+  std::vector<TermGradient> of_terms;
+  for (const Stacked* term : learned) of_terms.emplace_back(*term, in, split);
+  const auto of_list = std::span(of_terms).subspan(of_bias);
+  std::vector<Scratch> scratch(threads);
+  run_tasks(split.tasks(), threads, [&](int64_t task) {
+    split.for_each_head(task, [&](const Share& share) {
+      const auto [item, index, copy, part] = share;
+      const Head head = in.head(item, index, out, saved.data_ptr<float>());
+      const int64_t own = (item * in.heads() + index) * parts + part;
+      Targets targets{of_query.at(item, index), of_key[own], of_value[own]};
+      if (of_bias) targets.bias = of_terms[0][share];
+      for (const TermGradient& each : of_list) targets.operands.push_back(each[share]);
+      HeadBackward backward(head, upstream.at(item, index), in.scoring, targets,
+                            scratch[threads > 1 ? at::get_thread_num() : 0]);
+      // Blocks are dealt out in turn, which evens out a causal mask.
+      for (int64_t block = part; block < blocks; block += parts) backward.run(block * kQueries);
+    });
+  });
+  return {or_absent(of_query.tensor),
+          of_key.total(in.group() * parts),
+          of_value.total(in.group() * parts),
+          of_bias ? of_terms[0].total() : absent(),
+          absent(),
+          packed(of_list)};
+}
+
 }  // namespace
 }  // namespace mylib
 
@@ -286,37 +393,21 @@ mylib::Tensors<5> attention_backward(const at::Tensor& grad, const at::Tensor& q
                                      const at::Tensor& output, const mylib::Optional& statistics,
                                      int64_t needs_grad) {
   using namespace mylib;
-  const auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
-  const int64_t stacks = in.batch() * in.heads(), queries = in.queries(), keys = in.keys();
-  const at::Tensor saved = statistics.value().contiguous();
-  TORCH_CHECK(grad.sizes() == output.sizes() && grad.dtype() == query.dtype() &&
-                  output.dtype() == query.dtype() && grad.dim() == query.dim() &&
-                  grad.size(-1) == value.size(-1) &&
-                  grad.sizes().slice(0, grad.dim() - 1) == query.sizes().slice(0, grad.dim() - 1) &&
-                  saved.numel() == 2 * stacks * queries,
-              "the gradient, the output and the statistics do not fit the query");
-  const Needs needs(needs_grad);
-  const Stacked upstream(grad), out(output);
-  const Stacked of_query(needs[0] ? Optional(heads_like(query, query.sizes())) : std::nullopt);
+  auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
+  const auto [of_query, of_key, of_value, of_bias, of_keep, none] =
+      gradients(grad, query, key, value, std::move(in), output, statistics, needs_grad);
+  return {of_query, of_key, of_value, of_bias, of_keep};
+}
 
-  const int64_t threads = threads_for(stacks * queries * keys * query.size(-1));
-  const int64_t blocks = ceil_div(queries, kQueries);
-  const Split split(in, needs[3], blocks, threads);
-  const int64_t parts = split.parts;
-  const Parts of_key(key, stacks * parts, needs[1]), of_value(value, stacks * parts, needs[2]);
-  const BiasGradient of_bias(in, split, needs[3]);
-  std::vector<Scratch> scratch(threads);
-  run_tasks(split.tasks(), threads, [&](int64_t task) {
-    split.for_each_head(task, [&](int64_t item, int64_t index, int64_t part) {
-      const Head head = in.head(item, index, out, saved.data_ptr<float>());
-      const int64_t own = (item * in.heads() + index) * parts + part;
-      const Targets targets{of_query.at(item, index), of_key[own], of_value[own], of_bias[task]};
-      HeadBackward backward(head, upstream.at(item, index), in.scoring, targets,
-                            scratch[threads > 1 ? at::get_thread_num() : 0]);
-      // Blocks are dealt out in turn, which evens out a causal mask.
-      for (int64_t block = part; block < blocks; block += parts) backward.run(block * kQueries);
-    });
-  });
-  return {or_absent(of_query.tensor), of_key.total(in.group() * parts),
-          of_value.total(in.group() * parts), of_bias.total(), absent()};
+mylib::Tensors<6> attention_backward_steps(const at::Tensor& grad, const at::Tensor& query,
+                                           const at::Tensor& key, const at::Tensor& value,
+                                           const mylib::Optional& bias, const mylib::Optional& keep,
+                                           bool causal, std::optional<double> scale,
+                                           std::string_view steps, at::TensorList operands,
+                                           std::optional<double> fill, const at::Tensor& output,
+                                           const mylib::Optional& statistics, int64_t needs_grad) {
+  using namespace mylib;
+  auto in =
+      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  return gradients(grad, query, key, value, std::move(in), output, statistics, needs_grad);
 }

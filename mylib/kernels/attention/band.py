@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,9 +14,11 @@ from mylib.registry.steps.ranges import DISTANCE, Range, ranges, simplified
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
 
 MODERATE = 1e12
-"""The size that `x` and the operands are taken to stay below. As `kModerate` in scoring.h."""
+"""The size that `x` and the operands are taken to stay below. As `kModerate` in score_steps.h."""
 ERASING = 104.0
 """A score this far below its row's peak has a weight of zero in float32."""
+
+_MODERATE_INPUTS = dict.fromkeys(("x", *OPERANDS), Range(-MODERATE, MODERATE))
 
 
 class Band(NamedTuple):
@@ -48,9 +50,8 @@ def band_of(steps: str) -> Band:
     everything = Band(-LONGEST_AXIS, LONGEST_AXIS, -math.inf, (), steps)
     if not expression.inputs.issuperset(("row", "col")):
         return everything
-    moderate = dict.fromkeys(("x", *OPERANDS), Range(-MODERATE, MODERATE))
 
-    def ceiling(side: Range, given: dict[str, Range] = moderate) -> float:
+    def ceiling(side: Range, given: dict[str, Range] = _MODERATE_INPUTS) -> float:
         found = ranges(expression, given | {DISTANCE: side})[expression.outputs[0]]
         return found.high if found else math.inf
 
@@ -65,8 +66,8 @@ def band_of(steps: str) -> Band:
     inside = spell(simplified(expression, {DISTANCE: Range(first, last)}))
     if not sides or first > last or len(inside) > MOST_CHARACTERS:
         return everything
-    highest, needed = max(map(ceiling, sides)), moderate
-    for name in moderate:
+    highest, needed = max(map(ceiling, sides)), _MODERATE_INPUTS
+    for name in _MODERATE_INPUTS:
         fewer = {key: value for key, value in needed.items() if key != name}
         if all(ceiling(side, fewer) <= highest for side in sides):
             needed = fewer
@@ -77,11 +78,18 @@ def _beyond(distance: int, way: int) -> Range:
     return Range(*sorted((way * (distance + 1), way * LONGEST_AXIS)))
 
 
-def _for_cpp(steps: str) -> tuple[int, int, float, list[int], str]:
+def is_tame(steps: str) -> bool:
+    """Whether moderate inputs give no NaN, and nothing too large for an added mask to hide."""
+    expression = parse(steps)
+    found = ranges(expression, _MODERATE_INPUTS)[expression.outputs[0]]
+    return found is not None and found.high < 1e20
+
+
+def _for_cpp(steps: str) -> tuple[Any, ...]:
     first, last, ceiling, relies_on, inside = band_of(steps)
-    return first, last, ceiling, [*map(INPUTS.index, relies_on)], inside
+    return first, last, ceiling, [*map(INPUTS.index, relies_on)], inside, is_tame(steps)
 
 
 _library = torch.library.Library("mylib_runtime", "FRAGMENT")
-_library.define("band(str steps) -> (int, int, float, int[], str)")
+_library.define("band(str steps) -> (int, int, float, int[], str, bool)")
 _library.impl("band", _for_cpp, "CompositeExplicitAutograd")

@@ -14,11 +14,29 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Running maxima start here and not at minus infinity, so that subtracting them never gives NaN.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
+constexpr int64_t kUnbounded = int64_t{1} << 60;
+// A score this far below its row's peak has a weight of zero. As in band.py.
+constexpr float kErasing = 104;
+
+struct Span {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  Span within(int64_t from, int64_t to) const {
+    from = std::clamp(from, begin, end);
+    return {from, std::clamp(to, from, end)};
+  }
+};
+
+class ScoreSteps;
+
 struct Head {
   Matrix query, key, value;
   Matrix bias, keep;  // [queries, keys], or without data
   Matrix out;
-  float* statistics;  // each query's peak and the inverse of its total, or null
+  float* statistics;        // each query's peak and the inverse of its total, or null
+  const ScoreSteps* steps;  // or null
+  int64_t item, index;
 
   void write(int64_t top, int64_t rows, const float* values, int64_t stride) const {
     store_floats(values, stride, out.block(top, rows, 0, out.cols));
@@ -27,12 +45,20 @@ struct Head {
 
 struct Scoring {
   bool causal;
-  float scale;
-  std::optional<float> softcap, fill;
+  float before, after;  // the scale applies before any steps, and otherwise as late as it can
+  std::optional<float> fill;
+  // Unless first <= key - query <= last, no score is above the ceiling.
+  int64_t first = -kUnbounded, last = kUnbounded;
+  float ceiling = -kInfinity;
+  // Whether finite products give no NaN and nothing huge, so that a mask which is added hides them.
+  bool is_tame = true;
 
-  MYLIB_INLINE Vec scaled(Vec raw) const {
-    return softcap ? Vec(*softcap) * tanh(raw * Vec(scale / *softcap)) : raw * Vec(scale);
+  Span band(Span queries, Span keys) const {
+    return keys.within(queries.begin + first, queries.end + last);
   }
+
+  // Whether only the band has weight in a row whose maximum is at least `peak`.
+  bool band_suffices(float peak) const { return ceiling < peak - kErasing; }
 
   // `keep` holds 0 and 1. Without a fill, the mask adds minus infinity and so lets a NaN through.
   MYLIB_INLINE Vec masked(Vec score, Vec keep) const {
@@ -40,7 +66,7 @@ struct Scoring {
   }
 
   // Whether a masked score has no weight in a row whose maximum is at least `peak`.
-  bool mask_erases(float peak) const { return !fill || *fill < peak - 104.f; }
+  bool mask_erases(float peak) const { return fill ? *fill < peak - kErasing : is_tame; }
 
   // What divides a row whose weights sum to `total`. An empty row gives zeros or NaN.
   MYLIB_INLINE Vec inverse(Vec total) const {

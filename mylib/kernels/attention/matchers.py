@@ -10,6 +10,8 @@ import torch
 from mylib.kernels.attention import readings
 from mylib.registry.matcher import Found, Term, holds
 
+SOFTMAXES = ("softmax", "_safe_softmax")
+
 
 def library_call(call: Term) -> Iterator[Found | str]:
     if call.attrs["dropout_p"]:
@@ -24,7 +26,7 @@ def library_call(call: Term) -> Iterator[Found | str]:
     if is_flash and call.attrs["is_causal"] and query.shape[-2] != key.shape[-2]:
         yield "its causal mask is aligned to the last key"
         return
-    mask = [_before_alignment(term) for term in mask]
+    mask = [before_alignment(term) for term in mask]
     arguments = {"query": query, "causal": call.attrs["is_causal"], "scale": call.attrs["scale"]}
     if not isinstance(arguments["scale"], float | None):
         yield "its scale is symbolic"
@@ -39,22 +41,35 @@ def library_call(call: Term) -> Iterator[Found | str]:
 
 
 def by_hand(softmax: Term) -> Iterator[Found | str]:
-    outs = [
+    if _feeds_dropout(softmax):
+        yield "it has dropout"
+    arguments = scoring_of(softmax)
+    if arguments is None or not _results_of(softmax):
+        return
+    if softmax.attrs["dim"] != len(softmax.shape) - 1:
+        yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
+        return
+    yield from with_values(softmax, arguments)
+
+
+def scoring_of(softmax: Term) -> dict[str, Any] | None:
+    """The arguments that give its scores without steps."""
+    arguments = _scores(softmax.args[0])
+    return readings.as_sdpa(arguments) if arguments and softmax.op != "softmax" else arguments
+
+
+def _results_of(softmax: Term) -> list[tuple[Term, Term]]:
+    return [
         (out, value)
         for weights, dtypes in _casts_of(softmax)
         for out, value in _products_with(weights)
         if all(holds(dtype, out.dtype) for dtype in dtypes)
     ]
-    if _feeds_dropout(softmax):
-        yield "it has dropout"
-    arguments = _scores(softmax.args[0])
-    if not outs or arguments is None:
-        return
-    if softmax.attrs["dim"] != len(softmax.shape) - 1:
-        yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
-        return
-    if softmax.op == "_safe_softmax" and not (arguments := readings.as_sdpa(arguments)):
-        return
+
+
+def with_values(softmax: Term, arguments: dict[str, Any]) -> Iterator[Found]:
+    """Each way to complete the arguments that give its scores."""
+    outs = _results_of(softmax)
     for (product, value), scaled in itertools.product(outs, readings.unscaled(arguments)):
         for out, reading in readings.unwidened(product, scaled | {"value": value}):
             if out.dtype == reading["key"].dtype:
@@ -62,7 +77,7 @@ def by_hand(softmax: Term) -> Iterator[Found | str]:
                 yield Found(out, **reading)
 
 
-def _before_alignment(mask: Term) -> Term:
+def before_alignment(mask: Term) -> Term:
     """On CUDA, SDPA pads a mask's rows, cuts the padding off again, and expands the result."""
     while mask.op == "expand":
         mask = mask.args[0]

@@ -7,6 +7,7 @@
 #include <mylib/tile.h>
 
 #include "keys.h"
+#include "score_steps.h"
 
 namespace mylib {
 
@@ -38,8 +39,10 @@ class Panel {
     std::fill_n(sums_, keys_.value.cols * width_, 0.f);
     int64_t end = keys_.key.rows;
     if (scoring_.causal && top_ + rows_ < end && keys_.are_finite()) end = top_ + rows_;
-    for (int64_t first = 0; first < end; first += kKeys)
-      attend(first, std::min(first + kKeys, end));
+    const Span band = scoring_.band({top_, top_ + rows_}, {0, end});
+    sweep(band);
+    if (band.size() < end && !(scoring_.band_suffices(least_peak()) && can_skip()))
+      sweep({0, band.begin}), sweep({band.end, end});
     write();
   }
 
@@ -52,6 +55,11 @@ class Panel {
   }
   Matrix part(const Matrix& mask, int64_t first, int64_t last) const {
     return mask.block(top_, rows_, first, last - first);
+  }
+
+  void sweep(Span keys) {
+    for (int64_t first = keys.begin; first < keys.end; first += kKeys)
+      attend(first, std::min(first + kKeys, keys.end));
   }
 
   void attend(int64_t first, int64_t last) {
@@ -74,9 +82,12 @@ class Panel {
       load_mask(part(head_.keep, first_masked, last), keep_ + unmasked * width_);
 
     score(first, last);
+    if (head_.steps)
+      head_.steps->apply({head_, {top_, top_ + rows_}, {first, last}}, scores_, width_);
     with_constant<kTileVectors>(
         vectors_, [&](auto v) { to_weights<v.value>(first, last - first, unmasked); });
     add_values(first, last);
+    has_sums_ = true;
   }
 
   void score(int64_t first, int64_t last) {
@@ -130,12 +141,11 @@ class Panel {
   // Models also mask by adding the lowest float, which erases a key once every row has a real
   // score.
   int64_t live_bias_columns(int64_t count) const {
-    const bool filled = head_.keep.data && scoring_.fill;
+    if ((head_.keep.data && scoring_.fill) || !scoring_.is_tame) return count;
     const float erased = least_peak() > -1e20f ? -1e30f : -kInfinity;
     const auto is_erased = [&](float bias) { return bias <= erased; };
-    while (
-        !filled && count > 0 &&
-        std::all_of(bias_ + (count - 1) * width_, bias_ + (count - 1) * width_ + rows_, is_erased))
+    while (count > 0 && std::all_of(bias_ + (count - 1) * width_,
+                                    bias_ + (count - 1) * width_ + rows_, is_erased))
       --count;
     return count;
   }
@@ -164,12 +174,7 @@ class Panel {
     const int64_t diagonal = scoring.causal ? top_ - first : count;
     Vec peak[Vectors], total[Vectors];
 
-    const float scale = scoring.softcap.value_or(scoring.scale);
-    if (scoring.softcap) {
-      const Vec inner(scoring.scale / scale);
-      for (float* at = scores; at < scores + count * kWidth; at += kLanes)
-        store_vec(at, tanh(load_vec(at) * inner));
-    }
+    const float scale = scoring.after;
     // Where nothing but the scale applies, it can wait until the maximum is subtracted.
     const int64_t plain = !bias && scale > 0 ? std::clamp<int64_t>(diagonal + 1, 0, unmasked) : 0;
     std::fill_n(peak, Vectors, Vec(-kInfinity));
@@ -218,7 +223,7 @@ class Panel {
       const Vec decay = exp_negative(peak_[v] - peak[v]);
       peak_[v] = peak[v];
       total_[v] = fmadd(total_[v], decay, total[v]);
-      for (int64_t d = 0; first > 0 && d < keys_.value.cols; ++d) {
+      for (int64_t d = 0; has_sums_ && d < keys_.value.cols; ++d) {
         store_vec(sums + d * kWidth + v * kLanes, load_vec(sums + d * kWidth + v * kLanes) * decay);
       }
     }
@@ -248,6 +253,7 @@ class Panel {
   const Scoring& scoring_;
   const int64_t top_, rows_, vectors_, width_;
   float *queries_, *sums_, *scores_, *bias_, *keep_, *staging_;
+  bool has_sums_ = false;
   std::optional<bool> can_skip_;
   Vec peak_[kTileVectors], total_[kTileVectors];
 };

@@ -26,6 +26,11 @@ def supports_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_g
     return answer
 
 
+def builds(*arguments: Any) -> bool | str:
+    steps = arguments[7] if _has_steps(arguments) else "x" if arguments[7] is None else kit.SOFT_CAP
+    return kit.why_not_built(steps) or True
+
+
 def _has_steps(arguments: Sequence[Any]) -> bool:
     return isinstance(arguments[7], str)
 

@@ -5,17 +5,25 @@
 
 namespace mylib {
 
+struct Share {
+  int64_t item, head, copy, part;
+};
+
 // A task takes one of `parts` shares of the queries, of one head. But heads that add to one matrix
-// of a bias's gradient form a team, and a task takes several of them in turn. A team is cut into
+// of a term's gradient form a team, and a task takes several of them in turn. A team is cut into
 // `copies` runs, each with its own copy of that matrix.
 class Split {
  public:
   int64_t parts = 1, copies = 1;
 
-  Split(const Operands& in, bool bias_needed, int64_t blocks, int64_t threads) {
-    const bool shared = bias_needed && in.bias.sizes[2] > 1 && in.bias.sizes[3] > 1;
-    team_items_ = shared && in.bias.sizes[0] == 1 ? std::max<int64_t>(in.batch(), 1) : 1;
-    team_heads_ = shared && in.bias.sizes[1] == 1 ? std::max<int64_t>(in.heads(), 1) : 1;
+  // `learned` are the bias and the operands, as far as they need gradients.
+  Split(const Operands& in, std::span<const Stacked* const> learned, int64_t blocks,
+        int64_t threads) {
+    for (const Stacked* term : learned) {
+      if (term->is_thin()) continue;
+      if (term->sizes[0] == 1) team_items_ = std::max<int64_t>(in.batch(), 1);
+      if (term->sizes[1] == 1) team_heads_ = std::max<int64_t>(in.heads(), 1);
+    }
     teams_per_item_ = in.heads() / team_heads_;
     teams_ = in.batch() / team_items_ * teams_per_item_;
 
@@ -36,18 +44,18 @@ class Split {
   int64_t members() const { return team_items_ * team_heads_; }
   int64_t tasks() const { return teams_ * copies * parts; }
 
-  // Calls body(item, head, part). Tasks are numbered by team, then by copy, then by part.
+  // Calls body(share). Tasks are numbered by team, then by copy, then by part.
   template <class Body>
   void for_each_head(int64_t task, const Body& body) const {
     const int64_t team = task / parts / copies, copy = task / parts % copies;
     for (int64_t i = members() * copy / copies; i < members() * (copy + 1) / copies; ++i) {
-      body(team / teams_per_item_ + i / team_heads_, team % teams_per_item_ + i % team_heads_,
-           task % parts);
+      body(Share{team / teams_per_item_ + i / team_heads_, team % teams_per_item_ + i % team_heads_,
+                 copy, task % parts});
     }
   }
 
  private:
-  int64_t team_items_, team_heads_, teams_per_item_, teams_;
+  int64_t team_items_ = 1, team_heads_ = 1, teams_per_item_, teams_;
 };
 
 }  // namespace mylib

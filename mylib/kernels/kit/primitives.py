@@ -72,7 +72,7 @@ declare(
     _aten("sin", "a.sin()", "tl.sin(a)", "g * cos(a)"),
     _aten("cos", "a.cos()", "tl.cos(a)", "-g * sin(a)"),
     _aten("erf", "a.erf()", "tl.erf(a)", f"g * {2 / math.sqrt(math.pi)} * exp(-a * a)"),
-    _aten("tanh", "tanh(a)", "tanh(a)", "g * (1 - out * out)"),
+    _aten("tanh", "tanh(a)", "tanh(a)", "tanh_slope(out, 1, g)"),
     _aten("sigmoid", "Vec(1.f) / (Vec(1.f) + exp(a.neg()))", "sigmoid(a)", "g * (1 - out) * out"),
     _aten("relu", "clamp_min(a, Vec(0.f))", "tl.where(a < 0, 0.0, a)", "where(a <= 0, 0, g)"),
     _extreme("maximum", "clamp_min", ">"),
@@ -112,7 +112,26 @@ declare(
         ],
         spellings=[_gelu_tanh_factored],
     ),
-    # These two serve the gradients above.
+    # A soft cap in one pass over a block.
+    Primitive(
+        "scaled_tanh",
+        lambda a, b, c: b * torch.tanh(a * c),
+        "b * tanh(a * c)",
+        "b * tanh(a * c, True)",
+        [
+            "tanh_slope(out, b, g * where(b, c / b, 0))",
+            "g * tanh(a * c)",
+            "tanh_slope(out, b, g * where(b, a / b, 0))",
+        ],
+        arity=3,
+    ),
+    # These serve the gradients above.
+    Primitive(
+        "tanh_slope",
+        lambda a, b, c: (b - a) * (b + a) * c,
+        *["(b - a) * (b + a) * c"] * 2,
+        arity=3,
+    ),
     Primitive(
         "normal_cdf", torch.special.ndtr, "normal_cdf(a)", "normal_cdf(a)", terms=["special_ndtr"]
     ),

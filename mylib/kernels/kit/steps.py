@@ -18,6 +18,8 @@ from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, 
 from mylib.registry.steps.meaning import evaluate, result_dtype
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
 
+SOFT_CAP = "a0 * tanh(x / a0)"
+
 
 def apply(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tensor) -> Tensor:
     """What the steps give for `x`, in plain PyTorch."""
@@ -60,7 +62,7 @@ def soft_cap(cap: float | None, beside: Tensor) -> tuple[str, list[Tensor]]:
     """The steps and operands for a parameter `softcap`, which may change from call to call."""
     if cap is None:
         return "x", []
-    return "a0 * tanh(x / a0)", [wide(beside.new_ones(())) * cap]
+    return SOFT_CAP, [wide(beside.new_ones(())) * cap]
 
 
 def dtype_of(steps: str, otherwise: torch.dtype) -> torch.dtype:

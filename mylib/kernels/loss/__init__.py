@@ -12,7 +12,7 @@ from torch import Tensor, randint, randn
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import like, wide
-from mylib.kernels.kit.rules import FLOATS, of_inputs
+from mylib.kernels.kit.rules import FLOATS, both, of_inputs
 from mylib.kernels.loss import formulas, matchers, rules
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry.kernel import Rule
@@ -147,7 +147,10 @@ for _op, _supports, _on_cpu, _on_cuda in (
         _op.family(), (lambda rule: rule, rules.for_saving, of_inputs), strict=True
     ):
         _member.cpp_kernel(
-            "loss.cpp", dtypes=FLOATS, supports=_adapt(_supports), profitable=_adapt(_on_cpu)
+            "loss.cpp",
+            dtypes=FLOATS,
+            supports=_adapt(both(_supports, rules.builds)),
+            profitable=_adapt(_on_cpu),
         )
         triton_kernel(
             _member, "loss.triton_loss", supports=_adapt(_supports), profitable=_adapt(_on_cuda)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.formulas import like, rows, wide
 
 
@@ -33,7 +34,7 @@ def loss(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
             "Give one class index for each row of logits."
         )
     if settings.softcap is not None:
-        logits = settings.softcap * torch.tanh(logits / settings.softcap)
+        logits = _capped(logits, settings).to(torch.result_type(logits, 1.0))
     losses = F.cross_entropy(
         rows(wide(logits) if settings.upcast else logits),
         target.flatten(),
@@ -47,7 +48,7 @@ def loss(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
 
 def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """Each row's peak and sum of `exp(logit - peak)`, and what divides the sum of the losses."""
-    capped = _capped(logits, settings.softcap)[0]
+    capped = _capped(logits, settings)
     peak = capped.amax(-1, keepdim=True)
     total = (capped - peak).exp().sum(-1, keepdim=True)
     divisor = _token_weights(capped, target, settings).sum()
@@ -58,13 +59,15 @@ def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tens
 
 def of_logits(logits: Tensor, target: Tensor, upstream: Tensor, settings: Settings) -> Tensor:
     """The gradient of the tokens' losses, each weighted by `upstream`."""
-    capped, slope = _capped(logits, settings.softcap)
+    capped = _capped(logits, settings)
     classes, smoothing = logits.shape[-1], settings.label_smoothing
     weights = capped.new_ones(classes) if settings.class_weight is None else settings.class_weight
     hit = torch.arange(classes, device=logits.device) == target.unsqueeze(-1)
     wanted = ((1 - smoothing) * hit.to(capped.dtype) + smoothing / classes) * weights
     factor = torch.where(target == settings.ignore_index, 0, upstream).unsqueeze(-1)
-    return factor * (capped.softmax(-1) * wanted.sum(-1, keepdim=True) - wanted) * slope
+    of_capped = factor * (capped.softmax(-1) * wanted.sum(-1, keepdim=True) - wanted)
+    steps, operands = kit.soft_cap(settings.softcap, logits)
+    return kit.gradients(steps, logits, operands, of_capped)[0]
 
 
 def of_product(
@@ -92,11 +95,9 @@ def scaled(sums: Any, factor: Tensor | float, inputs: Any) -> tuple[Tensor | Non
     return x, weight, None, bias
 
 
-def _capped(logits: Tensor, softcap: float | None) -> tuple[Tensor, Tensor | float]:
-    if softcap is None:
-        return wide(logits), 1.0
-    bent = torch.tanh(wide(logits) / softcap)
-    return softcap * bent, 1 - bent * bent
+def _capped(logits: Tensor, settings: Settings) -> Tensor:
+    steps, operands = kit.soft_cap(settings.softcap, logits)
+    return kit.value(steps, logits, operands)
 
 
 def _token_weights(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:

@@ -29,7 +29,8 @@ class Head {
         blocks_(ceil_div(labels.classes, kClasses)),
         threads_(threads_for(labels.count * labels.classes * width_ / 8)),
         stretches_(std::min(blocks_, threads_ > 1 ? std::max<int64_t>(threads_, 8) : 1)),
-        bias_(round_up(labels.classes, kLanes), 0.f) {
+        bias_(round_up(labels.classes, kLanes), 0.f),
+        has_bias_(bias) {
     if (bias) copy_to_floats(Matrix::of(bias->unsqueeze(0)), bias_.data(), 0);
   }
 
@@ -144,16 +145,21 @@ class Head {
   void summarize(Block z, int64_t first, int64_t classes, Statistics* statistics) {
     alignas(kCacheLine) float peaks[kTokens], totals[kTokens] = {}, below[kTokens] = {};
     std::fill_n(peaks, kTokens, Statistics().peak);
-    const bool capped = labels_.settings.softcap.has_value(), smoothed = labels_.settings.smoothing;
+    const bool capped = labels_.cap.has_value(), smoothed = labels_.settings.smoothing;
     const int64_t count = count_;
-    for (int64_t c = 0; c < classes; ++c) {
+    for (int64_t c = 0; c < classes && (has_bias_ || !capped); ++c) {
       const Vec bias(bias_[first + c]);
       float* row = z[c];
       for (int64_t t = 0; t < count; t += kLanes) {
-        const Vec sum = load_vec(row + t) + bias, value = capped ? labels_.capped(sum) : sum;
+        const Vec value = load_vec(row + t) + bias;
         store_vec(row + t, value);
-        store_vec(peaks + t, clamp_min(value, load_vec(peaks + t)));
+        if (!capped) store_vec(peaks + t, clamp_min(value, load_vec(peaks + t)));
       }
+    }
+    if (capped) labels_.cap->apply(classes, count, z.stride, z.data);
+    for (int64_t c = 0; c < classes && capped; ++c) {
+      for (int64_t t = 0; t < count; t += kLanes)
+        store_vec(peaks + t, clamp_min(load_vec(z[c] + t), load_vec(peaks + t)));
     }
     for (int64_t t = 0; t < count; t += kLanes) {
       const Vec peak = load_vec(peaks + t);
@@ -189,24 +195,27 @@ class Head {
     }
   }
 
-  // Writes the gradient of a block of logits.
+  // Writes the gradient of a block of logits, which it may overwrite.
   void to_gradient(Block z, int64_t first, int64_t classes, Block gradient) const {
-    const bool capped = labels_.settings.softcap.has_value();
     const int64_t count = count_;
     for (int64_t c = 0; c < classes; ++c) {
       const Vec soft(-labels_.soft() * labels_.weights()[first + c]);
       for (int64_t t = 0; t < count; t += kLanes) {
         __builtin_prefetch(z[c + 4] + t, 0, 3);
-        const Vec value = load_vec(z[c] + t), share = exp_negative(value - load_vec(peak_ + t));
+        const Vec share = exp_negative(load_vec(z[c] + t) - load_vec(peak_ + t));
         const Vec result = fmadd(share, load_vec(mass_ + t), soft * load_vec(factor_ + t));
-        store_vec(gradient[c] + t, capped ? result * labels_.slope_at(value) : result);
+        store_vec(gradient[c] + t, result);
       }
     }
     for (int64_t t = 0; t < count; ++t) {
-      if (const int64_t at = labels_.label(tokens_[t]) - first; at >= 0 && at < classes) {
-        const float bent = capped ? z[at][t] / *labels_.settings.softcap : 0;
-        gradient[at][t] -= factor_[t] * labels_.hard(tokens_[t]) * (1 - bent * bent);
-      }
+      if (const int64_t at = labels_.label(tokens_[t]) - first; at >= 0 && at < classes)
+        gradient[at][t] -= factor_[t] * labels_.hard(tokens_[t]);
+    }
+    if (!labels_.cap) return;
+    labels_.cap->slopes(classes, count, z.stride, z.data, z.data);
+    for (int64_t c = 0; c < classes; ++c) {
+      for (int64_t t = 0; t < count; t += kLanes)
+        store_vec(gradient[c] + t, load_vec(gradient[c] + t) * load_vec(z[c] + t));
     }
   }
 
@@ -284,6 +293,7 @@ class Head {
   // The classes are cut into a fixed list of stretches, so that sums do not depend on timing.
   const int64_t width_, padded_, blocks_, threads_, stretches_;
   std::vector<float> bias_;
+  const bool has_bias_;
   HeadGradients sums_;
   bool differentiates_;
 

@@ -9,6 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "capping.h"
+
 namespace mylib {
 
 // Of the logits z of one token, or of a part of them.
@@ -46,6 +48,7 @@ class Labels {
       : settings(settings),
         classes(classes),
         count(target.numel()),
+        cap(settings.softcap),
         target_(target.contiguous()),
         dtype_(settings.upcast ? at::kFloat : input.scalar_type()),
         weights_(round_up(classes, kLanes), 1.f),
@@ -78,15 +81,6 @@ class Labels {
   double hard(int64_t token) const { return (1 - settings.smoothing) * own_weight(token); }
   double soft() const { return settings.smoothing / classes; }
   double mass(int64_t token) const { return hard(token) + soft() * everyone_; }
-
-  MYLIB_INLINE Vec capped(Vec z) const {
-    const float cap = *settings.softcap;
-    return Vec(cap) * tanh(z / Vec(cap));
-  }
-  MYLIB_INLINE Vec slope_at(Vec capped) const {
-    const Vec bent = capped / Vec(*settings.softcap);
-    return Vec(1.f) - bent * bent;
-  }
 
   void record(int64_t token, const Statistics& row, float picked) {
     if (!counts(token)) return;
@@ -122,6 +116,7 @@ class Labels {
 
   const Settings settings;
   const int64_t classes, count;
+  const std::optional<Capping> cap;
 
  private:
   double own_weight(int64_t token) const { return counts(token) ? weights_[labels_[token]] : 0; }

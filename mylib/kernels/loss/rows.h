@@ -31,8 +31,10 @@ class LogitRows {
     for_each_token([&](int64_t token, float* values) {
       const Vec peak(saved[2 * token]), factor(factors[token]), soft(labels_.soft());
       const Vec mass(labels_.mass(token) / saved[2 * token + 1]), hard(labels_.hard(token));
-      const bool capped = labels_.settings.softcap.has_value();
+      const bool capped = labels_.cap.has_value();
+      alignas(kCacheLine) float slopes[kPiece];
       for_each_piece(token, values, [&](int64_t first, int64_t count) {
+        if (capped) labels_.cap->slopes(1, count, 0, values, slopes, factors[token]);
         const int64_t label = labels_.label(token) - first;
         const float* weights = labels_.weights() + first;
         T* to = out + token * labels_.classes + first;
@@ -42,7 +44,7 @@ class LogitRows {
           if (label >= c && label < c + kLanes) [[unlikely]] {
             result = result - (hard & (Vec::arange(0.f, 1.f) == Vec(label - c)));
           }
-          store_vec(to + c, (capped ? result * labels_.slope_at(z) : result) * factor, count - c);
+          store_vec(to + c, result * (capped ? load_vec(slopes + c) : factor), count - c);
         }
       });
     });
@@ -65,8 +67,7 @@ class LogitRows {
     for (int64_t first = 0; first < labels_.classes; first += kPiece) {
       const int64_t count = std::min(kPiece, labels_.classes - first);
       copy_to_floats(logits_.block(token, 1, first, count), values, 0);
-      for (int64_t c = 0; labels_.settings.softcap && c < count; c += kLanes)
-        store_vec(values + c, labels_.capped(load_vec(values + c)));
+      if (labels_.cap) labels_.cap->apply(1, count, 0, values);
       body(first, count);
     }
   }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry import machine
@@ -34,6 +35,10 @@ def supports_linear(*arguments: Any) -> bool | str:
         or _why_not(x, classes, target, arguments)
         or True
     )
+
+
+def builds(*arguments: Any) -> bool | str:
+    return Settings.of(arguments).softcap is None or kit.why_not_built(kit.SOFT_CAP) or True
 
 
 def for_saving(rule: Rule) -> Rule:

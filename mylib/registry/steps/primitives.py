@@ -15,6 +15,12 @@ from mylib.registry.fingerprint import fingerprint
 
 ARGUMENTS = ("a", "b", "c")
 RESERVED = re.compile(r"[abcgxy]|row|col|out|inf|number|[at][0-9]+")
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+CHEAP = COMPARISONS | {
+    *("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum"),
+    *("where", "logical_and", "logical_or", "logical_not", "float32", "bfloat16", "float16"),
+}
+"""Those that take about as long as reading their result from memory would."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,7 +59,7 @@ def simplified(expression: Expression, given: Mapping[str, Range]) -> Expression
     new: dict[Step, Step] = {}
     for old in expression.steps:
         args, known = [new[arg] for arg in old.args], found[old]
-        if known and known.low == known.high:
+        if known and known.low == known.high and old.name != "number":
             new[old] = number(known.low)
         elif old.name == "where" and (truth := _truth(found[old.args[0]])) != _EITHER:
             new[old] = args[1 if truth == _TRUE else 2]
@@ -185,10 +185,11 @@ _COMPARISONS: dict[str, Callable[..., Range | None]] = {
 _RULES: dict[str, Callable[..., Range | None]] = {
     **_COMPARISONS,
     **{name: _monotonic(getattr(operator, name)) for name in ("add", "sub", "neg")},
-    **dict.fromkeys(("maximum", "clamp_min"), _monotonic(max)),
-    **dict.fromkeys(("minimum", "clamp_max"), _monotonic(min)),
+    "maximum": _monotonic(max),
+    "minimum": _monotonic(min),
     **dict.fromkeys(("tanh", "sigmoid", "erf"), lambda a: Range(-1.001, 1.001)),
     "mul": _product,
+    "scaled_tanh": lambda a, b, c: _product(a, c) and _product(b, Range(-1.001, 1.001)),
     "div": lambda a, b: None if _has_zero(b) else _at_corners(operator.truediv, a, b),
     "abs": lambda a: _hull(*map(abs, a), *[0] * _has_zero(a)),
     "relu": _monotonic(lambda a: max(a, 0)),

@@ -20,6 +20,18 @@ MYLIB_INLINE void loop(const Function& function, Strided out, const Strided* giv
                        int64_t inner) {
   [&]<size_t... I>(std::index_sequence<I...>) __attribute__((always_inline)) {
     const Strided args[] = {given[I]...};  // a store could otherwise change them
+    // Most often the first argument is a run of vectors, and the others can stay in registers.
+    if (out.inner == kLanes && ((args[I].inner == (I == 0 ? kLanes : 0)) && ...)) {
+      for (int64_t o = 0; o < outer; ++o) {
+        const Vec held[] = {load_vec(args[I].data + o * args[I].outer)...};
+        const float* const from = args[0].data + o * args[0].outer;
+        float* const to = out.data + o * out.outer;
+#pragma GCC unroll 2
+        for (int64_t i = 0; i < inner * kLanes; i += kLanes)
+          store_vec(to + i, function((I == 0 ? load_vec(from + i) : held[I])...));
+      }
+      return;
+    }
     for (int64_t o = 0; o < outer; ++o) {
       const float* from[] = {args[I].data + o * args[I].outer...};
       float* to = out.data + o * out.outer;
