@@ -121,3 +121,15 @@ def test_a_packed_weight_format_is_one_file(tmp_path, monkeypatch):
             got = kit.product(x, weight, "relu(x)", format="nibbles")
         assert ran
         assert torch.equal(got, multiply(x, weight).relu())
+
+
+@pytest.mark.triton
+def test_the_manuals_triton_kernel(triton_target, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/kit.md").read_text()
+    code = page.rpartition("```python")[2].partition("```")[0]
+    imports = "import torch, triton, triton.language as tl\nfrom mylib.kit.triton import *"
+    (tmp_path / "mine.py").write_text(imports + code)
+    apply = runpy.run_path(str(tmp_path / "mine.py"))["apply"]
+    steps, x, operands = "tanh(x * a0) + a1 * (col > row)", randn(5, 9), [randn(9), randn(5, 1)]
+    expected = (kit.apply_steps(steps, *given) for given in ((x, operands), widened((x, operands))))
+    assert_accurate(apply(x, steps, operands), *expected)

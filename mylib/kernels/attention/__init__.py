@@ -139,17 +139,22 @@ for _op in (backward, backward_with_steps):
         profitable=of_inputs(rules.profitable),
     )
 
-for _op in (attention, saving):
+_on_cuda = both(rules.fits_a_tile, rules.is_in_triton)
+for _forward, _backward, _examples_on_cuda in (
+    ((attention, saving), backward, _cuda_examples),
+    ((with_steps, saving_with_steps), backward_with_steps, list),
+):
+    for _op in _forward:
+        triton_kernel(
+            _op,
+            "attention.triton_forward",
+            supports=both(rules.supports, _on_cuda),
+            profitable=rules.profitable_on_cuda,
+            examples=_examples_on_cuda,
+        )
     triton_kernel(
-        _op,
-        "attention.triton_forward",
-        supports=both(rules.supports, rules.fits_a_tile),
-        profitable=rules.profitable_on_cuda,
-        examples=_cuda_examples,
+        _backward,
+        "attention.triton_backward",
+        supports=both(rules.supports_backward, of_inputs(_on_cuda)),
+        examples=_examples_on_cuda,
     )
-triton_kernel(
-    backward,
-    "attention.triton_backward",
-    supports=of_inputs(both(rules.supports, rules.fits_a_tile)),
-    examples=_cuda_examples,
-)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mylib.kernels.kit import steps as kit
+from mylib.kernels.kit.cuda import only_if_timed, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry import machine
 
@@ -73,8 +74,14 @@ def fits_a_tile(*arguments: Any) -> bool | str:
     return widest <= _WIDEST_ON_CUDA or f"a head has more than {_WIDEST_ON_CUDA} features"
 
 
+def is_in_triton(*arguments: Any) -> bool | str:
+    return (_has_steps(arguments) and why_not_in_triton(arguments[7])) or True
+
+
 def profitable_on_cuda(*arguments: Any) -> bool | str:
     """Inductor turns other hand-written attention into SDPA, whose kernels are faster."""
+    if _has_steps(arguments):
+        return only_if_timed()
     query, softcap = arguments[0], arguments[7]
     if softcap is None:
         return "SDPA can express this"

@@ -13,21 +13,24 @@ import triton.language as tl
 from torch import Tensor
 
 from mylib.kernels.attention.layout import heads_like
-from mylib.kernels.attention.triton_bias import broadcast_bias_gradient
 from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
     Tile,
+    inputs_of,
     key_ranges,
     load_rows,
+    masked,
     matrices,
     rows_of,
-    scores_of,
     stacked,
     store_rows,
+    widened,
 )
+from mylib.kernels.attention.triton_terms import term_gradient
 from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
-from mylib.kernels.kit.triton_math import dot, exp, load
+from mylib.kernels.kit.triton_math import LOWEST, dot, exp, load
+from mylib.registry.steps.expression import OPERANDS
 
 
 def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
@@ -45,25 +48,31 @@ def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
     return Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)
 
 
-@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+@triton.jit(do_not_specialize=["all_rows", "key_heads", "queries", "keys"])
 def _of_queries(
     query: Stacked,
     key: Stacked,
     value: Stacked,
     bias: Stacked,
     keep: Stacked,
+    operands: tl.tuple,
+    all_rows: tl.tensor,
     key_heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     fill: tl.tensor,
+    band: tl.tuple,
     grad: Stacked,
     packed: tl.tensor,
+    suffices: tl.tensor,
     out: Stacked,
     statistics: tl.tensor,
     grad_query: Stacked,
     grad_bias: Stacked,
+    GRADIENT: tl.constexpr,
+    STEPS: tl.constexpr,
     CAUSAL: tl.constexpr,
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -96,7 +105,10 @@ def _of_queries(
         q = load_rows(rows_of(query, item, heads, own), present, FEATURES, PADDED)
         sums = tl.zeros([ROWS, PADDED], tl.float32)
         zeros = tl.zeros([ROWS, KEYS], tl.float32)
-        bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
+        sizes = all_rows, key_heads * GROUP, queries, keys
+        if band is not None:
+            band = widened(band, suffices)
+        bounds = key_ranges(top, keys, band, CAUSAL, GROUP, ROWS, KEYS)
         for EDGE in tl.static_range(2):
             for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
                 cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
@@ -106,20 +118,9 @@ def _of_queries(
                 raw = dot(q, k.T, zeros, PRECISION)
                 place = item, heads[:, None], own[:, None], cols[None, :]
                 exists = present[:, None]
-                scores, slope, live = scores_of(
-                    raw,
-                    place,
-                    exists,
-                    keys,
-                    bias,
-                    keep,
-                    scale,
-                    softcap,
-                    fill,
-                    CAUSAL,
-                    EDGE,
-                    PRECISION,
-                )
+                x, values, row, col = inputs_of(raw * scale, place, sizes, operands, softcap)
+                scores = STEPS(x, values, row, col)[0]
+                scores, live = masked(scores, place, exists, keys, bias, keep, fill, CAUSAL, EDGE)
                 weights = exp(scores - peak[:, None]) * inverse[:, None]
                 if EDGE:  # a key with all the weight has no gradient, where this would leave noise
                     live &= inverse[:, None] != 1
@@ -128,28 +129,35 @@ def _of_queries(
                 if grad_bias is not None:
                     starts = rows_of(grad_bias, item, heads, own)
                     tl.store(starts[:, None] + cols[None, :], of_scores, exists & real[None, :])
-                sums = dot((of_scores * slope).to(k.dtype), k, sums, PRECISION)
+                of_x = tl.where(live, GRADIENT(x, values, row, col, g=of_scores)[1], 0.0)
+                sums = dot((of_x * scale).to(k.dtype), k, sums, PRECISION)
         if grad_query is not None:
             store_rows(rows_of(grad_query, item, heads, own), sums, present, FEATURES)
 
 
-@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+@triton.jit(do_not_specialize=["all_rows", "key_heads", "queries", "keys"])
 def _of_keys(
     query: Stacked,
     key: Stacked,
     value: Stacked,
     bias: Stacked,
     keep: Stacked,
+    operands: tl.tuple,
+    all_rows: tl.tensor,
     key_heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     fill: tl.tensor,
+    band: tl.tuple,
     grad: Stacked,
     packed: tl.tensor,
+    suffices: tl.tensor,
     grad_key: Stacked,
     grad_value: Stacked,
+    GRADIENT: tl.constexpr,
+    STEPS: tl.constexpr,
     CAUSAL: tl.constexpr,
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -181,8 +189,14 @@ def _of_keys(
         start = first * GROUP // ROWS * ROWS
         plain = tl.minimum(tl.cdiv((first + KEYS - 1) * GROUP, ROWS) * ROWS, count)
     bounds = start, plain, tl.maximum(count // ROWS * ROWS, plain), count
+    low, high = first * 0, first * 0 + count
+    if band is not None:
+        band = widened(band, suffices)
+        low = tl.minimum(tl.maximum(first - band[1], 0), queries) * GROUP // ROWS * ROWS
+        high = tl.minimum(tl.maximum(first + KEYS - band[0], 0), queries) * GROUP
+    sizes = all_rows, key_heads * GROUP, queries, keys
     for PART in tl.static_range(0 if CAUSAL else 1, 3):
-        for top in range(bounds[PART], bounds[PART + 1], ROWS):
+        for top in range(tl.maximum(bounds[PART], low), tl.minimum(bounds[PART + 1], high), ROWS):
             rows = tl.multiple_of(top, ROWS) + tl.arange(0, ROWS)
             heads, own = key_head * GROUP + rows % GROUP, rows // GROUP
             present = (rows < count) | (PART == 1)
@@ -192,20 +206,9 @@ def _of_keys(
             raw = dot(k, q.T, zeros, PRECISION)
             place = item, heads[None, :], own[None, :], cols[:, None]
             exists = present[None, :]
-            scores, slope, live = scores_of(
-                raw,
-                place,
-                exists,
-                keys,
-                bias,
-                keep,
-                scale,
-                softcap,
-                fill,
-                CAUSAL,
-                PART != 1,
-                PRECISION,
-            )
+            x, values, row, col = inputs_of(raw * scale, place, sizes, operands, softcap)
+            scores = STEPS(x, values, row, col)[0]
+            scores, live = masked(scores, place, exists, keys, bias, keep, fill, CAUSAL, PART != 1)
             peak, inverse = load(three, present), load(three + length, present)
             weights = exp(scores - peak[None, :]) * inverse[None, :]
             if grad_value is not None:
@@ -215,8 +218,9 @@ def _of_keys(
                 if PART != 1:
                     live &= inverse[None, :] != 1
                 of_weights = dot(v, upstream.T, zeros, PRECISION)
-                of_scores = tl.where(live, weights * (of_weights - mean[None, :]), 0.0)
-                key_sums = dot((of_scores * slope).to(k.dtype), q, key_sums, PRECISION)
+                of_scores = weights * (of_weights - mean[None, :])
+                of_x = tl.where(live, GRADIENT(x, values, row, col, g=of_scores)[1], 0.0)
+                key_sums = dot((of_x * scale).to(k.dtype), q, key_sums, PRECISION)
     if grad_key is not None:
         store_rows(rows_of(grad_key, item, key_head, cols), key_sums, real, FEATURES)
     if grad_value is not None:
@@ -241,12 +245,11 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
         found[3].zero_()  # tiles above the diagonal are skipped
     grad_query, grad_key, grad_value, grad_bias = map(stacked, found)
     packed = saved[0].new_empty((stacks, 3, ceil_div(problem.rows, 128) * 128))
-    upstream = matrices(grads[0])
-    shared = *problem.arguments, upstream, packed
+    given = matrices(grads[0]), packed, _band_suffices(problem, saved[0])
 
     def run(kernel: Any, tile: Tile, blocks: int, *own: Any) -> None:
-        options = problem.constants | tile._asdict()
-        launch(kernel, query.device, stacks * blocks, *shared, *own, **options)
+        options = problem.constants | tile._asdict() | {"GRADIENT": problem.steps("x")}
+        launch(kernel, query.device, stacks * blocks, *problem.arguments, *given, *own, **options)
 
     by_queries, by_keys = _tiles(query, problem)
     own = matrices(outputs[0]), saved[0].contiguous(), grad_query, grad_bias
@@ -254,11 +257,29 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
     if needs_grad.key or needs_grad.value:
         run(_of_keys, by_keys, ceil_div(problem.keys, by_keys.KEYS), grad_key, grad_value)
     if sums_bias:
-        found[3] = broadcast_bias_gradient(inputs.bias, problem, by_queries, upstream, packed)
-    return [
+        found[3] = term_gradient(inputs.bias, None, problem, by_queries, *given)
+    found = [
         y if y is None or y.shape == x.shape else heads_like(x).copy_(y.sum_to_size(x.shape))
         for x, y in zip(inputs, found, strict=False)
     ]
+    if not getattr(needs_grad, "operands", False):
+        return found
+    of_operands = [
+        term_gradient(x, name, problem, by_queries, *given) if x.is_floating_point() else None
+        for name, x in zip(OPERANDS, inputs.operands, strict=False)
+    ]
+    return [*found, None, None, None, None, of_operands]
+
+
+attention_backward_steps = attention_backward
+
+
+def _band_suffices(problem: Problem, statistics: Tensor) -> Tensor | None:
+    """Whether no row has weight outside it. One that sees no key has NaN weights, given a fill."""
+    if problem.band is None:
+        return None
+    floor = -math.inf if problem.call.fill is None else LOWEST.value
+    return (statistics[..., 0] > (floor if problem.floor is None else problem.floor)).all()
 
 
 def _buffer(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -12,15 +12,16 @@ from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
     Tile,
+    inputs_of,
     key_ranges,
     load_rows,
+    masked,
     rows_of,
-    scores_of,
     stacked,
     store_rows,
 )
 from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
-from mylib.kernels.kit.triton_math import LOWEST, dot, exp
+from mylib.kernels.kit.triton_math import INFINITY, LOWEST, dot, exp
 
 
 def _tile(query: Tensor, problem: Problem) -> Tile:
@@ -36,21 +37,26 @@ def _tile(query: Tensor, problem: Problem) -> Tile:
     return Tile(64, 64, 4, 3) if problem.widest <= 128 else Tile(64, 32, 4, 2)
 
 
-@triton.jit(do_not_specialize=["key_heads", "queries", "keys"])
+@triton.jit(do_not_specialize=["all_rows", "key_heads", "queries", "keys"])
 def _attend(
     query: Stacked,
     key: Stacked,
     value: Stacked,
     bias: Stacked,
     keep: Stacked,
+    operands: tl.tuple,
+    all_rows: tl.tensor,
     key_heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     fill: tl.tensor,
+    band: tl.tuple,
     out: Stacked,
     statistics: tl.tensor,
+    floor: tl.tensor,
+    STEPS: tl.constexpr,
     CAUSAL: tl.constexpr,
     GROUP: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -71,18 +77,28 @@ def _attend(
     peak = tl.full([ROWS], LOWEST, tl.float32)  # not minus infinity: subtracting it gives no NaN
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, PADDED], tl.float32)
-    bounds = key_ranges(top, keys, CAUSAL, GROUP, ROWS, KEYS)
-    for EDGE in tl.static_range(2):
-        for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
+    sizes = all_rows, key_heads * GROUP, queries, keys
+    bounds = key_ranges(top, keys, band, CAUSAL, GROUP, ROWS, KEYS)
+    done = tl.cdiv(bounds[2], KEYS) * KEYS - bounds[0]
+    # Plain tiles, edge tiles, and then those outside the band, if a row's peak is too low.
+    for PART in tl.static_range(2 if floor is None else 3):
+        if PART == 2:
+            rest = key_ranges(top, keys, None, CAUSAL, GROUP, ROWS, KEYS)[2] - done
+            suffices = tl.min(tl.where(present, peak, INFINITY)) > floor
+            begin, end = top * 0, tl.where(suffices, 0, rest)
+        else:
+            begin, end = bounds[PART], bounds[PART + 1]
+        for step in range(begin, end, KEYS):
+            first = step + tl.where(step < bounds[0], 0, done) if PART == 2 else step
             cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-            real = (cols < keys) | (EDGE == 0)
+            real = (cols < keys) | (PART == 0)
             k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED)
             raw = dot(q, k.T, tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
             place = item, heads[:, None], own[:, None], cols[None, :]
+            x, values, row, col = inputs_of(raw * scale, place, sizes, operands, softcap)
+            scores = STEPS(x, values, row, col)[0]
             exists = present[:, None]
-            scores = scores_of(
-                raw, place, exists, keys, bias, keep, scale, softcap, fill, CAUSAL, EDGE, PRECISION
-            )[0]
+            scores = masked(scores, place, exists, keys, bias, keep, fill, CAUSAL, PART > 0)[0]
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = exp(scores - higher[:, None]), exp(peak - higher)
             peak, total = higher, total * decay + tl.sum(weights, 1)
@@ -106,10 +122,13 @@ def attention_saving(*arguments: Any) -> tuple[Tensor, Tensor]:
         problem = Problem(*arguments)
         tile = _tile(query, problem)
         programs = problem.batch * problem.key_heads * ceil_div(problem.rows, tile.ROWS)
-        given = *problem.arguments, stacked(out), statistics
+        given = *problem.arguments, stacked(out), statistics, problem.floor
         launch(_attend, query.device, programs, *given, **problem.constants, **tile._asdict())
     return out, statistics
 
 
 def attention(*arguments: Any) -> Tensor:
     return attention_saving(*arguments)[0]
+
+
+attention_steps, attention_saving_steps = attention, attention_saving

@@ -4,7 +4,6 @@ The query heads that share a key head are packed into one list of rows, query by
 fills a tile and reads the cache once, and a key's gradient is summed within one program.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.attention.band import ERASING, band_of
+from mylib.kernels.attention.formulas import Call
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
-from mylib.kernels.kit.triton_math import INFINITY, load, rough_tanh, tanh
+from mylib.kernels.kit.triton_math import INFINITY, load
+from mylib.kernels.kit.triton_operands import load_operands, operands_for
+from mylib.kernels.kit.triton_steps import soft_cap, steps_function
+from mylib.registry.steps.expression import LONGEST_AXIS
+
+_WIDENING = tl.constexpr(2 * LONGEST_AXIS)
 
 
 class Stacked(NamedTuple):
@@ -43,26 +49,46 @@ def matrices(tensor: Tensor) -> Stacked | None:
     return stacked(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
 
 
+def _without_repeats(x: Tensor) -> Tensor:
+    return x[tuple(slice(1 if step == 0 else None) for step in x.stride())]
+
+
 def _aligned(mask: Tensor | None, keys: int, exact: bool) -> Stacked | None:
     """With rows that can be read 16 elements at a time, past the last key too."""
     if mask is None:
         return None
-    shape = [1 if step == 0 else n for n, step in zip(mask.shape[:-1], mask.stride(), strict=False)]
-    steps = [step for n, step in zip(shape, mask.stride(), strict=False) if n > 1]
+    mask = _without_repeats(mask)
+    steps = [step for n, step in zip(mask.shape[:-1], mask.stride(), strict=False) if n > 1]
     dtype = torch.float32 if exact else mask.dtype  # see `precision`
     has_rows = mask.shape[-1:] == (keys,) and mask.stride(-1) == 1 and mask.dtype == dtype
     if has_rows and not any(x % 16 for x in (keys, mask.storage_offset(), *steps)):
         return stacked(mask)
-    padded = mask.new_empty((*shape, ceil_div(keys, 16) * 16), dtype=dtype)
-    padded.narrow(-1, 0, keys).copy_(mask.as_strided((*shape, *mask.shape[-1:]), mask.stride()))
+    padded = mask.new_empty((*mask.shape[:-1], ceil_div(keys, 16) * 16), dtype=dtype)
+    padded.narrow(-1, 0, keys).copy_(mask)
     return stacked(padded)
+
+
+def _band(call: Call) -> tuple[tuple[int, int] | None, float | None]:
+    """The distances that count, in a row whose peak is above the floor, if there is a floor."""
+    band = band_of(call.steps)
+    if not band.is_bounded or call.bias is not None or set(band.relies_on) - {"x"}:
+        return None, None  # only the values of those tensors could tell
+    ceiling = band.ceiling
+    if call.keep is not None and call.fill is not None:
+        ceiling = max(ceiling, call.fill)
+    return (band.first, band.last), None if ceiling == -torch.inf else ceiling + ERASING
 
 
 class Problem:
     """One call's sizes, and the arguments that every kernel starts with."""
 
     def __init__(self, *arguments: Any) -> None:
-        query, key, value, bias, keep, causal, scale, softcap, fill = arguments
+        *tensors, causal, scale = arguments[:7]
+        # A soft cap's numbers stay off the device.
+        self.softcap = None if isinstance(arguments[7], str) else arguments[7]
+        steps = arguments[7:9] if isinstance(arguments[7], str) else ("x", ())
+        self.call = call = Call._make([*tensors, causal, scale, *steps, arguments[-1]])
+        query, key, value, bias, keep = tensors
         self.batch, heads, self.queries, features = (1, 1, *query.shape)[-4:]
         self.key_heads, self.keys = (1, *key.shape)[-3:-1]
         group = heads // self.key_heads
@@ -71,17 +97,24 @@ class Problem:
         # With heads of 40 and 24 features, Triton 3.6 gives wrong results on Hopper for tiles of 64
         # rows, which use its warpgroup instructions. So odd heads get small tiles.
         self.is_odd = features != value.shape[-1] or features % 16 != 0
+        self.band, self.floor = _band(call)
+        exact = precision(query.dtype) == "exact"
+        operands = [_without_repeats(x).float() if exact else x for x in call.operands]
         self.arguments = (
             *map(matrices, (query, key, value)),
-            *(_aligned(x, self.keys, precision(query.dtype) == "exact") for x in (bias, keep)),
+            *(_aligned(x, self.keys, exact) for x in (bias, keep)),
+            operands_for(operands, (self.batch, heads, self.queries, self.keys)),
+            self.batch * heads * self.queries,
             self.key_heads,
             self.queries,
             self.keys,
-            1 / math.sqrt(features) if scale is None else scale,
-            softcap,
-            fill,
+            call.factor,
+            self.softcap,
+            call.fill,
+            self.band,
         )
         self.constants = {
+            "STEPS": self.steps(),
             "CAUSAL": causal,
             "GROUP": group,
             "FEATURES": features,
@@ -89,6 +122,11 @@ class Problem:
             "PADDED": self.widest,
             "PRECISION": precision(query.dtype),
         }
+
+    def steps(self, *by: str) -> Any:
+        if self.softcap is None:
+            return steps_function(self.call.steps, by)
+        return soft_cap(self.call.query.dtype, by)
 
 
 @triton.jit
@@ -113,32 +151,42 @@ def store_rows(starts: tl.tensor, rows: tl.tensor, present: tl.tensor, WIDTH: tl
 
 
 @triton.jit
-def scores_of(
-    raw: tl.tensor,
+def inputs_of(
+    x: tl.tensor, place: tl.tuple, sizes: tl.tuple, operands: tl.tuple, softcap: tl.tensor
+) -> tl.tuple:
+    """What the steps read. `sizes` counts the rows of all heads, the heads, queries and keys.
+
+    `place` is the item, heads, queries and keys, shaped so that they broadcast to the tile.
+    """
+    item, heads, queries, keys = place
+    if softcap is not None:
+        values = 1 / tl.cast(softcap, tl.float32), tl.cast(softcap, tl.float32)
+    else:
+        rows = (item.to(sizes[0].dtype) * sizes[1] + heads) * sizes[2] + queries
+        values = load_operands(operands, rows, keys, sizes[0], sizes[3])
+    return x, values, queries, keys
+
+
+@triton.jit
+def masked(
+    scores: tl.tensor,
     place: tl.tuple,
     present: tl.tensor,
     count: tl.tensor,
     bias: Stacked,
     keep: Stacked,
-    scale: tl.tensor,
-    softcap: tl.tensor,
     fill: tl.tensor,
     CAUSAL: tl.constexpr,
     EDGE: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, their derivative by `raw`, and whether each one has a gradient.
+    """The scores after the masks that follow the steps, and whether each one has a gradient.
 
-    `place` is the item, heads, queries and keys, shaped so that they broadcast to the tile.
     `present` says which queries exist. Only an `EDGE` tile has queries or keys that do not, or
     scores that causality hides.
     """
     item, heads, queries, keys = place
     readable = present & (keys < tl.cdiv(count, 16) * 16)
-    scores, slope, live = raw * scale, scale, tl.full([1, 1], True, tl.int1)
-    if softcap is not None:
-        bent = (tanh if PRECISION == "exact" else rough_tanh)(raw * (scale / softcap))
-        scores, slope = bent * softcap, scale * (1 - bent * bent)
+    live = tl.full([1, 1], True, tl.int1)
     if bias is not None:
         scores += load(rows_of(bias, item, heads, queries) + keys, readable)
     if keep is not None:
@@ -152,21 +200,33 @@ def scores_of(
         if CAUSAL:
             inside &= keys <= queries
         scores, live = tl.where(inside, scores, -INFINITY), live & inside
-    return scores, slope, live
+    return scores, live
+
+
+@triton.jit
+def widened(band: tl.tuple, suffices: tl.tensor) -> tl.tuple:
+    """The band, or all distances if the flag that `suffices` points to is false."""
+    more = tl.where(tl.load(suffices), 0, _WIDENING)
+    return band[0] - more, band[1] + more
 
 
 @triton.jit
 def key_ranges(
     top: tl.tensor,
     keys: tl.tensor,
+    band: tl.tuple,
     CAUSAL: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """For rows from `top`: where the plain tiles start and end, and where the edge tiles end."""
-    plain, end = keys, keys
+    start, plain, end = top * 0, top * 0 + keys, top * 0 + keys
     if CAUSAL:
         plain = tl.minimum(top // GROUP + 1, keys)
         end = tl.minimum((top + ROWS - 1) // GROUP + 1, keys)
-    return top * 0, top * 0 + plain // KEYS * KEYS, top * 0 + end
+    if band is not None:
+        end = tl.minimum(tl.maximum((top + ROWS - 1) // GROUP + band[1] + 1, 0), end)
+        start = tl.minimum(tl.maximum(top // GROUP + band[0], 0), end) // KEYS * KEYS
+        plain = tl.maximum(tl.minimum(plain, end), start)
+    return start, plain // KEYS * KEYS, end

@@ -117,7 +117,7 @@ declare(
         "scaled_tanh",
         lambda a, b, c: b * torch.tanh(a * c),
         "b * tanh(a * c)",
-        "b * tanh(a * c, True)",
+        "b * tanh(a * c)",
         [
             "tanh_slope(out, b, g * where(b, c / b, 0))",
             "g * tanh(a * c)",

@@ -40,9 +40,9 @@ def steps_function(steps: str, by: tuple[str, ...] = ()) -> Any:
 
 
 @functools.cache
-def soft_cap(rough: bool) -> Any:
-    """The value and the gradient. Half precision has no use for the series in `tanh`."""
-    return _function(_body("tanh(x * a0) * a1", ("x",)), rough)
+def soft_cap(dtype: torch.dtype, by: tuple[str, ...] = ()) -> Any:
+    """Its operands are the cap's inverse and the cap. Half types need no series in `tanh`."""
+    return _function(_body("tanh(x * a0) * a1", by), rough=dtype != torch.float32)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -203,7 +203,7 @@ class _Tokens:
             gradient,
             factors,
             dense(bias),
-            soft_cap(rough=logits.dtype != torch.float32),
+            soft_cap(logits.dtype, ("x",)),
             cols,
             num_warps=max(cols // 512, 1),
             sanitize_overflow=False,
