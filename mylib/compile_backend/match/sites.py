@@ -151,7 +151,7 @@ def _shared_positions(inside: set[fx.Node]) -> set[fx.Node]:
             multiplied.add(node)
         elif op_name(node) == "prims::iota" or not counted.isdisjoint(node.all_input_nodes):
             counted.add(node)
-    shared = [node for node in counted if not inside.issuperset(filter(reads_values, node.users))]
+    shared = [x for x in counted if any(reads_values(y) and y not in inside for y in x.users)]
     for node in shared:
         shared += [x for x in node.all_input_nodes if x in inside and x not in shared]
     return set(shared)

@@ -129,7 +129,8 @@ declare(
     Primitive(
         "tanh_slope",
         lambda a, b, c: (b - a) * (b + a) * c,
-        *["(b - a) * (b + a) * c"] * 2,
+        "(b - a) * (b + a) * c",
+        "(b - a) * (b + a) * c",
         arity=3,
     ),
     Primitive(

@@ -125,7 +125,7 @@ def _products(
 
 @triton.jit
 def _either(condition: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    chosen = ()
+    chosen = ()  # type: tuple[Any, ...]
     for i in tl.static_range(len(first)):
         chosen += (tl.where(condition, first[i], second[i]),)
     return chosen
