@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mylib.registry.lists import map_tensors
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
@@ -27,12 +28,16 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def constant_under_dynamo(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_under_dynamo
 def has_own_version(kind: type, op: str) -> bool:
     """Whether `torch.library.register_torch_dispatch` gave the subclass a rule for the op."""
     return simple_registry.singleton.find(op).torch_dispatch_rules.find(kind) is not None
-
-
-has_own_version._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def counts_flops() -> bool:

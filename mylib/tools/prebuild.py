@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from mylib.kernels.product import formats
 from mylib.registry import machine
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.cpp.parts import Part
+from mylib.registry.cpp.source import KIT, sources
 from mylib.registry.op import FusedOp
 from mylib.registry.steps import native
 from mylib.registry.text import table
@@ -33,8 +35,9 @@ def build(ops: list[FusedOp], jobs: int) -> Built:
     files: dict[str, CppFunction | Part] = {
         str(body.path): body for body in bodies if isinstance(body, CppFunction)
     }
-    for part in [*native.parts(), *formats.parts()] if files else ():
-        files[part.label] = part
+    included = {header for file in files for header in sources(Path(file))}
+    for header, parts in (("steps.h", native.parts()), ("weight.h", formats.parts())):
+        files |= {part.label: part for part in parts if KIT / "mylib" / header in included}
     with ThreadPoolExecutor(jobs) as pool:
         binaries = list(pool.map(lambda file: file.build(), files.values()))
     if not all(binary.is_relative_to(machine.cache_directory()) for binary in binaries):

@@ -162,9 +162,8 @@ MAKERS = {
     },
 }
 
-WIDEST_ON_CUDA = {"attention": 256, "rope": 2048, "rope.rounded": 2048} | {
-    n: 16384 for n in MAKERS if "norm" in n
-}
+_WIDEST = {"attention": 256, "rope": 2048, "norm": 16384}
+WIDEST_ON_CUDA = {name: _WIDEST[kind] for name in MAKERS for kind in _WIDEST if kind in name}
 
 LAYOUTS = {
     "transposed": layouts.transposed,

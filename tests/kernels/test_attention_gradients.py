@@ -79,7 +79,7 @@ def test_a_broadcast_bias(kept, target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_bias_broadcast_over_many_items(dtype, target, monkeypatch):
     if target == "interpreter":
-        monkeypatch.setattr("mylib.kernels.attention.triton_bias._ENOUGH_PROGRAMS", 4)
+        monkeypatch.setattr("mylib.kernels.attention.triton_terms._ENOUGH_PROGRAMS", 4)
     arguments = operands(5 if target == "interpreter" else 2000, 2, 9, 11) | {
         "bias": randn(2, 9, 11)
     }
@@ -98,7 +98,7 @@ def test_memory_follows_the_size_of_the_bias(axes, target, monkeypatch):
     """Memory beyond that of a pass with the bias frozen is well under the scores' size."""
     length = 32 if target == "interpreter" else 512
     if target != "cpp":
-        monkeypatch.setattr("mylib.kernels.attention.triton_bias._ENOUGH_PROGRAMS", 1)
+        monkeypatch.setattr("mylib.kernels.attention.triton_terms._ENOUGH_PROGRAMS", 1)
     batch, heads = (2, 8) if "b" in axes else (8, 2)
     sizes = {"b": batch, "h": heads, "q": length, "k": length, "1": 1}
     arguments = operands(batch, heads, length, length) | {"bias": randn([sizes[a] for a in axes])}

@@ -1,5 +1,7 @@
 """Direct calls under autocast, against what plain PyTorch gives there."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,10 +9,10 @@ from torch import randn
 from torch.utils._pytree import tree_map
 
 import mylib
+from mylib import kit
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import catalog
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
-from tests.kernels.matrix import each_op, floats_in, make, trainable_in
+from tests.kernels.matrix import MAKERS, Spread, each_op, floats_in, make, trainable_in
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -23,13 +25,26 @@ def decoded_linear(x, weight, scale, bias=None):
     return F.linear(x, weight * scale[:, None], bias)
 
 
+def with_steps(query, key, value, steps, **others):
+    scores = query @ key.mT / query.shape[-1] ** 0.5
+    return kit.apply_steps(steps, scores, [others["operands[0]"]]).softmax(-1) @ value
+
+
+def of_lowered_input(name, x, **others):
+    dtype = torch.get_autocast_dtype(x.device.type)
+    is_lowered = torch.is_autocast_enabled(x.device.type)
+    return Spread(name).reference(x=x.to(dtype) if is_lowered else x, **others)
+
+
 # The references of the other ops are what one would write.
-PLAIN = {"attention": sdpa, "int8_linear": decoded_linear}
+PLAIN = {"attention": sdpa, "attention.steps": with_steps, "int8_linear": decoded_linear} | {
+    name: partial(of_lowered_input, name) for name in MAKERS if "linear.steps" in name
+}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy"}
 
 
 def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):
-    op = catalog.find(name)
+    op = Spread(name)
     plain, keys = PLAIN.get(name, op.reference), trainable_in(arguments)
 
     def run(function, given, enabled=True):
@@ -41,7 +56,7 @@ def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):
 
     with kernels_that_run() as ran:
         got = run(wrap(op), arguments)
-    assert (op.name in ran) == (name in WITH_A_KERNEL)
+    assert (op.spec.public_name in ran) == (name in WITH_A_KERNEL)
     eager, exact = run(plain, arguments), run(plain, widened(arguments), enabled=False)
     assert tree_map(lambda y: y.dtype, got) == tree_map(lambda y: y.dtype, eager)
     if name in WITH_A_KERNEL - {"discounted_cumsum"}:  # float32 results passed through `dtype`

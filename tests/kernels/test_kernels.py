@@ -315,5 +315,5 @@ def test_kernels_check_their_own_arguments():
         lambda: ops.reverse_cumsum__cpp(x, 2),
     ]
     for call in calls:
-        with pytest.raises((RuntimeError, IndexError)):
+        with pytest.raises((RuntimeError, IndexError, ValueError)):
             call()

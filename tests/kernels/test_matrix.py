@@ -81,7 +81,7 @@ def test_values_that_are_not_finite(name, value, target):
     for rows in [(3,)] if target == "interpreter" else [(3,), (20,)]:
         for key in (key for key in floats_in(make(name)) if key != "class_weight"):
             arguments = make(name, rows)
-            arguments[key].view(-1)[1] = value
+            arguments[key].view(-1)[:2][-1] = value
             if name == "linear":  # eager's own float32 GELU of infinity is NaN on some processors
                 arguments["activation"] = "silu"
             check(name, arguments)

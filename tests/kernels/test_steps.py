@@ -61,6 +61,8 @@ def test_every_primitive_at_the_edges(target):
         exact = kit.product.reference(*widened(arguments))
         # Eager's own GELU of infinity is NaN on some processors.
         sure = grid.isfinite().all(1) | ("gelu" not in primitive.name)
+        # What underflows in float32 only, and then meets an infinity, is NaN there only.
+        sure &= (kit.product.reference(*arguments).isnan() == exact.isnan())[0]
         got = in_kernel(*arguments)
         torch.testing.assert_close(got[0, sure], exact.to(got.dtype)[0, sure], equal_nan=True)
 

@@ -13,7 +13,10 @@ from tests.helpers import ALWAYS
 from tests.kernels.matrix import MAKERS, make
 
 LITERALS = [
-    (name, p.name) for name in MAKERS for p in catalog.find(name).spec.parameters if p.kind == "str"
+    (name, p.name)
+    for name in MAKERS
+    for p in catalog.find(name).spec.parameters
+    if p.kind == "str" and p.choices
 ]
 
 

@@ -173,16 +173,12 @@ def test_a_custom_op_as_a_kernel():
 
 @pytest.mark.triton
 def test_a_triton_op_as_a_kernel(triton_target):
-    import triton
-
-    from mylib.kernels.pointwise.triton_pointwise import _gate
+    from tests.tools.swish import swish_kernel
 
     @torch.library.triton_op("elsewhere::swish", mutates_args=())
     def existing(x: Tensor, y: Tensor) -> Tensor:
-        out, width = torch.empty_like(x), x.shape[1]
-        launch = torch.library.wrap_triton(_gate)[(len(x),)]
-        sizes = len(x), width, "silu", 1, triton.next_power_of_2(width)
-        launch(x, width, y, width, None, out, None, *sizes)
+        out, count = torch.empty_like(x), x.numel()
+        torch.library.wrap_triton(swish_kernel)[(1,)](x, y, out, count, 32)
         return out
 
     @mylib.fused_op("demo::swish")

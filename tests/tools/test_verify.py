@@ -333,9 +333,8 @@ def test_errors_that_are_the_users(model, args, options, error, words):
 
 
 def test_command(command, product, tmp_path):
-    source = (
-        "import test_verify, torch\ndef make(): return test_verify.Layer(True), torch.randn(4, 8)"
-    )
+    source = f"import torch\nfrom {__name__} import Layer\n"
+    source += "def make(): return Layer(True), torch.randn(4, 8)"
     (tmp_path / "model.py").write_text(source)
     words = ["verify", "model.py:make", "--option", "mylib.select=always"]
     words += ["--option", "mylib.only=demo::product"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,20 +50,25 @@ class Resizing:
 def resizings(
     sizes: set[int], reshapes: Sequence[tuple[Shape, Shape]], fits: Callable[[Resizing], bool]
 ) -> Iterator[Resizing]:
-    """The same sizes each time, with another guess at what the constants rest on."""
+    """With all long axes short, each time with another guess at what the constants rest on.
+
+    Then with as few as need be, since one size may be the half of another.
+    """
     longest_first = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)
-    resizing = Resizing()
+    stages = [Resizing()]
     for size in longest_first:
+        resizing = stages[-1]
         if size < _LONG and fits(resizing):
             break
         if resizing(size) == size:
             new = _replacement(size, sizes) + 2 * len(resizing.swaps)  # so that axes stay apart
             tried = Resizing((*resizing.swaps, (size, new)))
             if new < size and all(tried.keeps_count(*reshape) for reshape in reshapes):
-                resizing = tried
-    if fits(resizing):
+                stages.append(tried)
+    if fits(stages[-1]):
         for divisor in [None, *longest_first][:_MOST_TRIES]:
-            yield Resizing(resizing.swaps, divisor)
+            yield Resizing(stages[-1].swaps, divisor)
+        yield from itertools.islice(filter(fits, stages[:-1]), 1)
 
 
 def _replacement(size: int, sizes: set[int]) -> int:

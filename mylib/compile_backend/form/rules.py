@@ -50,6 +50,13 @@ def _view(rule: Rule) -> Rule:
     return lambda call: rule(call) if call.dtype == call.x.dtype else None
 
 
+def _reshape(call: Call) -> Term:
+    """A size that the call spells out is plain, where PyTorch may say `s // (s // 2)` for 2."""
+    given = call.given.get("size") or call.given.get("shape") or call.shape
+    sizes = zip(given, call.shape, strict=True)
+    return call.x.reshape([n if isinstance(n, int) and n >= 0 else size for n, size in sizes])
+
+
 def _slice(call: Call) -> Term:
     dim = call.given["dim"] % len(call.shape)
     start = shapes.clamped(call.given["start"], call.given["self"].meta["val"].shape[dim])
@@ -70,7 +77,7 @@ COPIES = frozenset({"clone", "alias", "detach", "lift_fresh_copy"})
 _RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 VIEWS: dict[str, Rule] = {
     **dict.fromkeys(COPIES, _view(lambda call: call.x)),
-    **dict.fromkeys(_RESHAPES, _view(lambda call: call.x.reshape(call.shape))),
+    **dict.fromkeys(_RESHAPES, _view(_reshape)),
     **dict.fromkeys(("split", "split_with_sizes"), _split),
     "expand": lambda call: call.x.expand(call.shape),
     "permute": lambda call: call.x.permute(call.given["dims"]),

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from mylib.registry.matcher import Term
 from mylib.registry.steps import primitives
-from mylib.registry.steps.derivatives import with_gradients
 from mylib.registry.steps.meaning import evaluate
-from mylib.registry.steps.syntax import parse
 
 Gating: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"]
 Activation: TypeAlias = Literal["none", Gating]
@@ -32,8 +30,8 @@ def activated(activation: str, value: str) -> str:
 
 def gate_gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> list[Tensor]:
     """Of both factors of `activate(gate) * up`, at the shape of `grad`."""
-    expression = with_gradients(parse(f"{activation}(x) * y"), ["x", "y"])
-    return evaluate(expression, gate.to(grad.dtype).expand(grad.shape), y=up, g=grad)[1:]
+    x = gate.to(grad.dtype).expand(grad.shape)
+    return evaluate(f"{activation}(x) * y", x, by=("x", "y"), y=up, g=grad)[1:]
 
 
 def activations_of(term: Term) -> Iterator[tuple[str, Term]]:

@@ -44,7 +44,9 @@ def _extreme(name: str, clamp: str, sign: str) -> Primitive:
 
 
 def _cast(dtype: torch.dtype, cpp: str, triton: str) -> Primitive:
-    return Primitive(dtype_name(dtype), lambda a: a.to(dtype), cpp, triton, ["g"], terms=["cast"])
+    """The gradient passes through the type too."""
+    name = dtype_name(dtype)
+    return Primitive(name, lambda a: a.to(dtype), cpp, triton, [f"{name}(g)"], terms=["cast"])
 
 
 def _gelu_tanh_factored(x: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.matcher import Cut
 from mylib.registry.steps import native
-from mylib.registry.steps.derivatives import with_gradients
-from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, Expression, step
+from mylib.registry.steps.derivatives import differentiated
+from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, step
 from mylib.registry.steps.meaning import evaluate, result_dtype
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
+from mylib.registry.torch_private import constant_under_dynamo
 
 SOFT_CAP = "a0 * tanh(x / a0)"
 
@@ -28,7 +29,7 @@ def apply(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tens
 
 def value(steps: str, x: Tensor, operands: Sequence[Tensor] = (), **others: Tensor) -> Tensor:
     """As `apply`, but as a tile holds it: in float32 at least."""
-    results = evaluate(parse(steps), x, operands, **others)
+    results = evaluate(steps, x, operands, (), **others)
     if len(results) != 1:
         raise ValueError(f"the steps must have one result, not {len(results)}")
     return results[0]
@@ -39,15 +40,14 @@ def gradients(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Of `x`, and for each operand: its own if operands are `learned` and it holds floats."""
     by = _differentiable(operands, learned)
-    expression = Expression(*with_gradients(parse(steps), by).outputs[1:])
-    found = dict(zip(by, evaluate(expression, x, operands, g=upstream), strict=True))
+    found = dict(zip(by, evaluate(steps, x, operands, by, g=upstream)[1:], strict=True))
     named = zip(OPERANDS, operands, strict=False)
     return found["x"], [like(found[name], a) if name in found else None for name, a in named]
 
 
 def why_no_gradients(steps: str, operands: Sequence[Tensor], learned: bool) -> str | None:
     try:
-        with_gradients(parse(steps), _differentiable(operands, learned))
+        differentiated(steps, _differentiable(operands, learned))
     except ValueError as problem:
         return str(problem)
     return None
@@ -65,6 +65,7 @@ def soft_cap(cap: float | None, beside: Tensor) -> tuple[str, list[Tensor]]:
     return SOFT_CAP, [wide(beside.new_ones(())) * cap]
 
 
+@constant_under_dynamo
 def dtype_of(steps: str, otherwise: torch.dtype) -> torch.dtype:
     return result_dtype(parse(steps), otherwise)
 

@@ -16,7 +16,7 @@ import triton.language as tl
 from mylib.kernels.kit import triton_math
 from mylib.registry.fingerprint import digest
 from mylib.registry.steps import primitives
-from mylib.registry.steps.derivatives import with_gradients
+from mylib.registry.steps.derivatives import differentiated
 from mylib.registry.steps.expression import OPERANDS, Expression, Step, number, step
 from mylib.registry.steps.primitives import ARGUMENTS
 from mylib.registry.steps.syntax import parse
@@ -65,12 +65,7 @@ primitives.on_change(why_not.cache_clear)
 
 
 def _body(steps: str, by: tuple[str, ...]) -> str:
-    expression = parse(steps)
-    if by:
-        if len(expression.outputs) != 1:
-            raise ValueError("only steps with one result have gradients")
-        expression = with_gradients(expression, by)
-    return "\n    ".join(_lines(_with_reciprocals(expression)))
+    return "\n    ".join(_lines(_with_reciprocals(differentiated(steps, by))))
 
 
 def _with_reciprocals(expression: Expression) -> Expression:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, randn
 
 from mylib.kernels.kit import steps as kit
+from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import only_if_timed, triton_kernel, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, both, why_no_features
 from mylib.kernels.product import formats, rules, walks
@@ -167,6 +168,20 @@ def _declare_fake(op: FusedOp) -> None:
         ]
 
 
+def _declare_autocast(op: FusedOp) -> None:
+    """As for `F.linear` of the decoded weight. Before its scale, a product may overflow float16."""
+
+    @op.autocast
+    def _(*arguments: Any) -> dict[str, Any]:
+        named = zip((p.name for p in op.spec.parameters), arguments, strict=True)
+        weights = [(name, parts) for name, parts in named if name.endswith("weight")]
+        return lowered(x=arguments[0]) | {
+            name: [lowered(part=part).get("part", part) for part in parts]
+            for name, parts in weights
+            if arguments[-1] == "float"
+        }
+
+
 for _op, _walk in (
     (linear, walks.linear),
     (int8_linear, walks.int8_linear),
@@ -174,6 +189,7 @@ for _op, _walk in (
     (qkv_linear, walks.qkv_linear),
 ):
     _declare_fake(_op)
+    _declare_autocast(_op)
     _op.matcher(anchor="matmul", yields=True)(_walk)
     _op.cpp_kernel(
         "linear.cpp",

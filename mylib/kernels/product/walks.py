@@ -6,7 +6,7 @@ from typing import Any
 
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.product import formats
-from mylib.registry.matcher import Cut, Found, Term
+from mylib.registry.matcher import Cut, Found, Term, holds
 
 
 def linear(product: Term) -> Iterator[Found]:
@@ -25,7 +25,7 @@ def gated_linear(product: Term) -> Iterator[Found]:
     later = siblings[siblings.index(product) + 1 :]
     for up in [other for other in later if other.shape == product.shape][:1]:
         weights = {"gate_weight": gate, "up_weight": _stored(up).parts}
-        yield from (_found(product, cut, **weights, format=format) for cut in product.cuts(up))
+        yield from (_found(product, cut, **weights, format=format) for cut in _cuts(product, up))
     yield from _packed(product)
 
 
@@ -46,7 +46,7 @@ def qkv_linear(product: Term) -> Iterator[Found]:
 def _single(product: Term) -> Iterator[Found]:
     if _has_weight(product):
         format, parts = _stored(product)
-        yield from (_found(product, cut, weight=parts, format=format) for cut in product.cuts())
+        yield from (_found(product, cut, weight=parts, format=format) for cut in _cuts(product))
 
 
 def _packed(product: Term) -> Iterator[Found]:
@@ -60,7 +60,7 @@ def _packed(product: Term) -> Iterator[Found]:
             continue
         x, y = (_columns(before, start, half) for start in (0, half))
         gate, up = ([part.narrow(0, start, half) for part in parts] for start in (0, half))
-        for after in halves[0].cuts(halves[half]):
+        for after in _cuts(halves[0], halves[half]):
             if cut := kit.chained(after, x=x, y=y):
                 yield _found(product, cut, gate_weight=gate, up_weight=up, format=format)
 
@@ -77,11 +77,20 @@ def _columns(cut: Cut, start: int, count: int) -> Cut:
     return cut._replace(operands=operands)
 
 
+def _cuts(*anchors: Term) -> list[Cut]:
+    """None ends by widening its result: what reads that next can widen it, from fewer bytes."""
+    return [
+        cut
+        for cut in anchors[0].cuts(*anchors[1:])
+        if cut.out.op != "cast" or not holds(cut.out.dtype, cut.out.args[0].dtype)
+    ]
+
+
 def _by_column(product: Term) -> list[Cut]:
     """The cuts that treat all rows alike, as scales and biases do."""
     return [
         cut
-        for cut in product.cuts()
+        for cut in _cuts(product)
         if all(set(x.shape[:-1]) <= {1} for x in cut.operands) and not kit.has_positions(cut.steps)
     ]
 

@@ -42,6 +42,8 @@ def rounded(
 
     The tables may have one entry for each pair.
     """
+    if any(x.shape[-1:] == (1,) != table.shape[-1:] for table in (cos, sin)):
+        raise ValueError("the tables must not be wider than `x`")
     cos, sin = (formulas.per_feature(table, x.shape[-1], interleaved) for table in (cos, sin))
     return rope.reference(wide(x), cos, -sin if reverse else sin, interleaved).to(x.dtype)
 

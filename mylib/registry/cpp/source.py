@@ -16,7 +16,11 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 
 def source_digest(path: Path) -> str:
-    """Covers the file and every header that it includes in quotes or from the kit, at any depth."""
+    return digest(*sources(path).values())
+
+
+def sources(path: Path) -> dict[Path, bytes]:
+    """The file and every header that it includes in quotes or from the kit, at any depth."""
     texts: dict[Path, bytes] = {}
     waiting = [path]
     while waiting:
@@ -25,7 +29,7 @@ def source_digest(path: Path) -> str:
             texts[file] = file.read_bytes()
             for quoted, bracketed in _INCLUDE.findall(texts[file]):
                 waiting += [file.parent / quoted.decode(), KIT / (quoted or bracketed).decode()]
-    return digest(*texts.values())
+    return texts
 
 
 def parameter_list(op: OpSpec) -> str:

@@ -4,8 +4,7 @@ import torch
 
 from mylib.registry.errors import DeclarationError
 from mylib.registry.steps import primitives
-from mylib.registry.steps.derivatives import with_gradients
-from mylib.registry.steps.expression import OPERANDS, Expression, step
+from mylib.registry.steps.expression import OPERANDS
 from mylib.registry.steps.meaning import evaluate
 from mylib.registry.steps.primitives import Primitive
 
@@ -21,17 +20,16 @@ def add_primitives(*added: Primitive) -> None:
 def _prove(primitive: Primitive) -> None:
     """Raises unless the meaning is elementwise, and the gradients are autograd's."""
     name, inputs = primitive.name, ["x", *OPERANDS[: primitive.arity - 1]]
-    expression = Expression(step(name, *map(step, inputs)))
+    steps = f"{name}({', '.join(inputs)})"
     with torch.inference_mode(False), torch.enable_grad():
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(4, 64, generator=generator, dtype=torch.float64, device="cpu")
         upstream, *args = (row.clone().requires_grad_() for row in noise[: len(inputs) + 1])
         try:
-            (whole,) = evaluate(expression, args[0], args[1:])
-            (part,) = evaluate(expression, args[0][5:9], [x[5:9] for x in args[1:]])
+            (whole,) = evaluate(steps, args[0], args[1:])
+            (part,) = evaluate(steps, args[0][5:9], [x[5:9] for x in args[1:]])
             if primitive.gradients is not None:
-                derived = with_gradients(expression, inputs)
-                stated = evaluate(derived, args[0], args[1:], g=upstream)[1:]
+                stated = evaluate(steps, args[0], args[1:], inputs, g=upstream)[1:]
         except Exception as problem:
             raise DeclarationError(f"{name}: it fails on samples ({problem}).") from problem
         if not torch.allclose(whole[5:9], part, equal_nan=True):

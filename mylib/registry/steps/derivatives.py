@@ -8,6 +8,14 @@ from mylib.registry.steps.primitives import ARGUMENTS
 from mylib.registry.steps.syntax import parse
 
 
+def differentiated(steps: str, by: Sequence[str]) -> Expression:
+    """The steps, with the gradients of any inputs in `by`. Raises `ValueError`."""
+    expression = parse(steps)
+    if by and len(expression.outputs) != 1:
+        raise ValueError("only steps with one result have gradients")
+    return with_gradients(expression, by) if by else expression
+
+
 def with_gradients(expression: Expression, by: Sequence[str]) -> Expression:
     """Its value, and then the gradient of each input in `by`, where the value's is `g`.
 

@@ -16,11 +16,10 @@ import torch
 from mylib.registry.cpp.parts import Part
 from mylib.registry.cpp.source import KIT
 from mylib.registry.steps import primitives
-from mylib.registry.steps.derivatives import with_gradients
+from mylib.registry.steps.derivatives import differentiated
 from mylib.registry.steps.expression import INPUTS, Expression, Step, step
 from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.primitives import ARGUMENTS, Primitive
-from mylib.registry.steps.syntax import parse
 
 _NUMBER, _INPUT, _CALL = range(3)  # as `Instruction::Kind`
 _EXPORT = """
@@ -67,11 +66,7 @@ def address(name: str) -> int:
 
 def _program(text: str, by: Sequence[str]) -> list[int]:
     """Four numbers for `Program` in steps.h, and then eight for each `Instruction`."""
-    expression = parse(text)
-    if by:
-        if len(expression.outputs) != 1:
-            raise ValueError("only steps with one result have gradients")
-        expression = with_gradients(expression, by)
+    expression = differentiated(text, by)
     last = expression.outputs[0].name
     cast = 1 + list(CASTS).index(last) if last in CASTS else 0
     is_identity = expression.outputs == (step("x"),)

@@ -139,11 +139,17 @@ ROUNDED = {
         (torch.float32, torch.int32),
     ],
 )
-def test_no_site_covers_a_lossy_cast(name, own, narrow):
+def test_a_lossy_cast_is_a_step_or_ends_the_site(name, own, narrow):
     def function(*args):
         return ROUNDED[name](*args, lambda x: there_and_back(x, narrow))
 
-    report = mylib.explain(function, list(randn(3, 2, 19, 16).to(own)), options=ALWAYS)
+    # The products are exact in `own`, so no tie of the rounding can fall another way.
+    args = list(torch.randint(-11, 12, (3, 2, 19, 16)).to(own) / 2)
+    if narrow == torch.bfloat16 and name != "weights":
+        report = fused(function, *args)
+        assert any("convert" in node for site in report.decisions for node in site.nodes)
+        return
+    report = mylib.explain(function, args, options=ALWAYS)
     assert not report.counts().keys() & {"mylib::attention", "mylib::linear_cross_entropy"}
     for site in (d for d in report.decisions if d.op == "mylib::linear"):
         assert site.nodes == ("mm",)

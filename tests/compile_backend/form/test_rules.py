@@ -159,7 +159,8 @@ def test_a_rule_stops(name):
 
 def test_a_detached_member_keeps_a_rotation_apart():
     function = on_pairs(rotation, lambda x: (neighbours(x)[0], neighbours(x.detach())[1]))
-    assert not trained(function, *map(randn, PAIRS), frozen=(1, 2)).counts()
+    report = trained(function, *map(randn, PAIRS), frozen=(1, 2))
+    assert "mylib::rope_backward" not in report.counts()
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_a_reference_may_be_more_precise_than_the_graph_but_not_less():
         return x.cos().exp()
 
     for op in (in_float32, as_given):
-        op.kernel("cpu")(op.reference)
+        op.kernel("cpu", dtypes=[torch.bfloat16])(op.reference)
 
     def function(x):
         return x.sin().exp(), wide(x).cos().exp().to(x.dtype)

@@ -351,7 +351,7 @@ def test_int8_layers_that_share_an_input_get_no_float_copy():
     q = torch.randint(-60, 60, (5, 64, 64), dtype=torch.int8)
     for linear in (layer, decoded):
         report = fused(partial(block, linear), randn(19, 64), q, randn(5, 64) / 99)
-        assert report.counts() == {"mylib::int8_linear": 5}
+        assert report.counts() == {"mylib::qkv_linear": 1, "mylib::gated_linear": 1}
 
 
 def test_a_residual_with_more_unit_axes_is_fused():

@@ -53,10 +53,9 @@ def bias_gelu():
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_scalars_and_operand_order(bias_gelu, function, scale, dtype):
-    by_hand_in_half = scale == 2.0 and dtype == torch.bfloat16  # rounds at other places
     report = fused(function, randn(2, 3, 5).to(dtype), randn(5).to(dtype))
-    assert report.counts() == ({} if by_hand_in_half else {"demo::bias_gelu": 1})
-    assert by_hand_in_half or (bias_gelu[-1][1].shape, bias_gelu[-1][2]) == ((5,), scale)
+    assert report.counts() == {"demo::bias_gelu": 1}
+    assert (bias_gelu[-1][1].shape, bias_gelu[-1][2]) == ((5,), scale)
 
 
 def test_bias_is_taken_out_of_a_linear_layer(bias_gelu):

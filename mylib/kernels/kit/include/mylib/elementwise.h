@@ -17,7 +17,7 @@ inline c10::SmallVector<at::Tensor, 3> elementwise(const Steps& steps, at::Tenso
   for (const at::Tensor& input : inputs) {
     TORCH_CHECK(input.sizes() == x.sizes() && input.dtype() == x.dtype(),
                 "the operands must have one shape and dtype");
-    matrices.emplace_back(check_input(input));
+    if (x.numel() > 0) matrices.emplace_back(check_input(input));
   }
   for (int slot = inputs.size(); slot < kOperands + steps.operands(); ++slot)
     TORCH_CHECK(!steps.reads(slot), "the steps read a value that the call does not give");
@@ -25,12 +25,12 @@ inline c10::SmallVector<at::Tensor, 3> elementwise(const Steps& steps, at::Tenso
   for (int i = 0; i < steps.results(); ++i) {
     if (wanted[i]) results[i] = new_output(x.sizes(), x.scalar_type());
   }
+  if (x.numel() == 0) return results;
 
   // Rows without gaps are one long row, and long rows go in stretches.
   constexpr int64_t kStretch = 4096;
   const bool flat = std::ranges::all_of(inputs, [](auto& input) { return input.is_contiguous(); });
   const int64_t rows = flat ? 1 : matrices[0].rows, cols = flat ? x.numel() : matrices[0].cols;
-  if (x.numel() == 0) return results;
   const int64_t across = ceil_div(cols, kStretch), height = std::max<int64_t>(kStretch / cols, 1);
   run_ranges(ceil_div(rows, height) * across, 8 * kStretch, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
