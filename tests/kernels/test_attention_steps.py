@@ -190,6 +190,18 @@ def test_operands_of_any_shape_get_their_gradients(shapes, threads):
         assert (error <= 8 * torch.finfo(got.dtype).eps * terms.abs().sum_to_size(shape)).all()
 
 
+def test_a_cast_rounds_the_gradient_too(target):
+    """With one query and a key for each feature, its gradient is that of the scores."""
+    query, key = randn(1, 16).bfloat16().float(), torch.eye(16)
+
+    def call(*args):
+        return with_steps(*args, scale=1.0, steps="bfloat16(x) * 0.3")
+
+    gradient = with_gradients(call, [query, key, randn(16, 16)])[1][0]
+    assert gradient.count_nonzero() == 16
+    assert torch.equal(gradient, gradient.bfloat16().float())
+
+
 def test_operands_may_differ_in_dtype():
     others = randn(4, 30, 30).bfloat16(), randn(30) > 0, randn(2, 1, 30, 30).half()
     check("where(a1, x * a0, tanh(x + a2))", [*operands(30, 30), *others])

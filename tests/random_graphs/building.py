@@ -7,6 +7,8 @@ import re
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from tests.random_graphs import expressions
 from tests.random_graphs.judging import Refused, eager_results, load
@@ -92,9 +94,19 @@ def plain(rng, op, spelling, training=False, dynamism="static"):
     raise AssertionError(f"eager refuses the spelling {spelling}")
 
 
+class SomeKeys(TorchFunctionMode):
+    """With no key heads, eager's SDPA divides by zero and ends the process."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.scaled_dot_product_attention and 0 in args[1].shape[:-2]:
+            raise Refused
+        return function(*args, **kwargs or {})
+
+
 def probed(program):
     script = load(program.source(probe=True))
-    results = eager_results(script)
+    with SomeKeys():
+        results = eager_results(script)
     if program.training and not any(name.startswith("gradient") for name in results[0]):
         raise Refused
     program.values = {name: x for name, x in script["VALUES"].items() if torch.is_tensor(x)}

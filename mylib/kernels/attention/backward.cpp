@@ -114,7 +114,7 @@ class HeadBackward {
 
   // Whether the first sweep keeps the steps' slopes. Otherwise it keeps x, and the second runs the
   // steps again: a slope of zero would not stop a NaN, as a fill does.
-  bool keeps_slopes() const { return is_finite_ && to_.operands.empty(); }
+  bool keeps_slopes() const { return is_finite_ && to_.operands.empty() && !head_.steps->rounds(); }
 
   void load_queries() {
     query_.load(own_rows(head_.query)), upstream_.load(own_rows(grad_));

@@ -64,6 +64,9 @@ class ScoreSteps {
 
   const std::vector<Stacked>& operands() const { return operands_; }
 
+  // A cast to a half type rounds the gradient too, which is then no slope times `g`.
+  bool rounds() const { return rounds_; }
+
   // From now on, `run` also gives the gradient of x, and with `learned` of each float operand.
   void differentiate(bool learned) {
     std::vector<std::string> by{"x"};
@@ -146,6 +149,7 @@ class ScoreSteps {
 
   explicit ScoreSteps(std::string_view text)
       : text_(text),
+        rounds_(text.find("float16(") != text.npos),
         whole_(Steps::parse(text)),
         band_(Band::of(text)),
         inside_(is_bounded() ? Steps::parse(band_.inside) : whole_) {}
@@ -168,6 +172,7 @@ class ScoreSteps {
   }
 
   std::string_view text_;
+  bool rounds_;
   Steps whole_;
   Band band_;
   Steps inside_;

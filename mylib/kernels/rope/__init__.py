@@ -33,7 +33,10 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
 
 @fused_op(
     "mylib::rope.rounded",
-    examples=lambda: [(randn(2, 3, 5, 36), randn(5, width), randn(5, width)) for width in (18, 36)],
+    examples=lambda: [
+        (randn(2, 3, 5, 36), randn(5, 18), randn(5, 18)),
+        (randn(2, 3, 5, 36).bfloat16(), randn(5, 36), randn(5, 36)),
+    ],
 )
 def rounded(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, reverse: bool = False
