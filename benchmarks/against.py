@@ -8,11 +8,11 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-TURN, PAUSE = 0.2, 0.05  # seconds. In the pause, the other process's threads stop spinning.
+TURN, PAUSE = 0.1, 0.03  # seconds. In the pause, the other process's threads stop spinning.
 
 
 def serve(root: Path, pipe: Connection) -> None:
-    """Builds the case that is named, or with None times it. It imports the checkout at `root`."""
+    """Builds the case that is named, or with no name times it. It imports the checkout at `root`."""
     sys.path.insert(0, str(root))
     for name in [name for name in sys.modules if name.partition(".")[0] == "benchmarks"]:
         del sys.modules[name]
@@ -21,8 +21,8 @@ def serve(root: Path, pipe: Connection) -> None:
     from benchmarks import models, ops, training
 
     torch.set_grad_enabled(False)
-    while True:
-        if name := pipe.recv():
+    while (name := pipe.recv()) is not None:
+        if name:
             torch.compiler.reset()
             torch.manual_seed(0)
             case = (ops.CASES | models.CASES | training.CASES)[name]()
@@ -38,7 +38,7 @@ def serve(root: Path, pipe: Connection) -> None:
 
 
 def compare(name: str, pipes: list[Connection], seconds: float) -> str:
-    def ask(pipe: Connection, message: str | None) -> float:
+    def ask(pipe: Connection, message: str) -> float:
         time.sleep(PAUSE)
         pipe.send(message)
         return pipe.recv()
@@ -49,7 +49,7 @@ def compare(name: str, pipes: list[Connection], seconds: float) -> str:
     deadline = time.monotonic() + seconds
     while len(rounds) < 5 or time.monotonic() < deadline:
         order = 1 if len(rounds) % 2 else -1
-        rounds.append([ask(pipe, None) for pipe in pipes[::order]][::order])
+        rounds.append([ask(pipe, "") for pipe in pipes[::order]][::order])
     here, there = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
     low, middle, high = statistics.quantiles(other / own for own, other in rounds)
     return f"{name}: {here:.4g} ms here, {there:.4g} there, {middle:.2f}x ({low:.2f} to {high:.2f})"
@@ -71,6 +71,8 @@ def main() -> None:
         pipes.append(ours)
     for name in arguments.cases:
         print(compare(name, pipes, arguments.seconds), flush=True)
+    for pipe in pipes:
+        pipe.send(None)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,11 @@ def test_every_primitive_and_its_gradients(target):
             check(*beside_zeros(spell(Expression(output)), operands))
 
 
+def test_a_number_beside_a_tile_in_each_place(target):
+    for steps in ("0 | (a0 > 0)", "(a0 > 0) & 1", "where(1, a0, 2)", "where(a0 > 0, 1, 2)"):
+        check(*beside_zeros(steps, [randn(20)]))
+
+
 def test_every_primitive_at_the_edges(target):
     for primitive in primitives.table():
         if primitive.gradients is None:  # it serves only within a gradient

@@ -26,6 +26,8 @@ _SCOPE = {"tl": tl} | {name: getattr(triton_math, name) for name in triton_math.
 
 _PARAMETERS = "x, operands, row=None, col=None, y=None, g=None"
 _INPUTS = {name: f"operands[{index}]" for index, name in enumerate(OPERANDS)}
+# The arguments get one shape first: the interpreter cannot broadcast a scalar's comparison.
+_BROADCASTS = [f"{pair} = tl.broadcast({pair})" for pair in ("a, b", "b, c", "a, b")]
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -87,6 +89,7 @@ def _lines(expression: Expression) -> list[str]:
     lines = []
     for value, name in names.items():
         lines += [f"{own} = {names[arg]}" for own, arg in zip(ARGUMENTS, value.args, strict=False)]
+        lines += _BROADCASTS[: max(2 * len(value.args) - 3, 0)]
         lines.append(f"{name} = tl.cast(({_code(value)}), tl.float32)")
     results = "".join(f"tl.broadcast({names[y]}, x)[0], " for y in expression.outputs)
     return [*lines, f"return ({results})"]
