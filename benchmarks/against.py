@@ -12,7 +12,7 @@ TURN, PAUSE = 0.1, 0.03  # seconds. In the pause, the other process's threads st
 
 
 def serve(root: Path, pipe: Connection) -> None:
-    """Builds the case that is named, or with no name times it. It imports the checkout at `root`."""
+    """Builds the case that is named, or with no name times it, from the checkout at `root`."""
     sys.path.insert(0, str(root))
     for name in [name for name in sys.modules if name.partition(".")[0] == "benchmarks"]:
         del sys.modules[name]
