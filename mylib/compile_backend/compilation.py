@@ -121,11 +121,12 @@ class Compilation:
             for node in graph.find_nodes(op="placeholder"):
                 if (position := torch_private.input_position(node)) in self._floats:
                     node.meta[PYTHON_FLOAT] = self._floats[position]
+        allowed = self._options.allowed() if stage == "inference" else []
         try:
             self.journal.record_pass(
                 graph,
                 stage,
-                lambda: fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail),
+                lambda: fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail, allowed),
             )
         except Exception as problem:
             self._fail("rewriting a graph", problem)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from torch import fx
 
@@ -28,8 +29,12 @@ def fuse(
     ops: list[FusedOp],
     choose: Callable[[Site], Choice],
     on_failure: Callable[[str, Exception], None],
+    allowed: Collection[str] = (),
 ) -> list[Decision]:
-    """Rewrites the rewriter's graph. A failure of one op leaves the others their sites."""
+    """Rewrites the rewriter's graph. A failure of one op leaves the others their sites.
+
+    `allowed` are the approximations that the ops may make.
+    """
     graph, form = rewriter.graph, rewriter.form
     found: list[Site] = []
     misses: list[NearMiss] = []
@@ -51,6 +56,7 @@ def fuse(
     confirm = Confirmer(rewriter)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
+    gone: set[fx.Node] = set()  # taken, and no output
     refused: dict[tuple[FusedOp, frozenset[fx.Node]], str] = {}
     outrun: set[fx.Node] = set()  # where the longest steps lost a race, shorter ones are not timed
 
@@ -61,8 +67,12 @@ def fuse(
         for site in precedence.in_order(found, ops, lambda site: not why_illegal(site)):
             if not taken.isdisjoint(site.work) or (site.yields and site.work <= outrun):
                 continue
+            if not gone.isdisjoint(site.nodes_needed()):  # it looked through another's last cast
+                continue
             reason = why_illegal(site) or rewriter.why_unplaceable(site)
-            choice = Choice(None, reason) if reason else choose(site)
+            called, choice = (
+                (site, Choice(None, reason)) if reason else _choice(site, choose, allowed)
+            )
             if site.yields and choice.lost:
                 outrun |= site.work
             if choice.kernel is not None and not site.direct:
@@ -72,8 +82,9 @@ def fuse(
                 if choice.inlined and not rewriter.inline(site):
                     refused[site.op, site.work] = "it holds a tensor constant, so it stays a call"
             else:
-                rewriter.replace(site, choice)
+                rewriter.replace(called, choice)
                 taken |= site.work
+                gone |= site.work.difference(site.outputs)
                 notes = choice.reason, choice.remark or earlier_remark(max(site.work))
                 log.add(site.op, site.work, "fused", "; ".join(filter(None, notes)))
 
@@ -85,6 +96,16 @@ def fuse(
             nodes = frozenset([root, culprit])
             log.add(miss.op, nodes, "nearly matched", miss.reason, miss.differences)
     return log.in_graph_order()
+
+
+def _choice(
+    site: Site, choose: Callable[[Site], Choice], allowed: Collection[str]
+) -> tuple[Site, Choice]:
+    """For the site, or for an approximation of it. It is the exact one that gets confirmed."""
+    for name in allowed:
+        if (rough := sites.approximated(site, name)) and (choice := choose(rough)).kernel:
+            return rough, replace(choice, reason=f"with {name}, {choice.reason}")
+    return site, choose(site)
 
 
 def _sites_of(op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[NearMiss]) -> list[Site]:

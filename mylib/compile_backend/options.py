@@ -27,6 +27,7 @@ class Options(BaseModel):
     only: tuple[str, ...] | None = None
     strict: bool = False
     mode: str | None = None
+    activations: Literal["float", "int8"] = "float"
 
     @field_validator("only")
     @classmethod
@@ -42,6 +43,10 @@ class Options(BaseModel):
             raise ValueError('A place has the form "attention@model.py:42".')
         parts = (entry.partition("@") for entry in entries)
         return tuple(sorted(_known(name) + at + place for name, at, place in parts))
+
+    def allowed(self) -> list[str]:
+        """The approximations that ops may make."""
+        return ["int8 activations"] if self.activations == "int8" else []
 
     def names_places(self) -> bool:
         return any("@" in entry for entry in self.disable)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from mylib.registry.signature import Arguments
 from mylib.registry.specs import OpSpec
 
 Convention = TypeVar("Convention", Saving, Backward)
+Call: TypeAlias = tuple[Any, Arguments]
+"""An op and its arguments."""
 
 
 class Registered(Protocol):
@@ -45,6 +47,8 @@ class Definition(ABC):
         self.fake_function: Callable[..., Any] | None = None
         self.autocast_function: Callable[..., Any] | None = None
         self.sample_function: Callable[..., Any] | None = None
+        self.approximations: dict[str, Callable[[Arguments, Arguments], Call | None]] = {}
+        """By what the user must allow: a faster call, from a site's arguments and their fakes."""
         self.saving: Derived[Saving] | None = None
         self.gradient: Derived[Backward] | None = None
         self._make_examples = make_examples

@@ -56,6 +56,10 @@ class Term(ABC):
         """As `reshape`."""
 
     @abstractmethod
+    def cast(self, dtype: torch.dtype) -> Term:
+        """A conversion that is computed before the op, if a match is taken."""
+
+    @abstractmethod
     def __invert__(self) -> Term:
         """The negation of a boolean value."""
 

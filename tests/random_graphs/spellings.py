@@ -83,6 +83,7 @@ OPS = {
             "h = F.linear(x, w, b); STEPS(h, b, r, gate, column)",
             "h = x @ wt; h = STEPS(h, r, b); h = h.flatten(0, 1); STEPS(h, b)",
             "h = rows @ w.T; STEPS(h, b, column)",
+            "h = F.linear(x, w.to(torch.float8_e4m3fn).to(x.dtype) * b[:, None]); STEPS(h, r)",
             "h = F.linear(x, w, b); r + ACTIVATED",
             "r + x @ w.T + b",
             "torch.einsum('bik,nk->bin', x, w) + b",
@@ -148,8 +149,14 @@ OPS = {
             "F.linear(x, w.to(x.dtype) * scale[:, None], b)",
             "d = (w.view(-1, 2, 16).to(x.dtype) - zero.to(x.dtype)) * groups;"
             "F.linear(x, d.view(-1, 32), b)",
+            "h = torch._int_mm((x[0] * 30).to(torch.int8), w.T).float() * scale / 30; STEPS(h, b)",
+            "low = x.amin(-1, True); low = low.minimum(torch.zeros_like(low));"
+            "high = x.amax(-1, True); s = (-low).maximum(high.maximum(torch.zeros_like(high)));"
+            "s = (s / 127.5).clamp(min=2**-23).float(); z = torch.zeros_like(s).to(torch.int8);"
+            "c = ((x * (1 / s)).round() + z).clamp(-128, 127).to(torch.int8);"
+            "(torch._int_mm(c.flatten(0, 1), w.T).to(s.dtype) * s.view(-1, 1)).to(x.dtype) * scale",
         ),
-        weight=3,
+        weight=4,
     ),
     "attention": Op(
         {

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.confirm.excerpt import Excerpt, Scene
+from mylib.compile_backend.form.normalize import short_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import source_line
@@ -28,6 +29,7 @@ from mylib.registry.matcher import holds
 from mylib.registry.signature import as_tuple, tensors_in
 
 _MOST_ELEMENTS = 1 << 22  # 32 MB in float64, for each side and each pass
+_WITHOUT_FLOAT64 = ("_weight_int4pack_mm_for_cpu",)
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,9 @@ def _converting(convert: Callable[[torch.dtype], torch.dtype]) -> Any:
         return convert(value) if isinstance(value, torch.dtype) else value
 
     def call(op: Any, args: Any, kwargs: Any) -> Any:
+        if short_name(torch_private.qualified_name(op) or "") in _WITHOUT_FLOAT64:
+            narrow = (x.float() if getattr(x, "dtype", None) == torch.float64 else x for x in args)
+            return op(*narrow, **kwargs).to(args[0].dtype)
         return op(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
 
     return torch_private.observing_ops(call)
@@ -211,8 +216,9 @@ def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
             return torch.tensor(scene.number(known), dtype=dtype)
         if dtype == torch.bool:
             return torch.rand(shape, generator=generator) < 0.75
-        if dtype == torch.int8:
-            return torch.randint(-128, 128, shape, generator=generator)
+        if dtype in (torch.int8, torch.uint8):
+            bounds = torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
+            return torch.randint(*bounds, shape, generator=generator, dtype=dtype)
         if dtype.is_complex:
             return torch.randn(shape, generator=generator, dtype=torch.complex64)
         if dtype.is_floating_point:

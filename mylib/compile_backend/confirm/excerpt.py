@@ -153,7 +153,8 @@ class Excerpt:
         def fits(resizing: Resizing) -> bool:
             return self.elements(Scene(scene.symbols, resizing)) <= most
 
-        return (Scene(scene.symbols, found) for found in shrink.resizings(sizes, reshapes, fits))
+        for search in (shrink.resizings, shrink.divisions):
+            yield from (Scene(scene.symbols, found) for found in search(sizes, reshapes, fits))
 
     # Running
 

@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 _LONG = 64  # shorter axes are heads, groups and features, on which constants tend to rest
 _SHORTEST = 8
 _MOST_TRIES = 8
+_MOST_DIVIDED, _MOST_GUESSES = 8, 24
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class Resizing:
     swaps: tuple[tuple[int, int], ...] = ()
     divisor: int | None = None
     """A size on which constants are taken to rest, as `smoothing / classes` does."""
+    exactly: bool = False
+    """Whether only the very sizes are swapped."""
 
     def __call__(self, size: int) -> int:
+        if self.exactly:
+            return dict(self.swaps).get(size, size)
         if size < 0:
             return -self(-size)
         for old, new in self.swaps:
@@ -50,25 +55,49 @@ class Resizing:
 def resizings(
     sizes: set[int], reshapes: Sequence[tuple[Shape, Shape]], fits: Callable[[Resizing], bool]
 ) -> Iterator[Resizing]:
-    """With all long axes short, each time with another guess at what the constants rest on.
-
-    Then with as few as need be, since one size may be the half of another.
-    """
+    """The same sizes each time, with another guess at what the constants rest on."""
     longest_first = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)
-    stages = [Resizing()]
+    resizing = Resizing()
     for size in longest_first:
-        resizing = stages[-1]
         if size < _LONG and fits(resizing):
             break
         if resizing(size) == size:
             new = _replacement(size, sizes) + 2 * len(resizing.swaps)  # so that axes stay apart
             tried = Resizing((*resizing.swaps, (size, new)))
             if new < size and all(tried.keeps_count(*reshape) for reshape in reshapes):
-                stages.append(tried)
-    if fits(stages[-1]):
+                resizing = tried
+    if fits(resizing):
         for divisor in [None, *longest_first][:_MOST_TRIES]:
-            yield Resizing(stages[-1].swaps, divisor)
-        yield from itertools.islice(filter(fits, stages[:-1]), 1)
+            yield Resizing(resizing.swaps, divisor)
+
+
+def divisions(
+    sizes: set[int], reshapes: Sequence[tuple[Shape, Shape]], fits: Callable[[Resizing], bool]
+) -> Iterator[Resizing]:
+    """For sizes that stand in a ratio, as a packed weight's do to its input's and its scales'.
+
+    Some are divided by one factor, and a product of two such by its square. Which, only running
+    tells for sure, so the simplest guesses come first.
+    """
+    largest = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)[:_MOST_DIVIDED]
+
+    def divided(powers: Sequence[int], factor: int) -> Resizing | None:
+        parts = [
+            (size, factor**power) for size, power in zip(largest, powers, strict=True) if power
+        ]
+        if any(size % part or size == part for size, part in parts):
+            return None
+        return Resizing(tuple((size, size // part) for size, part in parts), exactly=True)
+
+    def guesses() -> Iterator[Resizing]:
+        choices = itertools.product(range(3), repeat=len(largest))
+        for powers in sorted(choices, key=lambda powers: (max(powers, default=0), sum(powers))):
+            halved = divided(powers, 2)
+            if 1 in powers and halved and all(halved.keeps_count(*pair) for pair in reshapes):
+                smaller = filter(None, (divided(powers, 1 << shift) for shift in range(1, 16)))
+                yield from itertools.islice(filter(fits, smaller), 1)
+
+    return itertools.islice(guesses(), _MOST_GUESSES)
 
 
 def _replacement(size: int, sizes: set[int]) -> int:

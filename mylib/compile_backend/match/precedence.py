@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from torch import fx
 
-from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.match.sites import PRODUCTS, Site
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 
@@ -16,7 +17,7 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
     """More work first, then a user's op, then the later declaration, then fewer trailing views.
 
     A site that yields could otherwise grow over anything. It stands just ahead of the largest
-    site that it holds, and leaves users' ops their nodes.
+    site with a product that it holds, and leaves users' ops their nodes.
     """
     at: dict[fx.Node, list[Site]] = collections.defaultdict(list)
     for site in (site for site in found if not site.yields):
@@ -29,7 +30,7 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
             continue
         held = [rival for rival in rivals if rival.work <= site.work]
         if not any(_reach(rival) >= _reach(site) for rival in held):
-            ranks[site] = max((rival.size for rival in held), default=site.size)
+            ranks[site] = max((x.size for x in held if _has_product(x)), default=site.size)
 
     def precedence(site: Site) -> tuple[float, ...]:
         rank, later = ranks[site], ops.index(site.op)
@@ -47,6 +48,10 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
 
 def _is_built_in(site: Site) -> bool:
     return site.op.spec.namespace == catalog.BUILT_IN
+
+
+def _has_product(site: Site) -> bool:
+    return any(op_name(node) in PRODUCTS for node in site.work)
 
 
 def _reach(site: Site) -> tuple[float, int]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import networkx as nx
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name, reads_values
 from mylib.compile_backend.form.terms import BARRIERS, Term
 from mylib.compile_backend.match import operands
@@ -18,9 +18,11 @@ from mylib.compile_backend.match.search import Match
 from mylib.registry.lists import gathered, spread
 from mylib.registry.numbers import Varying, present
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind
+from mylib.registry.signature import Arguments, bind, map_tensors, tensors_in
 
-PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sdpa"})
+PRODUCTS = frozenset(
+    {"mm", "addmm", "bmm", "baddbmm", "sdpa", "_int_mm", "_weight_int4pack_mm_for_cpu"}
+)
 """Inductor hands these to a library and generates loops for everything else."""
 
 
@@ -61,6 +63,18 @@ def direct_call(op: FusedOp, node: fx.Node) -> Site:
     return Site(op, (node,), recipes, frozenset([node]), direct=True)
 
 
+def approximated(site: Site, name: str) -> Site | None:
+    """A direct call stays what the user asked for."""
+    if site.direct or name not in site.op.approximations:
+        return None
+    with torch_private.fake_mode_of(site.work), torch.no_grad(), guards.no_guards():
+        fakes = {key: operands.fake_value(recipe) for key, recipe in site.recipes.items()}
+        if not torch_private.has_hints(tensors_in(fakes)):
+            return None
+        call = site.op.approximations[name](site.recipes, map_tensors(torch_private.at_hint, fakes))
+    return call and replace(site, op=call[0], recipes=call[1])
+
+
 def locate(match: Match, form: NormalForm) -> Site | None:
     """None if the graph does not hold the match's operands as values."""
     stored = [term if term.node else term.source or term for term in match.outputs]
@@ -82,7 +96,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     work -= _shared_positions(inside) if match.yields else set()
     if not work.issuperset(outputs):
         return None
-    size: float = sum(not _is_view(node) for node in work)
+    size: float = sum(not is_view(node) for node in work)
     size -= 0.5 * sum(map(operands.is_inside_addmm, boundary))
     numbers = {
         p.name: operands.number_recipe(match.arguments[p.name])
@@ -104,7 +118,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
         inside=frozenset(inside),
         numbers=numbers,
         match=match,
-        extent=sum(not _is_view(x) and form.term_of[x].op != "cast" for x in inside),
+        extent=sum(not is_view(x) and form.term_of[x].op != "cast" for x in inside),
     )
 
 
@@ -136,7 +150,7 @@ def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:
         # What comes from constants and masks alone is cheap, and often shared between layers.
         if any(s in varying or (s not in inside and not _is_mask(s)) for s in sources):
             varying.add(node)
-            cheap = _is_view(node) or form.term_of[node].op == "cast"
+            cheap = is_view(node) or form.term_of[node].op == "cast"
             if not cheap or not work.isdisjoint(sources):
                 work.add(node)
     return work
@@ -157,7 +171,7 @@ def _shared_positions(inside: set[fx.Node]) -> set[fx.Node]:
     return set(shared)
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     return op_name(node.all_input_nodes[0] if op_name(node) == "getitem" else node) in VIEWS
 
 

@@ -59,7 +59,8 @@ def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
     """A net for gross faults, against the reference in at least float32."""
     outputs = as_tuple(ours(*args))
     tensors = [x for x in torch_private.tensors_within((args, outputs)) if x.is_floating_point()]
-    tolerance = max((torch.finfo(x.dtype).eps ** 0.5 / 2 for x in tensors), default=0.0)
+    rounded = [x.dtype for x in tensors if x.element_size() > 1]  # nothing is computed in 8 bits
+    tolerance = max((torch.finfo(dtype).eps ** 0.5 / 2 for dtype in rounded), default=0.0)
     if any(x.is_cuda for x in tensors) and machine.uses_tf32():
         tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
     widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))

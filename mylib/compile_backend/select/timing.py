@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import PRODUCTS, Site
+from mylib.compile_backend.match.sites import PRODUCTS, Site, is_view
 from mylib.compile_backend.select import agreement
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.stopwatch import Call, race
@@ -51,8 +51,9 @@ class Trial:
             (n.target, _fake_args(n), _fake_kwargs(n), self._cold(n.args))
             for n in self._baseline_calls()
         ]
+        cold, made = self._cold(self.site.recipes.values()), list(map(_hinted, _made(self.site)))
         with torch_private.outside_tracing(), torch.no_grad():
-            correct, seconds = self._measure(self._cold(self.site.recipes.values()), calls)
+            correct, seconds = self._measure(cold, calls, made)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _baseline_calls(self) -> list[fx.Node]:
@@ -65,7 +66,9 @@ class Trial:
         model = sum(_bytes(value) for value in values if isinstance(value, Tensor))
         return [min(model, _COLD_BYTES) if _is_graph_input(recipe) else 0 for recipe in recipes]
 
-    def _measure(self, cold: list[int], calls: list[Any]) -> tuple[bool, list[float]]:
+    def _measure(
+        self, cold: list[int], calls: list[Any], made: list[Tensor]
+    ) -> tuple[bool, list[float]]:
         op, pool = self.site.op, Pool(self.site.op, self.fakes)
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
@@ -75,7 +78,8 @@ class Trial:
         seconds = [0.0, 0.0]
         if correct and calls:
             parts = [pool.call(*call) for call in calls]
-            baseline = functools.partial(_run_baseline, parts, _passes(self.site, device))
+            fills = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in made]
+            baseline = functools.partial(_run_baseline, fills, parts, _passes(self.site, device))
             seconds = race([ours, baseline], device)
         elif correct:
             compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
@@ -140,7 +144,24 @@ def _passes(site: Site, device: torch.device) -> list[Callable[[Tensor], Tensor]
     return [Tensor.sigmoid_] * slow or [Tensor.neg_]
 
 
-def _run_baseline(calls: Sequence[Call], passes: Sequence[Callable[[Tensor], Tensor]]) -> None:
+def _made(site: Site) -> list[fx.Node]:
+    """The operands that Inductor would write before any library call, such as a decoded weight."""
+    calls = library_calls(site)
+    computed: set[fx.Node] = set()
+    later = set(calls)
+    for node in sorted(site.inside.difference(calls)):
+        if not later.isdisjoint(node.all_input_nodes):
+            later.add(node)
+        elif not is_view(node) or not computed.isdisjoint(node.all_input_nodes):
+            computed.add(node)
+    return sorted({x for call in calls for x in computed.intersection(call.all_input_nodes)})
+
+
+def _run_baseline(
+    fills: Sequence[Any], calls: Sequence[Call], passes: Sequence[Callable[[Tensor], Tensor]]
+) -> None:
+    for shape, kind in fills:
+        torch.ones(shape, **kind)
     results = [as_tuple(call())[0] for call in calls]
     for step in passes:
         step(max(results, key=Tensor.numel))

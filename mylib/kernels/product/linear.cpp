@@ -67,7 +67,7 @@ at::Tensor gated_linear_steps(const at::Tensor& x, at::TensorList gate_weight,
                               at::TensorList up_weight, std::string_view steps,
                               at::TensorList operands, std::string_view format) {
   using namespace mylib;
-  Product product(x);
+  Product product(x, format);
   at::Tensor out = product.add({Weight::open(format, gate_weight), Weight::open(format, up_weight)},
                                with_one_result(steps), operands)[0];
   product.run();
@@ -81,7 +81,7 @@ mylib::Tensors<3> qkv_linear_steps(const at::Tensor& x, at::TensorList q_weight,
                                    at::TensorList k_operands, at::TensorList v_operands,
                                    std::string_view format) {
   using namespace mylib;
-  Product product(x);
+  Product product(x, format);
   const auto add = [&](at::TensorList weight, std::string_view steps, at::TensorList operands) {
     return product.add({Weight::open(format, weight)}, with_one_result(steps), operands)[0];
   };

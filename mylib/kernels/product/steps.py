@@ -140,6 +140,8 @@ def supports(*arguments: Any) -> bool | str:
 
 
 def _builds(*arguments: Any) -> bool | str:
+    if reason := formats.why_not_built(arguments[-1]):
+        return reason
     reasons = (kit.why_not_built(steps) for _, steps, _ in _outputs(arguments))
     return next(filter(None, reasons), True)
 
@@ -190,7 +192,8 @@ for _op, _walk in (
 ):
     _declare_fake(_op)
     _declare_autocast(_op)
-    _op.matcher(anchor="matmul", yields=True)(_walk)
+    for _anchor in formats.anchors():
+        _op.matcher(anchor=_anchor, yields=True)(_walk)
     _op.cpp_kernel(
         "linear.cpp",
         dtypes=FLOATS,

@@ -8,6 +8,7 @@ from torch import Tensor
 from mylib.kernels.kit.activations import activated
 from mylib.kernels.kit.formulas import rows
 from mylib.kernels.pointwise.triton_pointwise import gate_gradients
+from mylib.kernels.product.instances import plus, steps_of
 from mylib.kernels.product.triton_product import Layer, multiply
 
 
@@ -30,23 +31,8 @@ def qkv_linear_steps(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return tuple(multiply(x, layers, arguments[9]))
 
 
-def _plus(value: str, addend: Tensor | None, operands: list[Tensor]) -> str:
-    """The steps that add `addend`, if there is one. It joins the operands."""
-    if addend is None:
-        return value
-    operands.append(addend)
-    return f"{value} + a{len(operands) - 1}"
-
-
-def _layer(
-    weight: list[Tensor],
-    bias: Tensor | None,
-    activation: str = "none",
-    residual: Tensor | None = None,
-) -> Layer:
-    operands: list[Tensor] = []
-    steps = _plus(activated(activation, _plus("x", bias, operands)), residual, operands)
-    return Layer([weight], steps, operands)
+def _layer(weight: list[Tensor], *others: Any) -> Layer:
+    return Layer([weight], *steps_of(*others))
 
 
 def linear(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
@@ -66,7 +52,7 @@ def _gated(x: Tensor, arguments: tuple[Any, ...], keep: bool) -> list[Tensor]:
     """With `keep`, both factors come before the result, for a backward pass."""
     gate_weight, up_weight, gate_bias, up_bias, activation = arguments
     operands: list[Tensor] = []
-    gate, up = _plus("x", gate_bias, operands), _plus("y", up_bias, operands)
+    gate, up = plus("x", gate_bias, operands), plus("y", up_bias, operands)
     steps = f"{gate}, {up}, " * keep + f"{activated(activation, gate)} * ({up})"
     return multiply(x, [Layer([[gate_weight], [up_weight]], steps, operands)])
 

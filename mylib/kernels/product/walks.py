@@ -6,63 +6,65 @@ from typing import Any
 
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.product import formats
+from mylib.kernels.product.formats import Layer
 from mylib.registry.matcher import Cut, Found, Term, holds
 
-
-def linear(product: Term) -> Iterator[Found]:
-    yield from (found for found in _single(product) if found.arguments["format"] != "int8")
+_LONGEST_QUANTISER = 16  # terms between an input and its product
 
 
-def int8_linear(product: Term) -> Iterator[Found]:
-    yield from (found for found in _single(product) if found.arguments["format"] == "int8")
+def linear(anchor: Term) -> Iterator[Found]:
+    for layer in formats.layers_at(anchor):
+        yield from () if layer.format.startswith("int8") else _single(layer)
 
 
-def gated_linear(product: Term) -> Iterator[Found]:
-    if not _has_weight(product):
-        return
-    format, gate = _stored(product)
-    siblings = _siblings(product)
-    later = siblings[siblings.index(product) + 1 :]
-    for up in [other for other in later if other.shape == product.shape][:1]:
-        weights = {"gate_weight": gate, "up_weight": _stored(up).parts}
-        yield from (_found(product, cut, **weights, format=format) for cut in _cuts(product, up))
-    yield from _packed(product)
+def int8_linear(anchor: Term) -> Iterator[Found]:
+    for layer in formats.layers_at(anchor):
+        yield from _single(layer) if layer.format.startswith("int8") else ()
 
 
-def qkv_linear(product: Term) -> Iterator[Found]:
-    siblings = _siblings(product) if _has_weight(product) else []
-    if len(siblings) != 3 or product is not siblings[0]:
-        return
-    cuts = [cut for sibling in siblings for cut in _by_column(sibling)[-1:]]
-    if len(cuts) != 3 or len({cut.out.shape[:-1] for cut in cuts}) != 1:
-        return
-    arguments: dict[str, Any] = {"format": _stored(product).format}
-    for name, sibling, cut in zip("qkv", siblings, cuts, strict=True):
-        arguments[f"{name}_weight"] = _stored(sibling).parts
-        arguments |= {f"{name}_steps": cut.steps, f"{name}_operands": cut.operands}
-    yield Found(*(cut.out for cut in cuts), x=_input(product, cuts[0]), **arguments)
+def gated_linear(anchor: Term) -> Iterator[Found]:
+    for gate in formats.layers_at(anchor):
+        siblings = _siblings(gate)
+        later = siblings[siblings.index(gate) + 1 :] if gate in siblings else []
+        for up in [other for other in later if other.out.shape == gate.out.shape][:1]:
+            weights = {"gate_weight": gate.parts, "up_weight": up.parts}
+            yield from (_found(gate, cut, **weights) for cut in _cuts(gate.out, up.out))
+        yield from _packed(gate) if formats.named(gate.format).is_by_row else ()
 
 
-def _single(product: Term) -> Iterator[Found]:
-    if _has_weight(product):
-        format, parts = _stored(product)
-        yield from (_found(product, cut, weight=parts, format=format) for cut in _cuts(product))
+def qkv_linear(anchor: Term) -> Iterator[Found]:
+    for first in formats.layers_at(anchor):
+        siblings = _siblings(first)
+        if len(siblings) != 3 or first != siblings[0]:
+            continue
+        cuts = [cut for sibling in siblings for cut in _by_column(sibling.out)[-1:]]
+        if len(cuts) != 3 or len({cut.out.shape[:-1] for cut in cuts}) != 1:
+            continue
+        arguments: dict[str, Any] = {"x": _input(first, cuts[0]), "format": first.format}
+        for name, sibling, cut in zip("qkv", siblings, cuts, strict=True):
+            arguments[f"{name}_weight"] = sibling.parts
+            arguments |= {f"{name}_steps": cut.steps, f"{name}_operands": cut.operands}
+        yield Found(*(cut.out for cut in cuts), **arguments)
 
 
-def _packed(product: Term) -> Iterator[Found]:
+def _single(layer: Layer) -> Iterator[Found]:
+    return (_found(layer, cut, weight=layer.parts) for cut in _cuts(layer.out))
+
+
+def _packed(layer: Layer) -> Iterator[Found]:
     """One weight holds the gate's rows and the others, and the result is cut in halves."""
-    (format, parts), features = _stored(product), product.shape[-1]
-    for before in _by_column(product):
+    features = layer.out.shape[-1]
+    for before in _by_column(layer.out):
         pieces = [user for user in before.out.users if _is_half(user, features)]
         halves = {piece.attrs["start"]: piece for piece in pieces}
         half = features // 2
-        if halves.keys() != {0, half} or before.out.dtype != product.dtype:
+        if halves.keys() != {0, half} or before.out.dtype != layer.out.dtype:
             continue
         x, y = (_columns(before, start, half) for start in (0, half))
-        gate, up = ([part.narrow(0, start, half) for part in parts] for start in (0, half))
+        gate, up = ([part.narrow(0, start, half) for part in layer.parts] for start in (0, half))
         for after in _cuts(halves[0], halves[half]):
             if cut := kit.chained(after, x=x, y=y):
-                yield _found(product, cut, gate_weight=gate, up_weight=up, format=format)
+                yield _found(layer, cut, gate_weight=gate, up_weight=up)
 
 
 def _is_half(term: Term, features: Any) -> bool:
@@ -95,25 +97,23 @@ def _by_column(product: Term) -> list[Cut]:
     ]
 
 
-def _found(product: Term, cut: Cut, **weights: Any) -> Found:
-    return Found(cut.out, x=_input(product, cut), steps=cut.steps, operands=cut.operands, **weights)
+def _found(layer: Layer, cut: Cut, **weights: Any) -> Found:
+    given = {"steps": cut.steps, "operands": cut.operands, "format": layer.format}
+    return Found(cut.out, x=_input(layer, cut), **given, **weights)
 
 
-def _input(product: Term, cut: Cut) -> Term:
-    x = product.args[0]
-    return x.reshape(cut.out.shape[:-1] + x.shape[-1:])
+def _input(layer: Layer, cut: Cut) -> Term:
+    return layer.x.reshape(cut.out.shape[:-1] + layer.x.shape[-1:])
 
 
-def _has_weight(product: Term) -> bool:
-    return len(product.args[1].shape) == 2
-
-
-def _stored(product: Term) -> formats.Stored:
-    return formats.stored(product.args[1].mT)
-
-
-def _siblings(product: Term) -> list[Term]:
-    """The products of its input with weights of its format, itself among them."""
-    x, format = product.args[0], _stored(product).format
-    products = (user for user in x.users if user.op == "matmul" and user.args[0] is x)
-    return [other for other in products if _has_weight(other) and _stored(other).format == format]
+def _siblings(layer: Layer) -> list[Layer]:
+    """The products of its input with weights of its format, in its shape."""
+    anchors, found, level = formats.anchors(), [], [layer.x]
+    seen = set(level)
+    for _ in range(_LONGEST_QUANTISER if "/" in layer.format else 1):
+        level = list(dict.fromkeys(y for x in level for y in x.users if y not in seen))
+        seen.update(level)
+        found += [other for y in level if y.op in anchors for other in formats.layers_at(y)]
+        level = [y for y in level if y.op not in anchors]
+    alike = layer.x, layer.format, layer.out.shape[:-1]
+    return [other for other in found if (other.x, other.format, other.out.shape[:-1]) == alike]

@@ -29,8 +29,8 @@ def code_flags() -> list[str]:
         flags += [*_VECTOR_FLAGS[isa], f"-DCPU_CAPABILITY={isa}", f"-DCPU_CAPABILITY_{isa}"]
     else:
         flags += ["-DCPU_CAPABILITY=DEFAULT"]
-    if isa == "AVX512" and machine.has_feature("avx512_bf16"):
-        flags += ["-mavx512bf16"]
+    for feature in ("bf16", "vnni") if isa == "AVX512" else ():
+        flags += [f"-mavx512{feature}"] * machine.has_feature(f"avx512_{feature}")
     return flags + shlex.split(users_flags())
 
 

@@ -1,6 +1,29 @@
 """The ways in which a weight may be stored. Importing a format's module declares it."""
 
-from mylib.kernels.product.formats import floats, int8
-from mylib.kernels.product.formats.table import Stored, named, parts, stored
+from mylib.kernels.product.formats import floats  # noqa: I001  (first, so that it is asked last)
+from mylib.kernels.product.formats import activations, float8, int4, int8, table4
+from mylib.kernels.product.formats.table import (
+    Layer,
+    anchors,
+    layers_at,
+    named,
+    parts,
+    stored,
+    why_not_built,
+)
 
-__all__ = ["Stored", "floats", "int8", "named", "parts", "stored"]
+__all__ = [
+    "Layer",
+    "activations",
+    "anchors",
+    "float8",
+    "floats",
+    "int4",
+    "int8",
+    "layers_at",
+    "named",
+    "parts",
+    "stored",
+    "table4",
+    "why_not_built",
+]

@@ -22,4 +22,4 @@ def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
 
 
 _TRITON = f"{__package__}.triton_floats"
-declare(Format("float", _multiply, lambda weight: [weight], why_not, None, _TRITON))
+declare(Format("float", _multiply, lambda weight: [weight], why_not, None, _TRITON, is_by_row=True))

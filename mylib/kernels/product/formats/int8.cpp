@@ -69,6 +69,26 @@ class Int8Weight final : public Weight {
     }
   }
 
+  bool has_integers() const override { return true; }
+  int64_t group() const override { return groups_.per_row > 1 ? groups_.size : 0; }
+
+  void widen(int64_t row, int64_t first, Runs runs, const Matrix& to) const override {
+    const Groups groups = groups_;
+    for (int64_t r = 0; r < to.rows; ++r) {
+      const int8_t* const from = static_cast<const int8_t*>(stored.block(row + r, 1, 0, 0).data);
+      float* at = static_cast<float*>(const_cast<void*>(to.data)) + r * to.row_stride;
+      const float* const end = at + to.cols;
+      int64_t k = first * runs.size, index = groups.scales ? k / groups.size : 0;
+      for (; at < end; at += runs.words(), k += runs.size) {
+        index += groups.per_row > 1 && k >= (index + 1) * groups.size;
+        const int64_t place = (row + r) * groups.per_row + index;
+        widen_run(from + k * stored.col_stride, std::min(runs.size, stored.cols - k), runs.size,
+                  groups.zeros ? groups.zeros[place] : 0, reinterpret_cast<int16_t*>(at));
+        at[runs.size / 2] = groups.scales ? groups.scales[place] : 1;
+      }
+    }
+  }
+
   bool has_dot() const override { return stored.col_stride == 1; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
@@ -78,6 +98,20 @@ class Int8Weight final : public Weight {
   }
 
  private:
+  // `count` values less `zero`, and then zeros up to `size`.
+  MYLIB_INLINE void widen_run(const int8_t* from, int64_t count, int64_t size, int16_t zero,
+                              int16_t* to) const {
+    const int64_t stride = stored.col_stride;
+    int64_t i = 0;
+#ifdef MYLIB_X86
+    for (; stride == 1 && i + 16 <= count; i += 16) {
+      const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)(from + i)));
+      _mm256_storeu_si256((__m256i*)(to + i), _mm256_sub_epi16(wide, _mm256_set1_epi16(zero)));
+    }
+#endif
+    for (; i < size; ++i) to[i] = i < count ? from[i * stride] - zero : 0;
+  }
+
   at::Tensor scale_, zero_point_;
   Groups groups_;
 };

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mylib.kernels.kit.rules import FLOATS, why_not_like
+from mylib.kernels.product.formats.reading import holds_bytes, stored_behind
 from mylib.kernels.product.formats.table import Format, declare
 from mylib.registry.cpp.parts import Part
 from mylib.registry.matcher import Term, holds
@@ -64,20 +65,7 @@ def _find(weight: Term) -> list[Term] | None:
 
 
 def _int8_behind(term: Any) -> Term | None:
-    """The int8 tensor that `term` is a cast of, whether it was transposed before or after."""
-    if isinstance(term, Term) and term.op == "permute" and len(term.shape) == 2:
-        stored = _int8_behind(term.args[0])
-        return stored and stored.mT
-    while isinstance(term, Term) and term.op == "cast" and _holds_int8(term.dtype):
-        term = term.args[0]
-        if term.dtype == torch.int8:
-            return term
-    return None
-
-
-def _holds_int8(dtype: torch.dtype) -> bool:
-    """And any difference of two."""
-    return dtype.is_floating_point and dtype.itemsize > 1
+    return stored_behind(term, [torch.int8])
 
 
 def _decoded(weight: Term) -> list[Term] | None:
@@ -95,7 +83,7 @@ def _decoded(weight: Term) -> list[Term] | None:
         if not isinstance(scale, Term) or not isinstance(values, Term) or scale.shape != per_group:
             continue
         parts = [scale.reshape(groups)]
-        while values.op == "cast" and values.args[0].op == "add" and _holds_int8(values.dtype):
+        while values.op == "cast" and values.args[0].op == "add" and holds_bytes(values.dtype):
             values = values.args[0]
         if values.op == "add" and _is_negated(values.args[1]):
             values, zero_point = values.args[0], _int8_behind(values.args[1].args[0])
@@ -112,4 +100,5 @@ def _is_negated(value: Any) -> bool:
 
 
 _CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_int8"
-declare(Format("int8", multiply, _find, why_not, _CPP, _TRITON))
+FORMAT = Format("int8", multiply, _find, why_not, _CPP, _TRITON, is_by_row=True)
+declare(FORMAT)

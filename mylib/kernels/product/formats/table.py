@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mylib.registry.cpp.parts import Part
+from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.matcher import Term
 from mylib.registry.text import unknown
 
 
+class Layer(NamedTuple):
+    """A product in a graph: `out` is what the format's `multiply` gives for `x` and the weight."""
+
+    out: Term
+    x: Term
+    format: str
+    parts: list[Term]
+
+
 @dataclass(frozen=True)
 class Format:
-    """A weight is a list of tensors, each with one row for each output feature."""
+    """A weight is a list of tensors. The first has one row for each output feature."""
 
     name: str
     multiply: Callable[[Tensor, Sequence[Tensor]], Tensor]
@@ -29,6 +39,10 @@ class Format:
     """A `Weight` of <mylib/weight.h>. The product has floats built in."""
     triton: str | None = None
     """The name of a module with the three functions that triton_floats.py has."""
+    calls: Mapping[str, Callable[[Term], Layer | None]] = field(default_factory=dict)
+    """By its name, how to read each library call that multiplies by such a weight."""
+    is_by_row: bool = False
+    """Whether any run of rows of each tensor is a weight too."""
 
 
 class Stored(NamedTuple):
@@ -55,8 +69,31 @@ def stored(weight: Term) -> Stored:
     return next(Stored(name, parts) for name, parts in found if parts)
 
 
+def anchors() -> list[str]:
+    return list(dict.fromkeys(["matmul", *(op for each in _table.values() for op in each.calls)]))
+
+
+def layers_at(anchor: Term) -> list[Layer]:
+    """Each way to read a product."""
+    read = [each.calls[anchor.op](anchor) for each in _table.values() if anchor.op in each.calls]
+    if anchor.op == "matmul" and len(anchor.args[1].shape) == 2:
+        read.append(Layer(anchor, anchor.args[0], *stored(anchor.args[1].mT)))
+    return [layer for layer in read if layer]
+
+
 def parts() -> list[Part]:
-    return [format.cpp for format in _table.values() if format.cpp is not None]
+    return list(dict.fromkeys(each.cpp for each in _table.values() if each.cpp is not None))
+
+
+def why_not_built(name: str) -> str | None:
+    """A kernel would find that out too late."""
+    try:
+        if named(name).cpp is not None:
+            _opener(name.partition("/")[0])
+    except BuildError as problem:
+        warn_once(str(problem))
+        return str(problem)
+    return None
 
 
 def _opener(name: str) -> int:

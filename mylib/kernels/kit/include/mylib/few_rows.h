@@ -86,6 +86,9 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
   }
 }
 
+// How many rows of a weight a tile takes beside so many of the input.
+constexpr int dot_cols(int64_t rows) { return rows * 2 > kRowsAtOnce ? 3 : 4; }
+
 // out[r][n] = x[r] . w[n], for `w` with contiguous rows.
 //
 // The weight is read as a few bands side by side: on Zen 3 one stream gets 60% of their rate.
@@ -96,7 +99,7 @@ void dot_rows(FewRows x, const Matrix& w, float* out, int64_t out_stride,
   const int64_t passes = ceil_div(x.rows, kRowsAtOnce), most = ceil_div(x.rows, passes);
   const int64_t row_bytes = w.row_stride * sizeof(T);
   with_constant<kRowsAtOnce>(most, [&](auto rows) {
-    constexpr int kCols = rows.value * 2 > kRowsAtOnce ? 3 : 4;
+    constexpr int kCols = dot_cols(rows.value);
     const int64_t band = ceil_div(w.rows, kCols);
     for (int64_t n = 0; n < band; ++n) {
       // Each pass fetches its share of the next rows, so that memory never rests.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mylib/gradients.h>
+#include <mylib/product/quantised.h>
 #include <mylib/product/streamed.h>
 #include <mylib/product/tiled.h>
 #include <mylib/product/upright.h>
@@ -14,8 +15,12 @@ class Product {
  public:
   using Weights = c10::ArrayRef<std::shared_ptr<const Weight>>;
 
-  // `x` must outlive this.
-  explicit Product(const at::Tensor& x) : x_(check_input(x)), rows_(x) {}
+  // `x` must outlive this. After a slash, the format names how `x` is quantised.
+  explicit Product(const at::Tensor& x, std::string_view format = "float")
+      : x_(check_input(x)), rows_(x) {
+    if (const size_t slash = format.find('/'); slash != format.npos)
+      quantiser_.emplace(format.substr(slash + 1), rows_.dtype);
+  }
 
   // The steps' results, which `run` fills. With two weights, `y` is the product with the second.
   c10::SmallVector<at::Tensor, 1> add(Weights weights, Steps steps, at::TensorList operands = {}) {
@@ -29,6 +34,7 @@ class Product {
       TORCH_CHECK(weight->depth() == rows_.cols, "the weight must have ", rows_.cols, " columns");
       TORCH_CHECK(!weight->is_plain() || weight->stored.dtype == rows_.dtype,
                   "the weight must be a ", rows_.dtype, " matrix");
+      TORCH_CHECK(!quantiser_ || weight->has_integers(), "the weight must hold integers");
       TORCH_CHECK(weight->stored.rows == shape.back(), "both weights must have the same shape");
     }
     Problem& problem =
@@ -45,25 +51,38 @@ class Product {
     return results;
   }
 
-  void run() const {
+  void run() {
     if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
+    if (quantiser_) return run_quantised();
     if (can_stream(rows_, problems_)) return multiply_streamed(rows_, problems_);
 #ifdef __AVX512BF16__
     if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
 #endif
     if (UprightProduct::suits(rows_, problems_)) return in_bands<UprightProduct>(rows_, problems_);
-    in_bands<TiledProduct<FloatProduct>>(rows_, problems_);
+    in_bands<TiledProduct<FloatArithmetic<FloatProduct>>>(rows_, problems_);
   }
 
  private:
+  void run_quantised() {
+    QuantisedInput input(rows_, *quantiser_);
+    for (Problem& problem : problems_) problem.input_scales = input.row_scales();
+    // Memory bounds so few rows, and floats hold these integers and their sums too.
+    if (rows_.rows <= kRowsAtOnce && can_stream(rows_, problems_))
+      return multiply_streamed(input.as_floats(), problems_);
+    const IntegerArithmetic arithmetic{input.runs_for(problems_),
+                                       problems_[0].weights[0]->has_offsets()};
+    in_bands<TiledProduct<IntegerArithmetic>>(input.as_runs(arithmetic.runs), problems_,
+                                              arithmetic);
+  }
+
   // Tall inputs go in bands, which bounds the memory for their copy.
   template <class Path>
-  static void in_bands(const Matrix& x, std::span<const Problem> problems) {
+  static void in_bands(const Matrix& x, std::span<const Problem> problems, auto... others) {
     constexpr int64_t kBandFloats = 1 << 20;
     const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
     const int64_t band = round_up(ceil_div(x.rows, bands), kLanes);
     for (int64_t row = 0; row < x.rows; row += band)
-      Path(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row).run();
+      Path(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row, others...).run();
   }
 
 #ifdef __AVX512BF16__
@@ -83,13 +102,14 @@ class Product {
           !std::all_of(problem.stored, problem.stored + problem.count(), pair_up))
         return false;
     }
-    in_bands<TiledProduct<PairProduct>>(x, problems);
+    in_bands<TiledProduct<FloatArithmetic<PairProduct>>>(x, problems);
     return true;
   }
 #endif
 
   const at::Tensor& x_;
   const Rows rows_;
+  std::optional<Quantiser> quantiser_;
   c10::SmallVector<Problem, 3> problems_;
 };
 
@@ -97,7 +117,7 @@ class Product {
 inline at::Tensor product(const at::Tensor& x, at::TensorList weight, const Steps& steps,
                           at::TensorList operands = {}, std::string_view format = "float") {
   TORCH_CHECK(steps.results() == 1, "the steps must have one result");
-  Product product(x);
+  Product product(x, format);
   at::Tensor out = product.add({Weight::open(format, weight)}, steps, operands)[0];
   product.run();
   return out;

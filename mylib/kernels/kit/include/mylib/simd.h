@@ -158,6 +158,17 @@ MYLIB_INLINE float sum_of_lanes(Vec value) {
 #endif
 }
 
+// Without a NaN.
+MYLIB_INLINE float largest_lane(Vec value) {
+  float lanes[kLanes];
+  value.store(lanes);
+  MYLIB_UNROLL
+  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+    for (int64_t i = 0; i < half; ++i) lanes[i] = std::max(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
 // Writes the four vectors' sums, for less than four separate sums would cost.
 MYLIB_INLINE void sums_of_lanes(Vec a, Vec b, Vec c, Vec d, float* to) {
 #ifdef MYLIB_X86

@@ -9,6 +9,15 @@
 
 namespace mylib {
 
+// How the integer tile reads a row. Each run of `size` values is pairs of them in 16 bits, and then
+// two floats. In a weight those are a scale and an offset; in the input, a scale and the run's sum.
+struct Runs {
+  static constexpr int64_t kUnit = 16;
+  int64_t size;
+
+  int64_t words() const { return size / 2 + 2; }
+};
+
 // A format derives from this, and its file ends in MYLIB_FORMAT(name, Class).
 class Weight {
  public:
@@ -21,7 +30,7 @@ class Weight {
   }
   virtual ~Weight() = default;
 
-  // Call it outside any task: a format's first use builds it.
+  // Call it outside any task: a format's first use builds it. A slash ends the weight's name.
   static std::shared_ptr<const Weight> open(std::string_view format, at::TensorList parts);
 
   virtual int64_t depth() const { return stored.cols; }
@@ -31,15 +40,26 @@ class Weight {
   bool is_plain() const { return only_converts() && is_float(stored.dtype) && !row_scales(); }
   virtual bool only_converts() const { return false; }
 
-  // Writes a block as floats, with each row padded to whole vectors. `k` is a multiple of 32.
+  // Whether `decode` and `widen` write the transpose, since neighbours in memory are features.
+  virtual bool is_by_depth() const { return false; }
+
+  // Writes a block as floats, with each row padded to whole vectors. `k` is a multiple of 32, and
+  // `row` of 16.
   virtual void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
                       int64_t stride) const = 0;
 
   // out[r][n] = x[r] . weight[row + n], for `rows` of the weight. `out` starts as zeros.
   virtual void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const {}
   virtual bool has_dot() const { return false; }
+  virtual int64_t row_unit() const { return 48; }  // of which `dot` gets whole ones
 
-  // A factor for each row, which `decode` and `dot` leave for after the sum. Or null.
+  // Fills `to` with runs, from the row `row` and the run `first` on. No run crosses a `group`.
+  virtual void widen(int64_t row, int64_t first, Runs runs, const Matrix& to) const {}
+  virtual bool has_integers() const { return false; }
+  virtual bool has_offsets() const { return false; }
+  virtual int64_t group() const { return 0; }  // for a whole row
+
+  // A factor for each row, which all of these leave for after the sum. Or null.
   virtual const float* row_scales() const { return nullptr; }
 
  private:
@@ -69,6 +89,7 @@ class FloatWeight final : public Weight {
 };
 
 inline std::shared_ptr<const Weight> Weight::open(std::string_view format, at::TensorList parts) {
+  format = format.substr(0, format.find('/'));
   if (format == "float") {
     TORCH_CHECK(parts.size() == 1, "a float weight is one tensor");
     return std::make_shared<FloatWeight>(parts[0]);

@@ -21,11 +21,12 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
   const FewRows rows{floats, x.rows, stride};
 
   // A weight stored by input feature is read in strips, and only wide strips stream well.
-  constexpr int64_t kUnit = 48, kWidest = 32 * kUnit;
+  constexpr int64_t kWidest = 192, kWidestStrip = 8 * kWidest;
   const int64_t total = weight_rows(problems), threads = threads_for(total * x.cols);
   const bool in_strips = problems[0].stored[0].col_stride != 1;
   const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 4));
-  const int64_t width = std::min(round_up(wanted, kUnit), in_strips ? kWidest : 4 * kUnit);
+  const int64_t width = round_up(std::min(wanted, in_strips ? kWidestStrip : kWidest),
+                                 problems[0].weights[0]->row_unit());
   const ColumnBlocks blocks(problems, width);
 
   run_tasks(blocks.count(), threads, [&](int64_t task) {

@@ -10,11 +10,54 @@
 
 namespace mylib {
 
+constexpr int64_t kSliceCols = 48, kDeepestSlice = 384;
+
+// This thread's buffer for a slice of a weight.
+inline Matrix staging(bool by_depth, int64_t rows, int64_t depth) {
+  thread_local Scratch scratch;
+  float* const floats = scratch.get((kSliceCols + kLanes) * (kDeepestSlice + kLanes));
+  if (by_depth) return {floats, at::kFloat, rows, depth, 1, round_up(rows, kLanes)};
+  return {floats, at::kFloat, rows, depth, kDeepestSlice + kLanes, 1};
+}
+
 template <class Product>
+struct FloatArithmetic {
+  int64_t unit() const { return 32; }  // of a slice's depth
+
+  // Float rows are read in place. Anything else goes through a buffer.
+  Matrix stage(const Weight& weight, const Matrix& stored, int64_t row, int64_t k,
+               int64_t depth) const {
+    if (weight.is_plain() && stored.dtype == at::kFloat && stored.col_stride == 1) return stored;
+    const bool transposes = stored.row_stride == 1 && weight.only_converts();
+    const Matrix staged = staging(transposes || weight.is_by_depth(), stored.rows, depth);
+    float* const floats = static_cast<float*>(const_cast<void*>(staged.data));
+    if (transposes) {
+      copy_to_floats(stored.transposed(), floats, staged.col_stride);
+    } else if (weight.is_by_depth()) {
+      weight.decode(row, stored.rows, k, depth, floats, staged.col_stride);
+    } else {
+      for (int64_t r = 0; r < stored.rows; r += 16) {
+        weight.decode(row + r, std::min<int64_t>(16, stored.rows - r), k, depth,
+                      floats + r * staged.row_stride, staged.row_stride);
+      }
+    }
+    return staged;
+  }
+
+  template <class Hook>
+  void multiply(const Tile& tile, int64_t vectors, int64_t cols, Prefetcher& prefetcher,
+                const Hook& before_tile) const {
+    multiply_panel<Product>(tile, vectors, cols, prefetcher, before_tile);
+  }
+};
+
+template <class Arithmetic>
 class TiledProduct {
  public:
-  TiledProduct(const Matrix& x, std::span<const Problem> problems, int64_t first_row)
-      : x_(x),
+  TiledProduct(const Matrix& x, std::span<const Problem> problems, int64_t first_row,
+               Arithmetic arithmetic = {})
+      : arithmetic_(arithmetic),
+        x_(x),
         first_row_(first_row),
         threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
         vectors_(ceil_div(x.rows, kLanes)),
@@ -25,7 +68,8 @@ class TiledProduct {
     // Under a narrow weight, packing the input on every thread costs more than that.
     const int64_t most_rows = weight_rows(problems) < kWideWeight ? kBlockRows / 2 : kBlockRows;
     row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, most_rows), to_share));
-    slice_ = round_up(ceil_div(x.cols, ceil_div(x.cols, kDeepest)), 32);
+    const int64_t unit = arithmetic.unit(), units = ceil_div(x.cols, unit);
+    slice_ = ceil_div(units, ceil_div(units, kDeepestSlice / unit)) * unit;
   }
 
   void run() {
@@ -58,7 +102,7 @@ class TiledProduct {
   }
 
  private:
-  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 48, kDeepest = 384;
+  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = kSliceCols;
   static constexpr int64_t kWideWeight = 2048;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
@@ -112,8 +156,8 @@ class TiledProduct {
         const int64_t tiles = ceil_div(width, kTileCols) * (last - first);
         Prefetcher prefetcher =
             upcoming(task, which, k).prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
-        const Matrix weight =
-            as_floats(*problem->weights[which], stored_slice(task, which, k), col, k);
+        const Matrix weight = arithmetic_.stage(*problem->weights[which],
+                                                stored_slice(task, which, k), col, k, depth_at(k));
         for (int64_t panel = first; panel < last; ++panel) {
           float* const sums = all_sums + (row_of(panel) - top) * problem->count() * width;
           const Tile tile{packed + (row_of(panel) - top) * x_.cols + k * height_of(panel),
@@ -130,7 +174,7 @@ class TiledProduct {
           const bool complete = k + slice_ >= x_.cols && which + 1 == problem->count();
           const int64_t end = complete ? std::min(row_of(panel + 1), x_.rows) : row;
           const int64_t rows = ceil_div(end - row, ceil_div(width, kTileCols));
-          multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
+          arithmetic_.multiply(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
             problem->epilogue.prefetch(first_row_ + row, std::min(rows, end - row), col, width);
             row += rows;
           });
@@ -138,23 +182,6 @@ class TiledProduct {
         }
       }
     }
-  }
-
-  // Float rows are read in place. Anything else goes through a buffer, one slice at a time.
-  Matrix as_floats(const Weight& weight, const Matrix& w, int64_t row, int64_t k) const {
-    if (weight.is_plain() && w.dtype == at::kFloat && w.col_stride == 1) return w;
-    thread_local Scratch staging;
-    float* floats = staging.get((kBlockCols + kLanes) * (kDeepest + kLanes));
-    if (w.row_stride == 1 && weight.only_converts()) {
-      const int64_t stride = round_up(w.rows, kLanes);
-      copy_to_floats(w.transposed(), floats, stride);
-      return {floats, at::kFloat, w.rows, w.cols, 1, stride};
-    }
-    const int64_t stride = kDeepest + kLanes;
-    for (int64_t r = 0; r < w.rows; r += kLanes)
-      weight.decode(row + r, std::min(kLanes, w.rows - r), k, depth_at(k), floats + r * stride,
-                    stride);
-    return {floats, at::kFloat, w.rows, depth_at(k), stride, 1};
   }
 
   void finish(const Problem& problem, int64_t panel, int64_t col, int64_t width,
@@ -169,6 +196,7 @@ class TiledProduct {
                    upright[1], kBlockCols);
   }
 
+  const Arithmetic arithmetic_;
   const Matrix x_;
   const int64_t first_row_, threads_, vectors_, panels_;
   const ColumnBlocks columns_;

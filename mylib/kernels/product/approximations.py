@@ -1,0 +1,31 @@
+"""What the option `mylib.activations="int8"` allows: the integer tile for weight-only products."""
+
+import functools
+import math
+
+from mylib.kernels.product import layers, steps
+from mylib.kernels.product.instances import steps_of
+from mylib.registry.definition import Call
+from mylib.registry.op import FusedOp
+from mylib.registry.signature import Arguments
+
+_FEW_ROWS = 4  # memory bounds their product, so rounding them would gain nothing
+
+
+def _of_steps(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
+    if arguments["format"] not in ("int8", "int4") or math.prod(fakes["x"].shape[:-1]) <= _FEW_ROWS:
+        return None
+    return op, arguments | {"format": f"{arguments['format']}/groups"}
+
+
+def _of_layer(arguments: Arguments, fakes: Arguments) -> Call | None:
+    x, *parts, bias, activation, residual = arguments.values()
+    weight = [part for part in parts if part is not None]
+    text, operands = steps_of(bias, activation, residual)
+    given = {"x": x, "weight": weight, "steps": text, "operands": operands, "format": "int8"}
+    return _of_steps(steps.int8_linear, given, fakes)
+
+
+layers.int8_linear.approximations["int8 activations"] = _of_layer
+for _op in (steps.linear, steps.int8_linear, steps.gated_linear, steps.qkv_linear):
+    _op.approximations["int8 activations"] = functools.partial(_of_steps, _op)

@@ -1,0 +1,58 @@
+"""An 8-bit float a byte: `values * scale`, with one scale for each row, or with none."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mylib.kernels.kit.formulas import wide
+from mylib.kernels.kit.rules import FLOATS, why_not_like
+from mylib.kernels.product.formats.reading import stored_behind
+from mylib.kernels.product.formats.table import Format, declare
+from mylib.registry.cpp.parts import Part
+from mylib.registry.matcher import Term, holds
+
+_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
+    if not 1 <= len(weight) <= 2:
+        raise ValueError(f"a float8 weight is one or two tensors, not {len(weight)}")
+    out = F.linear(wide(x), weight[0].to(wide(x).dtype))
+    return (out * weight[1] if len(weight) == 2 else out).to(x.dtype)
+
+
+def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
+    if not 1 <= len(weight) <= 2 or weight[0].ndim != 2:
+        return "the weight is not a matrix and perhaps a scale"
+    features = weight[0].shape[0]
+    unlike = why_not_like("weight", weight[0], (features, x.shape[-1]), *_DTYPES)
+    return unlike or why_not_like("scale", (*weight, None)[1], (features,), *FLOATS)
+
+
+def _find(weight: Term) -> list[Term] | None:
+    if values := stored_behind(weight, _DTYPES):
+        return [values]
+    features, is_transposed = weight.shape[0], weight.op == "permute"
+    scaled = weight.args[0] if is_transposed else weight
+    while scaled.op == "cast" and scaled.dtype == weight.dtype:
+        scaled = scaled.args[0]
+    if scaled.op != "mul" or len(scaled.shape) != 2 or not holds(scaled.dtype, weight.dtype):
+        return None
+    by_row = [(features,), (1, features)] if is_transposed else [(features, 1)]
+    for factor, scale in itertools.permutations(scaled.args):
+        values = stored_behind(factor, _DTYPES)
+        if values is None or values.shape != scaled.shape or not isinstance(scale, Term):
+            continue
+        if scale.shape in by_row or math.prod(scale.shape) == 1:
+            scale = scale.reshape((math.prod(scale.shape),)).expand((features,))
+            return [values.mT if is_transposed else values, scale]
+    return None
+
+
+_CPP = Part(Path(__file__).with_suffix(".cpp"))
+declare(Format("float8", _multiply, _find, _why_not, _CPP, is_by_row=True))

@@ -1,0 +1,89 @@
+"""NF4 and its kin: `table[index] * scale`, two indices a byte, with the high half first.
+
+The tensors are the bytes, a scale with one column for each group of a row, and the 16 floats.
+"""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mylib.kernels.kit.formulas import wide
+from mylib.kernels.kit.rules import FLOATS, why_not_like
+from mylib.kernels.product.formats.reading import without
+from mylib.kernels.product.formats.table import Format, declare
+from mylib.registry.cpp.parts import Part
+from mylib.registry.matcher import Term
+
+
+def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
+    if len(weight) != 3:
+        raise ValueError(f"a table4 weight is three tensors, not {len(weight)}")
+    packed, scale, table = weight
+    indices = torch.stack([packed >> 4, packed & 15], -1).flatten(1)
+    values = table.to(wide(x).dtype)[indices.int()].unflatten(1, (scale.shape[1], -1))
+    return F.linear(wide(x), (values * scale.unsqueeze(-1)).flatten(1)).to(x.dtype)
+
+
+def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
+    if len(weight) != 3 or weight[0].ndim != 2 or weight[1].ndim != 2:
+        return "the weight is not indices, scales and a table"
+    (packed, scale, table), features, groups = weight, weight[0].shape[0], weight[1].shape[1]
+    if groups == 0 or x.shape[-1] % (32 * groups) != 0:
+        return "the group size is not a multiple of 32"
+    return (
+        why_not_like("weight", packed, (features, x.shape[-1] // 2), torch.uint8)
+        or why_not_like("scale", scale, (features, groups), *FLOATS)
+        or why_not_like("table", table, (16,), *FLOATS)
+    )
+
+
+def _find(weight: Term) -> list[Term] | None:
+    """As torchao decodes: both halves of all bytes in one line each, scaled, and then stacked."""
+    stacked = without(weight, "reshape")
+    if (
+        stacked.op != "cat"
+        or stacked.shape[-1] != 2
+        or stacked.attrs["dim"] != len(stacked.shape) - 1
+    ):
+        return None
+    halves = [_scaled_entries(without(part, "reshape")) for part in stacked.args]
+    if len(halves) != 2 or not halves[0] or not halves[1] or halves[0][1:] != halves[1][1:]:
+        return None
+    (high, scale, table), low = halves[0], halves[1][0]
+    is_split = (high.op, high.attrs.get("other"), low.op, low.attrs.get("other")) == _SPLIT
+    if not is_split or high.args != low.args or high.args[0].dtype != torch.uint8:
+        return None
+    (features, depth), group = weight.shape, 2 * scale.shape[1]
+    if not all(isinstance(size, int) for size in (features, depth, group)) or depth % group:
+        return None
+    scales = scale.args[0].reshape((features, depth // group))
+    return [high.args[0].reshape((features, depth // 2)), scales, table]
+
+
+_SPLIT = "__rshift__", 4, "bitwise_and", 15
+
+
+def _scaled_entries(product: Term) -> tuple[Any, ...] | None:
+    """The indices, the scales as they are repeated for a group's bytes, and the table."""
+    if product.op != "mul" or len(product.shape) != 1:
+        return None
+    for entries, scales in itertools.permutations(product.args):
+        if not (isinstance(entries, Term) and isinstance(scales, Term)) or entries.op != "index":
+            continue
+        (table, *indices), repeated = entries.args, without(scales, "reshape")
+        is_column = repeated.op == "expand" and repeated.args[0].shape == (*repeated.shape[:1], 1)
+        if (
+            is_column
+            and len(repeated.shape) == 2
+            and (table.shape, scales.shape) == ((16,), entries.shape)
+        ):
+            return without(indices[0], "cast"), repeated, table
+    return None
+
+
+declare(Format("table4", _multiply, _find, _why_not, Part(Path(__file__).with_suffix(".cpp"))))
