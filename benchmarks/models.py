@@ -1,6 +1,7 @@
 """Whole models, with their pretrained weights."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
+from benchmarks.quantised import quantised
 from mylib.tools import workloads
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +37,13 @@ def forward(name: str, batch: int, length: int = 0, dtype: torch.dtype = torch.f
     return _counted(model, tuple(work.kwargs[key] for key in model.names), dtype == torch.float32)
 
 
+def dynamic_int8(name: str, batch: int, length: int) -> Case:
+    plain, case = (forward(name, batch, length) for _ in range(2))
+    compiled = torch.compile(plain.function, backend="mylib", dynamic=False)
+    quantised(case.function, "dynamic-int8")
+    return replace(case, exportable=False, extras={"mylib float32": partial(compiled, *case.args)})
+
+
 def resnet() -> Case:
     import timm
 
@@ -57,7 +66,7 @@ def _counted(model: nn.Module, args: tuple[Tensor, ...], exportable: bool = Fals
     return Case(model, args, flops=counter.get_total_flops(), exportable=exportable)
 
 
-def decoding(batch: int, int8: bool = False) -> Case:
+def decoding(batch: int, weights: str = "") -> Case:
     """STEPS tokens after a prompt of PROMPT, on a static cache of CACHE slots."""
     from transformers import StaticCache
 
@@ -78,15 +87,10 @@ def decoding(batch: int, int8: bool = False) -> Case:
         return run
 
     extras = {}
-    if int8:
-        from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
+    if weights:
         extras["mylib float32"] = driver(model, torch.compile(model.forward, backend="mylib"), ())
-        model, weight_bytes = (
-            workloads.pretrained(SMOL, batch, PROMPT, torch.float32).model,
-            weight_bytes / 4,
-        )
-        quantize_(model, Int8WeightOnlyConfig())
+        model = quantised(workloads.pretrained(SMOL, batch, PROMPT, torch.float32).model, weights)
+        weight_bytes *= {"int8": 1, "int4": 0.75}[weights] / 4  # with float32 scales and offsets
     return Case(
         model.forward, (), weight_bytes=weight_bytes, driver=partial(driver, model), extras=extras
     )
@@ -95,13 +99,15 @@ def decoding(batch: int, int8: bool = False) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "minilm": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 8, 128),
     "bert": partial(forward, "google-bert/bert-base-uncased", 1, 128),
+    "bert-dynamic-int8": partial(dynamic_int8, "google-bert/bert-base-uncased", 1, 128),
     "vit": partial(forward, "google/vit-base-patch16-224", 1),
     "gpt2": partial(forward, "openai-community/gpt2", 1, 256),
     "smollm2": partial(forward, SMOL, 1, 256),
     "smollm2-bf16": partial(forward, SMOL, 1, 256, torch.bfloat16),
     "decode-1": partial(decoding, 1),
     "decode-8": partial(decoding, 8),
-    "decode-1-int8": partial(decoding, 1, int8=True),
+    "decode-1-int8": partial(decoding, 1, "int8"),
+    "decode-1-int4": partial(decoding, 1, "int4"),
     "t5": partial(forward, "google-t5/t5-small", 1, 128),
     "whisper": partial(forward, "openai/whisper-tiny", 1, 32),
     "dinov2": partial(forward, "facebook/dinov2-small", 1),

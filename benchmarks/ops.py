@@ -10,6 +10,7 @@ from torch import Tensor, randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import mylib
+from benchmarks import quantised
 from benchmarks.case import Case
 
 
@@ -78,6 +79,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "linear-512": partial(linear, 512),
     "linear-512-bf16": partial(linear, 512, torch.bfloat16),
     "linear-512-fp16": partial(linear, 512, torch.float16),
+    **quantised.CASES,
     "linear-1-cold": partial(cold_linear, 1),
     "linear-8-cold": partial(cold_linear, 8),
     "attention": partial(attention, F.scaled_dot_product_attention),

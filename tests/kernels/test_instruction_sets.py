@@ -14,12 +14,13 @@ NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}
 def test_kernels(capability):
     chosen = (
         "(by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"
-        " or broadcast or sees_no_key) and not triton"
+        " or broadcast or sees_no_key or extreme or every_8_bit or aten) and not triton"
     )
     code = f"""
         import pytest, torch
         assert torch.backends.cpu.get_cpu_capability() == {capability.upper()!r}
-        files = ["test_matrix.py", "test_kernels.py", "test_attention_gradients.py"]
+        files = ["test_matrix.py", "test_kernels.py", "test_attention_gradients.py",
+                 "test_formats.py"]
         raise SystemExit(pytest.main(["-qx", *files, "-k", {chosen!r}]))
     """
     result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability)

@@ -164,7 +164,8 @@ def _run_baseline(
         torch.ones(shape, **kind)
     results = [as_tuple(call())[0] for call in calls]
     for step in passes:
-        step(max(results, key=Tensor.numel))
+        largest = max(results, key=Tensor.numel)
+        step(largest if largest.is_floating_point() else largest.float())
 
 
 def _is_graph_input(recipe: Any) -> bool:

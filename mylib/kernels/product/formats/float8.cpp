@@ -63,12 +63,9 @@ class Float8Weight final : public Weight {
 
   const float* row_scales() const override { return scales_.data(); }
 
-  bool is_by_depth() const override { return stored.row_stride == 1 && stored.col_stride != 1; }
-
   void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
               int64_t stride) const override {
-    const Matrix block = stored.block(row, rows, k, depth);
-    const Matrix part = is_by_depth() ? block.transposed() : block;
+    const Matrix part = stored.block(row, rows, k, depth);
     with_type([&]<class T>(T) {
       const T* from = static_cast<const T*>(part.data);
       for (int64_t r = 0; r < part.rows; ++r, from += part.row_stride, to += stride) {

@@ -2,6 +2,8 @@
 #include <mylib/integers.h>
 #include <mylib/weight.h>
 
+#include <numeric>
+
 namespace mylib {
 namespace {
 
@@ -41,6 +43,12 @@ MYLIB_INLINE std::pair<Vec, Vec> load_pairs(const T* from) {
   }
 }
 
+MYLIB_INLINE void store_transposed(Register (&square)[kLanes], float* to, int64_t stride) {
+  transpose(square);
+  MYLIB_UNROLL
+  for (int i = 0; i < kLanes; ++i) store_vec(to + i * stride, square[i]);
+}
+
 template <class T>
 class Int4Weight final : public Weight {
  public:
@@ -56,17 +64,21 @@ class Int4Weight final : public Weight {
 
   int64_t depth() const override { return 2 * stored.cols; }
   int64_t row_unit() const override { return kBlock; }
-  bool is_by_depth() const override { return true; }
 
   void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
               int64_t stride) const override {
     for_each_vector(row, rows, k, [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
-      float* at = to + col - row;
+      float* at = to + (col - row) * stride;
       for (int64_t done = k; done < k + depth;) {
-        const auto [scale, offset] = load_pairs(pairs_at(done, col));
+        const auto [scale, offset] = load_pairs(pairs_ahead(done, col));
         for (const int64_t end = std::min(k + depth, round_up(done + 1, group_)); done < end;
-             ++done, from += step, at += stride)
-          store_vec(at, fmadd(to_floats(load_codes<which.value>(from)), scale, offset));
+             done += kLanes, at += kLanes) {
+          Register square[kLanes];
+          MYLIB_UNROLL
+          for (int i = 0; i < kLanes; ++i, from += step)
+            square[i] = fmadd(to_floats(load_codes<which.value>(from)), scale, offset);
+          store_transposed(square, at, stride);
+        }
       }
     });
   }
@@ -75,22 +87,27 @@ class Int4Weight final : public Weight {
   bool has_offsets() const override { return true; }
   int64_t group() const override { return group_; }
 
-  void widen(int64_t row, int64_t first, Runs runs, const Matrix& to) const override {
-    const int64_t k = first * runs.size, end = k + to.cols / runs.words() * runs.size;
-    const int64_t stride = to.col_stride;
-    for_each_vector(row, to.rows, k,
-                    [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
-                      float* at = static_cast<float*>(const_cast<void*>(to.data)) + col - row;
-                      for (int64_t done = k; done < end; done += runs.size, at += 2 * stride) {
-                        for (int64_t i = 0; i < runs.size; i += 2, from += 2 * step, at += stride) {
-                          const Ints pair = (load_codes<which.value>(from) & 0xffff) |
-                                            load_codes<which.value>(from + step) << 16;
-                          std::memcpy(at, &pair, sizeof(pair));
-                        }
-                        const auto [scale, offset] = load_pairs(pairs_at(done, col));
-                        store_vec(at, scale), store_vec(at + stride, offset);
-                      }
-                    });
+  void widen(int64_t row, int64_t rows, int64_t first, int64_t count, Runs runs, float* to,
+             int64_t stride) const override {
+    const int64_t k = first * runs.size;
+    for_each_vector(row, rows, k, [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
+      float* at = to + (col - row) * stride;
+      for (int64_t done = k; done < k + count * runs.size; done += runs.size, at += 2) {
+        for (const float* const end = at + runs.size / 2; at < end; at += kLanes) {
+          Register square[kLanes];
+          MYLIB_UNROLL
+          for (int i = 0; i < kLanes; ++i, from += 2 * step) {
+            const Ints even = load_codes<which.value>(from);
+            const Ints pair = (even & 0xffff) | load_codes<which.value>(from + step) << 16;
+            square[i] = Vec::loadu(&pair);
+          }
+          store_transposed(square, at, stride);
+        }
+        const T* const pairs = pairs_ahead(done, col);
+        for (int64_t i = 0; i < kLanes; ++i)
+          at[i * stride] = pairs[2 * i], at[i * stride + 1] = pairs[2 * i + 1];
+      }
+    });
   }
 
   bool has_dot() const override { return true; }
@@ -143,6 +160,13 @@ class Int4Weight final : public Weight {
     return pairs_ + 2 * (k / group_ * stored.rows + col);
   }
 
+  // Each group's scales lie in another page, where the processor would not look for the next ones.
+  const T* pairs_ahead(int64_t k, int64_t col) const {
+    const T* const pairs = pairs_at(k, col);
+    __builtin_prefetch(pairs + 2 * kBlock, 0, 2);
+    return pairs;
+  }
+
   // Calls body(which nibbles, feature, its bytes at the depth `k`, their step along the depth).
   template <class Body>
   void for_each_vector(int64_t row, int64_t rows, int64_t k, const Body& body) const {
@@ -162,16 +186,14 @@ class Int4Weight final : public Weight {
 
   // An infinity times the scale and times the offset may cancel, where times their sum it does not.
   void dot_decoded(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const {
+    std::vector<float> weights(kLanes * depth());
     for (int64_t c = 0; c < rows; c += kLanes) {
-      for (int64_t k = 0; k < depth(); k += 32) {
-        float weights[32][kLanes];
-        decode(row + c, kLanes, k, 32, weights[0], kLanes);
-        for (int64_t r = 0; r < x.rows; ++r) {
-          Vec sum(0.f);
-          for (int i = 0; i < 32; ++i)
-            sum = fmadd(Vec(x.data[r * x.stride + k + i]), load_vec(weights[i]), sum);
-          store_vec(out + r * stride + c, load_vec(out + r * stride + c) + sum);
-        }
+      decode(row + c, kLanes, 0, depth(), weights.data(), depth());
+      for (int64_t i = 0; i < x.rows * kLanes; ++i) {
+        const float* const input = x.data + i / kLanes * x.stride;
+        const float* const weight = weights.data() + i % kLanes * depth();
+        out[i / kLanes * stride + c + i % kLanes] =
+            std::inner_product(input, input + depth(), weight, 0.0);
       }
     }
   }
@@ -197,8 +219,7 @@ class Int4Weight final : public Weight {
     const T* pairs = pairs_at(0, col);
     const float* x = part.x;
     for (int64_t g = 0; g < groups; ++g, pairs += 2 * stored.rows) {
-      // Each group's scales lie in another page, where the processor would not look.
-      for (int64_t i = 0; i < 2 * kBlock; i += kCacheLine / sizeof(T))
+      for (int64_t i = 0; i < 2 * kBlock; i += kCacheLine / sizeof(T))  // as `pairs_ahead`
         __builtin_prefetch(pairs + 2 * kBlock + i, 0, 2);
       Register sums[Rows][Count];
       MYLIB_UNROLL

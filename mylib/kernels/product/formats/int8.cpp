@@ -72,12 +72,13 @@ class Int8Weight final : public Weight {
   bool has_integers() const override { return true; }
   int64_t group() const override { return groups_.per_row > 1 ? groups_.size : 0; }
 
-  void widen(int64_t row, int64_t first, Runs runs, const Matrix& to) const override {
+  void widen(int64_t row, int64_t rows, int64_t first, int64_t count, Runs runs, float* to,
+             int64_t stride) const override {
     const Groups groups = groups_;
-    for (int64_t r = 0; r < to.rows; ++r) {
+    for (int64_t r = 0; r < rows; ++r) {
       const int8_t* const from = static_cast<const int8_t*>(stored.block(row + r, 1, 0, 0).data);
-      float* at = static_cast<float*>(const_cast<void*>(to.data)) + r * to.row_stride;
-      const float* const end = at + to.cols;
+      float* at = to + r * stride;
+      const float* const end = at + count * runs.words();
       int64_t k = first * runs.size, index = groups.scales ? k / groups.size : 0;
       for (; at < end; at += runs.words(), k += runs.size) {
         index += groups.per_row > 1 && k >= (index + 1) * groups.size;

@@ -40,9 +40,6 @@ class Weight {
   bool is_plain() const { return only_converts() && is_float(stored.dtype) && !row_scales(); }
   virtual bool only_converts() const { return false; }
 
-  // Whether `decode` and `widen` write the transpose, since neighbours in memory are features.
-  virtual bool is_by_depth() const { return false; }
-
   // Writes a block as floats, with each row padded to whole vectors. `k` is a multiple of 32, and
   // `row` of 16.
   virtual void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
@@ -53,8 +50,9 @@ class Weight {
   virtual bool has_dot() const { return false; }
   virtual int64_t row_unit() const { return 48; }  // of which `dot` gets whole ones
 
-  // Fills `to` with runs, from the row `row` and the run `first` on. No run crosses a `group`.
-  virtual void widen(int64_t row, int64_t first, Runs runs, const Matrix& to) const {}
+  // As `decode`, but as runs, which `k` and `depth` count. No run crosses a `group`.
+  virtual void widen(int64_t row, int64_t rows, int64_t k, int64_t depth, Runs runs, float* to,
+                     int64_t stride) const {}
   virtual bool has_integers() const { return false; }
   virtual bool has_offsets() const { return false; }
   virtual int64_t group() const { return 0; }  // for a whole row

@@ -10,12 +10,10 @@
 namespace mylib {
 
 // As `multiply_tile`, on runs. Of the columns, all are read and the first `cols` are written.
-template <int Vectors, Unit Known>
+template <int Vectors>
 __attribute__((noinline)) void multiply_runs(const Tile& tile, int64_t pairs, bool has_offsets,
                                              int64_t cols, Prefetcher& prefetcher) {
   constexpr int64_t kHeight = Vectors * kLanes;
-  const int64_t col_stride = Known == Unit::kCols ? 1 : tile.col_stride;
-  const int64_t depth_stride = Known == Unit::kDepth ? 1 : tile.depth_stride;
   const float *packed = tile.packed, *other = tile.other;
   alignas(kCacheLine) float totals[kTileCols][kHeight];
   MYLIB_UNROLL
@@ -31,14 +29,14 @@ __attribute__((noinline)) void multiply_runs(const Tile& tile, int64_t pairs, bo
           prefetcher.done() ? scales : std::min(scales, packed + kStepsPerPrefetch * kHeight);
       do {
         MYLIB_UNROLL
-        for (int i = 0; i < 8; ++i, packed += kHeight, other += depth_stride) {
+        for (int i = 0; i < 8; ++i, packed += kHeight, ++other) {
           Ints rows[Vectors];
           MYLIB_UNROLL
           for (int v = 0; v < Vectors; ++v)
             rows[v] = bits_of(in_register(load_vec(packed + v * kLanes)));
           MYLIB_UNROLL
           for (int c = 0; c < kTileCols; ++c) {
-            const Ints pair = bits_of(Vec(other[c * col_stride]));
+            const Ints pair = bits_of(Vec(other[c * kStagingStride]));
             MYLIB_UNROLL
             for (int v = 0; v < Vectors; ++v)
               sums[c][v] = add_pair_products(sums[c][v], rows[v], pair);
@@ -49,7 +47,7 @@ __attribute__((noinline)) void multiply_runs(const Tile& tile, int64_t pairs, bo
     const auto add_to_totals = [&](auto with_offsets) __attribute__((always_inline)) {
       MYLIB_UNROLL
       for (int c = 0; c < kTileCols; ++c) {
-        const Vec scale(other[c * col_stride]), offset(other[c * col_stride + depth_stride]);
+        const Vec scale(other[c * kStagingStride]), offset(other[c * kStagingStride + 1]);
         MYLIB_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           Vec total = load_vec(totals[c] + v * kLanes);
@@ -60,7 +58,7 @@ __attribute__((noinline)) void multiply_runs(const Tile& tile, int64_t pairs, bo
       }
     };
     has_offsets ? add_to_totals(std::true_type()) : add_to_totals(std::false_type());
-    packed += 2 * kHeight, other += 2 * depth_stride;
+    packed += 2 * kHeight, other += 2;
   }
 
   for (int64_t c = 0; c < cols; ++c) {
@@ -81,9 +79,9 @@ struct IntegerArithmetic {
 
   Matrix stage(const Weight& weight, const Matrix& stored, int64_t row, int64_t k,
                int64_t depth) const {
-    const Matrix staged = staging(weight.is_by_depth(), stored.rows, depth);
-    weight.widen(row, k / unit(), runs, staged);
-    return staged;
+    float* const words = staging();
+    weight.widen(row, stored.rows, k / unit(), depth / unit(), runs, words, kStagingStride);
+    return {words, at::kFloat, stored.rows, depth, kStagingStride, 1};
   }
 
   template <class Hook>
@@ -92,9 +90,8 @@ struct IntegerArithmetic {
     for (; cols > 0; cols -= kTileCols) {
       before_tile();
       with_constant<kTileVectors>(vectors, [&](auto v) {
-        const auto run = tile.depth_stride == 1 ? multiply_runs<v.value, Unit::kDepth>
-                                                : multiply_runs<v.value, Unit::kCols>;
-        run(tile, runs.size / 2, has_offsets, std::min<int64_t>(cols, kTileCols), prefetcher);
+        multiply_runs<v.value>(tile, runs.size / 2, has_offsets, std::min<int64_t>(cols, kTileCols),
+                               prefetcher);
       });
       tile.other += kTileCols * tile.col_stride;
       tile.out += kTileCols * tile.out_stride;

@@ -11,13 +11,12 @@
 namespace mylib {
 
 constexpr int64_t kSliceCols = 48, kDeepestSlice = 384;
+constexpr int64_t kStagingStride = kDeepestSlice + kLanes;
 
 // This thread's buffer for a slice of a weight.
-inline Matrix staging(bool by_depth, int64_t rows, int64_t depth) {
+inline float* staging() {
   thread_local Scratch scratch;
-  float* const floats = scratch.get((kSliceCols + kLanes) * (kDeepestSlice + kLanes));
-  if (by_depth) return {floats, at::kFloat, rows, depth, 1, round_up(rows, kLanes)};
-  return {floats, at::kFloat, rows, depth, kDeepestSlice + kLanes, 1};
+  return scratch.get((kSliceCols + kLanes) * kStagingStride);
 }
 
 template <class Product>
@@ -28,20 +27,17 @@ struct FloatArithmetic {
   Matrix stage(const Weight& weight, const Matrix& stored, int64_t row, int64_t k,
                int64_t depth) const {
     if (weight.is_plain() && stored.dtype == at::kFloat && stored.col_stride == 1) return stored;
-    const bool transposes = stored.row_stride == 1 && weight.only_converts();
-    const Matrix staged = staging(transposes || weight.is_by_depth(), stored.rows, depth);
-    float* const floats = static_cast<float*>(const_cast<void*>(staged.data));
-    if (transposes) {
-      copy_to_floats(stored.transposed(), floats, staged.col_stride);
-    } else if (weight.is_by_depth()) {
-      weight.decode(row, stored.rows, k, depth, floats, staged.col_stride);
-    } else {
-      for (int64_t r = 0; r < stored.rows; r += 16) {
-        weight.decode(row + r, std::min<int64_t>(16, stored.rows - r), k, depth,
-                      floats + r * staged.row_stride, staged.row_stride);
-      }
+    float* const floats = staging();
+    if (stored.row_stride == 1 && weight.only_converts()) {
+      const int64_t stride = round_up(stored.rows, kLanes);
+      copy_to_floats(stored.transposed(), floats, stride);
+      return {floats, at::kFloat, stored.rows, depth, 1, stride};
     }
-    return staged;
+    for (int64_t r = 0; r < stored.rows; r += 16) {
+      weight.decode(row + r, std::min<int64_t>(16, stored.rows - r), k, depth,
+                    floats + r * kStagingStride, kStagingStride);
+    }
+    return {floats, at::kFloat, stored.rows, depth, kStagingStride, 1};
   }
 
   template <class Hook>
