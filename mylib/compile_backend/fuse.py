@@ -70,7 +70,7 @@ def fuse(
             if not gone.isdisjoint(site.nodes_needed()):  # it looked through another's last cast
                 continue
             reason = why_illegal(site) or rewriter.why_unplaceable(site)
-            called, choice = (
+            placed, choice = (
                 (site, Choice(None, reason)) if reason else _choice(site, choose, allowed)
             )
             if site.yields and choice.lost:
@@ -82,7 +82,7 @@ def fuse(
                 if choice.inlined and not rewriter.inline(site):
                     refused[site.op, site.work] = "it holds a tensor constant, so it stays a call"
             else:
-                rewriter.replace(called, choice)
+                rewriter.replace(placed, choice)
                 taken |= site.work
                 gone |= site.work.difference(site.outputs)
                 notes = choice.reason, choice.remark or earlier_remark(max(site.work))

@@ -120,7 +120,7 @@ def _of_symmetric_codes(call: Term) -> Layer | None:
         is_by_row = isinstance(scale, Term) and scale.shape == (rows.shape[0], 1)
         if is_by_row and without(scale, "reshape").equals(_symmetric_scale, x):
             out = scaled if scaled.dtype == x.dtype else next(_casts(scaled, x.dtype), None)
-            return out and Layer(out, x, "int8/symmetric", [weight.mT])
+            return Layer(out, x, "int8/symmetric", [weight.mT]) if out else None
     return None
 
 
