@@ -86,6 +86,7 @@ def test_gradients_are_autograds(primitive):
     stated = with_gradients(parse(call_of(primitive)), names).given({"g": step("x")}).outputs[1:]
     for output, true in zip(stated, torch.autograd.grad(total, values), strict=True):
         ours = kit.apply_steps(spell(Expression(output)), upstream, values)
+        true = true if primitive.terms != ["cast"] else true.to(ours.dtype)
         torch.testing.assert_close(ours, true, equal_nan=True)
 
 

@@ -149,7 +149,7 @@ OPS = {
             "F.linear(x, w.to(x.dtype) * scale[:, None], b)",
             "d = (w.view(-1, 2, 16).to(x.dtype) - zero.to(x.dtype)) * groups;"
             "F.linear(x, d.view(-1, 32), b)",
-            "h = torch._int_mm((x[0] * 30).to(torch.int8), w.T).float() * scale / 30; STEPS(h, b)",
+            "h = torch._int_mm((x[0] * 30).to(torch.int8), w.T).float() * scale / 30 + b;ACTIVATED",
             "low = x.amin(-1, True); low = low.minimum(torch.zeros_like(low));"
             "high = x.amax(-1, True); s = (-low).maximum(high.maximum(torch.zeros_like(high)));"
             "s = (s / 127.5).clamp(min=2**-23).float(); z = torch.zeros_like(s).to(torch.int8);"

@@ -135,7 +135,7 @@ def _where(call: Call) -> Term | None:
 
 
 def _copy(call: Call) -> Term | None:
-    """What an assignment leaves in a functional graph."""
+    """What an assignment to all of a tensor leaves in a functional graph."""
     source = call.term(call.given["src"])
     return source.cast(call.dtype) if source and source.shape == call.shape else None
 
@@ -165,7 +165,7 @@ _ELEMENTWISE: dict[str, Rule] = {
     "where": _where,
     "glu": _glu,
     "convert_element_type": lambda call: call.x.cast(call.dtype),
-    "copy": _copy,
+    **dict.fromkeys(("copy", "slice_scatter"), _copy),
 }
 
 # Products
