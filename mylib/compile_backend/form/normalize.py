@@ -69,6 +69,9 @@ def op_name(node: fx.Node) -> str:
 
 
 def reads_values(node: fx.Node) -> bool:
+    """A size does not, nor does a slice of which only sizes are taken."""
+    if op_name(node) == "slice":
+        return any(map(reads_values, node.users))
     return op_name(node) != "sym_size" and bool(node.users or node.is_impure())
 
 
