@@ -17,7 +17,7 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
     """More work first, then a user's op, then the later declaration, then fewer trailing views.
 
     A site that yields could otherwise grow over anything. It stands just ahead of the largest
-    site with a product that it holds, and leaves users' ops their nodes.
+    site that it holds, if one of those has its product, and leaves users' ops their nodes.
     """
     at: dict[fx.Node, list[Site]] = collections.defaultdict(list)
     for site in (site for site in found if not site.yields):
@@ -30,7 +30,8 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
             continue
         held = [rival for rival in rivals if rival.work <= site.work]
         if not any(_reach(rival) >= _reach(site) for rival in held):
-            ranks[site] = max((x.size for x in held if _has_product(x)), default=site.size)
+            has_plain_product = any(map(_has_product, held))
+            ranks[site] = max(x.size for x in held) if has_plain_product else site.size
 
     def precedence(site: Site) -> tuple[float, ...]:
         rank, later = ranks[site], ops.index(site.op)

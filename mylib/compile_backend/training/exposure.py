@@ -58,6 +58,8 @@ class Exposure:
         return torch.ops.aten.clone.default if is_written else None
 
     def _saved_by_eager(self, site: Site) -> set[int]:
+        if len(site.outputs) > 1:
+            return set()  # if one gets no gradient, eager skips a part of the backward pass
         calls = {self._shadow.origin[node] for node in site.inside}
         inputs = {source for call in calls for source in call.all_input_nodes} - calls
         if not self._shadow.dead_ends.isdisjoint(calls | inputs):

@@ -171,9 +171,8 @@ def test_int8_products_that_share_an_input_are_one_call(layer, rows, target):
     ],
 )
 def test_gating_from_one_packed_weight(gating, steps, calls):
-    options = ALWAYS | {"mylib.disable": ["glu"]}
     args = randn(2, 9, 16), randn(24, 16) / 4, randn(24)
-    fused(lambda *args: gating(F.linear(*args)), *args, options=options)
+    fused(lambda *args: gating(F.linear(*args)), *args)
     assert calls == [steps]
 
 
