@@ -232,7 +232,8 @@ class Int4Weight final : public Weight {
           for (int v = 0; v < kLoads; ++v) {
             constexpr Nibbles kFirst = Count > 1 ? Nibbles::kLow : Nibbles::kBoth;
             const Vec low = to_floats(load_codes<kFirst>(from + v * kLanes));
-            const Vec high = to_floats(load_codes<Nibbles::kHigh>(from + v * kLanes));
+            const Vec high =
+                Count > 1 ? to_floats(load_codes<Nibbles::kHigh>(from + v * kLanes)) : low;
             MYLIB_UNROLL
             for (int r = 0; r < Rows; ++r) {
               const Vec element(x[r * x_stride]);
