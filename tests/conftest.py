@@ -81,3 +81,11 @@ def command(tmp_path, monkeypatch, capsys):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def seven_threads():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(7)
+    yield
+    torch.set_num_threads(usual)

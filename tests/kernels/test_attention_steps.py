@@ -139,6 +139,11 @@ def test_decoding_reads_only_the_window(fill):
     assert torch.equal(with_steps(query, key, value, steps=steps), expected)
 
 
+@pytest.mark.parametrize("choice", ["-inf, x", "-3, x", "-3, x - 200"])
+def test_decoding_shares_a_window_among_threads(choice, seven_threads):
+    check(f"where(abs(col - row - 900) > 400, {choice})", operands(1, 2000), trains=False)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_many_queries_skip_what_is_ruled_out(trains):
     """Products that overflow would show through a mask that is added, if they were computed."""

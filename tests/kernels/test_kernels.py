@@ -94,6 +94,20 @@ def test_attention_masks(queries, mask, target):
         check_gradients("attention", arguments, ["query", "key", "value"])
 
 
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("mask", masks(1, 1))
+def test_threads_share_a_long_caches_keys(queries, mask, seven_threads):
+    keys = 1500
+    keep = masks(queries, keys, 3)[mask]
+    for fill in (None, -math.inf, -3.0, torch.finfo().min):
+        arguments = heads(queries, keys, groups=1) | {"keep": keep, "fill": fill}
+        check("attention", arguments)
+        assert torch.equal(*(mylib.ops.attention(**arguments).nan_to_num() for _ in range(2)))
+    arguments = heads(queries, keys, groups=1) | {"bias": torch.where(keep, 0.0, -math.inf)}
+    arguments["key"][0, 0, 1400, 3] = math.nan
+    check("attention", arguments)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (2, 200), (200, 200), (300, 70), (70, 300)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_options(queries, keys, dtype, target):

@@ -1,6 +1,8 @@
 // attention: the split into tasks.
 #include <mylib/tasks.h>
 
+#include <numeric>
+
 #include "decode.h"
 #include "operands.h"
 #include "prefill.h"
@@ -23,18 +25,41 @@ void prefill(const Operands& in, const Stacked& out, float* statistics, int64_t 
 }
 
 void decode(const Operands& in, const Stacked& out, int64_t threads) {
-  // A group is split only to keep threads busy, since each part reads the cache again.
+  constexpr int64_t kFewestKeys = 256;  // in a share, for it to pay for a second step
   const int64_t key_heads = in.key.sizes[1], queries = in.queries();
   const int64_t groups = in.batch() * key_heads, rows = in.group() * queries;
-  const int64_t parts = std::max(ceil_div(rows, kFewRows), std::min(rows, threads / groups));
-  run_tasks(groups * parts, threads, [&](int64_t task) {
-    const int64_t item = task / parts / key_heads, part = task % parts;
-    const int64_t first_head = task / parts % key_heads * in.group();
+  // To keep threads evenly busy, the keys are cut into shares. Only if those are too few is a group
+  // cut into more parts, since each part reads the cache again.
+  const int64_t fewest_teams = groups * ceil_div(rows, kFewRows);
+  const int64_t wanted = fewest_teams < 4 * threads ? threads / std::gcd(threads, fewest_teams) : 1;
+  const int64_t shares = std::clamp<int64_t>(in.keys() / kFewestKeys, 1, wanted);
+  const int64_t parts =
+      std::max(ceil_div(rows, kFewRows), std::min(rows, threads / (groups * shares)));
+  const auto rows_of = [&](int64_t team) {
+    const int64_t item = team / parts / key_heads, part = team % parts;
+    const int64_t first_head = team / parts % key_heads * in.group();
     c10::SmallVector<QueryRow, kFewRows> own;
     for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
       own.push_back({in.head(item, first_head + row / queries, out, nullptr), row % queries});
     }
-    Decoding(own, in.scoring).run();
+    return own;
+  };
+  const int64_t teams = groups * parts;
+  if (shares == 1)
+    return run_tasks(teams, threads,
+                     [&](int64_t team) { Decoding(rows_of(team), in.scoring).run(); });
+
+  const int64_t values = in.value.sizes[3], room = shares * Decoding::room(kFewRows, values);
+  thread_local Scratch scratch;
+  float* const results = scratch.get(teams * room);
+  std::vector<std::atomic<int64_t>> done(teams);
+  run_tasks(teams * shares, threads, [&](int64_t task) {
+    const int64_t team = task / shares, share = task % shares;
+    const auto own = rows_of(team);
+    Decoding decoding(own, in.scoring);
+    decoding.attend(share, shares,
+                    results + team * room + share * Decoding::room(own.size(), values));
+    if (++done[team] == shares) decoding.finish(shares, results + team * room);
   });
 }
 

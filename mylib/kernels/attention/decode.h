@@ -25,14 +25,10 @@ class Decoding {
         value_(rows[0].head.value),
         features_(round_up(std::max(key_.cols, value_.cols), kLanes)),
         length_(round_up(key_.rows, kKeys) + kLanes) {
+    const int64_t count = rows.size();
     thread_local Scratch scratch;
-    queries_ = scratch.get(rows.size() * (2 * features_ + length_));
-    sums_ = queries_ + rows.size() * features_;
-    scores_ = sums_ + rows.size() * features_;
-  }
-
-  void run() {
-    const int64_t count = rows_.size();
+    queries_ = scratch.get(count * (features_ + length_) + room(count, value_.cols));
+    scores_ = queries_ + count * features_;
     for (int64_t r = 0; r < count; ++r) {
       copy_to_floats(rows_[r].head.query.block(rows_[r].index, 1, 0, key_.cols),
                      queries_ + r * features_, features_);
@@ -41,18 +37,59 @@ class Decoding {
     const Span all{0, key_.rows}, band = scoring_.band({top->index, bottom->index + 1}, all);
     const bool narrows = band.size() < all.size() &&
                          is_finite({queries_, at::kFloat, count, key_.cols, features_, 1});
-    weigh(narrows ? band : all);
-    if (narrows && !scoring_.band_suffices(least_peak_)) weigh(all);
-    std::fill_n(sums_, count * features_, 0.f);
-    for (const int64_t first : live_) {
-      combine_rows({scores_ + first, count, length_}, block(value_, first), sums_, features_);
+    keys_ = narrows ? band : all;
+  }
+
+  // The floats that a share's results take: for each row its sums, its peak and its total weight.
+  static int64_t room(int64_t rows, int64_t values) {
+    return rows * (round_up(values, kLanes) + kLanes);
+  }
+
+  void run() {
+    float* const results = scores_ + rows_.size() * length_;
+    attend(0, 1, results);
+    finish(1, results);
+  }
+
+  // To one of `shares` equal parts of the keys that can be seen.
+  void attend(int64_t share, int64_t shares, float* results) {
+    const int64_t count = rows_.size(), pitch = room(1, value_.cols);
+    live_.clear();
+    for (int64_t first = keys_.begin; first < keys_.end; first += kKeys) {
+      if (!is_hidden(first)) live_.push_back(first);
     }
+    const int64_t blocks = live_.size();
+    live_.resize(blocks * (share + 1) / shares);
+    live_.erase(live_.begin(), live_.begin() + blocks * share / shares);
+    for (const int64_t first : live_) {
+      dot_rows({queries_, count, features_}, block(key_, first), scores_ + first, length_);
+    }
+    std::fill_n(results, count * pitch, 0.f);
     for (int64_t r = 0; r < count; ++r) {
-      float* sums = sums_ + r * features_;
-      const Vec inverse = scoring_.inverse(Vec(totals_[r]));
-      for (int64_t d = 0; d < features_; d += kLanes)
-        store_vec(sums + d, load_vec(sums + d) * inverse);
-      rows_[r].head.write(rows_[r].index, 1, sums, 0);
+      if (rows_[r].head.steps) apply_steps(rows_[r], scores_ + r * length_);
+      weighing_of(results + r * pitch) = to_weights(rows_[r], scores_ + r * length_);
+    }
+    for (const int64_t first : live_) {
+      combine_rows({scores_ + first, count, length_}, block(value_, first), results, pitch);
+    }
+  }
+
+  // From the results of all shares, in a row.
+  void finish(int64_t shares, float* results) {
+    const int64_t count = rows_.size(), pitch = room(1, value_.cols);
+    for (float* sums = results; sums < results + count * pitch; sums += pitch) {
+      for (int64_t share = 1; share < shares; ++share) merge(sums, sums + share * count * pitch);
+      if (keys_.size() < key_.rows && !scoring_.band_suffices(weighing_of(sums).peak)) {
+        keys_ = {0, key_.rows};
+        return run();
+      }
+    }
+    for (const QueryRow& row : rows_) {
+      const Vec inverse = scoring_.inverse(Vec(weighing_of(results).total));
+      for (int64_t d = 0; d < value_.cols; d += kLanes)
+        store_vec(results + d, load_vec(results + d) * inverse);
+      row.head.write(row.index, 1, results, 0);
+      results += pitch;
     }
   }
 
@@ -64,19 +101,21 @@ class Decoding {
     return m.block(first, width_at(first), 0, m.cols);
   }
 
-  void weigh(Span keys) {
-    const int64_t count = rows_.size();
-    keys_ = keys, least_peak_ = kInfinity, live_.clear();
-    for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
-      if (!is_hidden(first)) live_.push_back(first);
-    }
-    for (const int64_t first : live_) {
-      dot_rows({queries_, count, features_}, block(key_, first), scores_ + first, length_);
-    }
-    for (int64_t r = 0; r < count; ++r) {
-      if (rows_[r].head.steps) apply_steps(rows_[r], scores_ + r * length_);
-      totals_[r] = to_weights(rows_[r], scores_ + r * length_, live_);
-    }
+  struct Weighing {
+    float peak, total;
+  };
+
+  Weighing& weighing_of(float* sums) const {
+    return *reinterpret_cast<Weighing*>(sums + round_up(value_.cols, kLanes));
+  }
+
+  void merge(float* sums, float* others) const {
+    Weighing &own = weighing_of(sums), other = weighing_of(others);
+    const float peak = std::max(own.peak, other.peak);
+    const float keep = std::exp(own.peak - peak), take = std::exp(other.peak - peak);
+    for (int64_t d = 0; d < value_.cols; d += kLanes)
+      store_vec(sums + d, fmadd(load_vec(sums + d), Vec(keep), load_vec(others + d) * Vec(take)));
+    own = {peak, own.total * keep + other.total * take};
   }
 
   // To each run of neighbouring blocks at once.
@@ -99,13 +138,12 @@ class Decoding {
            });
   }
 
-  // Returns the sum of the weights.
-  float to_weights(const QueryRow& row, float* scores, at::IntArrayRef live) {
+  Weighing to_weights(const QueryRow& row, float* scores) const {
     const Head& head = row.head;
     const int64_t visible = scoring_.causal ? std::min(row.index + 1, keys_.end) : keys_.end;
     alignas(kCacheLine) float bias[kKeys], keep[kKeys];
     Vec peaks(kLowest);
-    for (const int64_t first : live) {
+    for (const int64_t first : live_) {
       if (head.bias.data)
         copy_to_floats(head.bias.block(row.index, 1, first, width_at(first)), bias, kKeys);
       if (head.keep.data)
@@ -122,10 +160,9 @@ class Decoding {
     }
     store_vec(bias, peaks);
     const float highest = *std::max_element(bias, bias + kLanes);
-    least_peak_ = std::min(least_peak_, highest);
     const Vec peak(highest);
     Vec total(0.f);
-    for (const int64_t first : live) {
+    for (const int64_t first : live_) {
       Vec own(0.f);
       for (int64_t k = first; k < first + width_at(first); k += kLanes) {
         const Vec weight = exp_negative(load_vec(scores + k) - peak);
@@ -134,17 +171,16 @@ class Decoding {
       }
       total = total + own;
     }
-    return sum_of_lanes(total);
+    return {highest, sum_of_lanes(total)};
   }
 
   const std::span<const QueryRow> rows_;
   const Scoring& scoring_;
   const Matrix key_, value_;
   const int64_t features_, length_;
-  float *queries_, *sums_, *scores_;
+  float *queries_, *scores_;
   Span keys_;
   c10::SmallVector<int64_t, 64> live_;  // where each block of keys starts
-  float totals_[kFewRows], least_peak_;
 };
 
 }  // namespace mylib
