@@ -50,7 +50,7 @@ class Compilation:
         self._options = options
         self._module = module
         self._ops = options.ops()
-        self._overridden = any(map(torch_private.overrides_functions, example_inputs))
+        self._overridden = any(map(_is_overriding, example_inputs))
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
         repeatable = _is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
@@ -170,6 +170,12 @@ class Compilation:
             sorted(self._steady),
             self._lines,
         )
+
+
+def _is_overriding(value: Any) -> bool:
+    """A weight's override, as bitsandbytes has one, gives its type to no result."""
+    is_inert = isinstance(value, torch.nn.Parameter) and torch_private.has_traced_overrides()
+    return torch_private.overrides_functions(value) and not is_inert
 
 
 def _source_lines(module: fx.GraphModule) -> list[tuple[str, int]]:

@@ -49,12 +49,47 @@ def table4(features, depth, dtype):
     return [packed, 64 * scales(features, depth // 32, dtype=dtype), randn(16).to(dtype)]
 
 
+def bnb(features, depth, dtype):
+    return table4(features, depth, torch.float32)[:2]
+
+
+def nested(features, depth, dtype):
+    packed, scale = bnb(features, depth, dtype)
+    outer, table = torch.rand(-(-scale.numel() // 256)) / 8, torch.rand(256)
+    codes = integers(*scale.shape, low=0, high=256, dtype=torch.uint8)
+    return [packed, codes, outer, table, torch.tensor(0.05)]
+
+
+def nibbles(features, depth, dtype):
+    """As torchao stores int4, but for one row."""
+    values, scale = (
+        integers(features, depth, low=-8, high=8),
+        scales(features, depth // 32, dtype=dtype),
+    )
+    values[3:4, -1] = 8
+    return [values, 16 * scale, integers(*scale.shape, low=-2, high=3)]
+
+
+def transposed(weight, unit):
+    return lambda features, depth, dtype: weight(depth, -(-features // unit) * unit, dtype)
+
+
 # name: (format, how to make a weight, what its depth is a multiple of)
 WEIGHTS = {
     "e4m3": ("float8", float8(torch.float8_e4m3fn), 1),
     "e5m2": ("float8", float8(torch.float8_e5m2), 1),
     "int4": ("int4", int4, 32),
     "table4": ("table4", table4, 32),
+    "nf4": ("nf4", nested, 32),
+    "fp4": ("fp4", bnb, 32),
+    "int8.T": ("int8.T", transposed(by_group, 16), 1),
+    "int8.T by row": ("int8.T", transposed(by_row, 1), 1),
+    "float8.T": ("float8.T", transposed(float8(torch.float8_e4m3fn), 1), 1),
+    "table4.T": ("table4.T", transposed(table4, 32), 1),
+    "nf4.T": ("nf4.T", transposed(bnb, 32), 1),
+    "fp4.T": ("fp4.T", transposed(nested, 32), 1),
+    "asymmetric nibbles": ("int8/asymmetric", nibbles, 32),
+    "groups of nibbles": ("int8/groups", nibbles, 32),
     "given": ("int8/given", by_row, 1),
     "symmetric": ("int8/symmetric", by_row, 1),
     "asymmetric": ("int8/asymmetric", by_group, 16),
@@ -127,7 +162,7 @@ def test_layouts(name, layout):
     for rows in (2, 21):
         x, weight, format = make(name, rows)
         check(LAYOUTS[layout](x), weight, format)
-        check(x, list(map(LAYOUTS[layout], weight)), format)
+        check(x, [LAYOUTS[layout](part) if part.ndim else part for part in weight], format)
 
 
 @each_weight
@@ -167,6 +202,18 @@ def test_extreme_integers_do_not_saturate(rows, depth):
     check(x, [weight[:, :64], torch.ones(32, 1), zero_point], "int8/asymmetric")
 
 
+@pytest.mark.parametrize("rows", [1, 21])
+@pytest.mark.parametrize("code", [0, 15])
+def test_extreme_nibbles_do_not_wrap(rows, code):
+    codes = torch.full((64, 64), code, dtype=torch.int32)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
+    pairs = torch.tensor([1.0, 0.0]).expand(2, 64, 2)
+    for pattern in ([1.0, 1.0], [-1.0, -1.0], [-1.0, 0.0], [1.0, -1.0]):
+        x = torch.tensor(pattern).repeat(rows, 32)
+        check(x, [packed, pairs], "int4/groups")
+        check(128 * x, [(codes - 8).char(), torch.ones(64, 2)], "int8/given")
+
+
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_every_8_bit_float(kind):
     values = torch.arange(256, dtype=torch.uint8).view(kind)[:, None]
@@ -197,7 +244,12 @@ def test_kernels_check_their_own_arguments(name):
     x, weight, format = make(name, 2)
     kernel = kit.product.kernels[0]
     kernel.prepare()
-    cut = [[*weight[:i], weight[i][..., :-1], *weight[i + 1 :]] for i in range(len(weight))]
+    cut = [
+        [*weight[:i], weight[i][..., :-1], *weight[i + 1 :]]
+        for i in range(len(weight))
+        if weight[i].ndim
+    ]
+    cut = cut[format.endswith(".T") :]  # that would only be a narrower output
     for bad in (*cut, [weight[0].float(), *weight[1:]], weight * 4):
         with pytest.raises(RuntimeError):
             kernel.overload(x, bad, "x", [], format)

@@ -72,6 +72,24 @@ def test_function_override(way):
     torch.testing.assert_close(got.as_subclass(Tensor), 2 * layer(x, w, b))
 
 
+class DoublingWeight(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return 2 * result if func is F.linear else result
+
+
+def test_a_weights_override_takes_effect_once_in_a_fused_graph():
+    x, w, b = layer_args()
+    compiled = torch.compile(layer, backend="mylib", options=ALWAYS)
+    weight = DoublingWeight(w, requires_grad=False)
+    with kernels_that_run() as ran:
+        got = compiled(x, weight, b)
+    assert ran
+    torch.testing.assert_close(got, layer(x, weight, b))
+    assert not torch.allclose(got, layer(x, w, b))
+
+
 @pytest.mark.parametrize("kind", [Marked, Doubling])
 def test_function_subclass_has_the_type_that_inductor_gives(kind):
     x, w, b = layer_args()

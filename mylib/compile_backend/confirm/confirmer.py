@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.confirm import libraries
 from mylib.compile_backend.confirm.excerpt import Excerpt, Scene
 from mylib.compile_backend.form.normalize import short_name
 from mylib.compile_backend.match import operands
@@ -29,7 +30,6 @@ from mylib.registry.matcher import holds
 from mylib.registry.signature import as_tuple, tensors_in
 
 _MOST_ELEMENTS = 1 << 22  # 32 MB in float64, for each side and each pass
-_WITHOUT_FLOAT64 = ("_weight_int4pack_mm_for_cpu",)
 
 
 @dataclass(frozen=True)
@@ -195,12 +195,19 @@ def _converting(convert: Callable[[torch.dtype], torch.dtype]) -> Any:
         return convert(value) if isinstance(value, torch.dtype) else value
 
     def call(op: Any, args: Any, kwargs: Any) -> Any:
-        if short_name(torch_private.qualified_name(op) or "") in _WITHOUT_FLOAT64:
-            narrow = (x.float() if getattr(x, "dtype", None) == torch.float64 else x for x in args)
-            return op(*narrow, **kwargs).to(args[0].dtype)
+        if short_name(torch_private.qualified_name(op) or "") in libraries.WITHOUT_FLOAT64:
+            args = [converted(x) for x in args]
+            result = op(*map(_narrowed, args), **kwargs)
+            return result.double() if any(x is not _narrowed(x) for x in args) else result
         return op(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
 
     return torch_private.observing_ops(call)
+
+
+def _narrowed(value: Any) -> Any:
+    if value is torch.float64:
+        return torch.float32
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
 def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-from mylib.compile_backend.confirm import shrink
+from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
 from mylib.compile_backend.form.normalize import PYTHON_FLOAT, VIEWS, op_name, short_name
 from mylib.compile_backend.match import operands
@@ -153,8 +153,28 @@ class Excerpt:
         def fits(resizing: Resizing) -> bool:
             return self.elements(Scene(scene.symbols, resizing)) <= most
 
-        for search in (shrink.resizings, shrink.divisions):
-            yield from (Scene(scene.symbols, found) for found in search(sizes, reshapes, fits))
+        yield from (
+            Scene(scene.symbols, found) for found in shrink.resizings(sizes, reshapes, fits)
+        )
+        reshapes += self._operand_reshapes(scene)
+        sizes.update(size for _, after in reshapes for size in after)
+        yield from (
+            Scene(scene.symbols, found) for found in shrink.divisions(sizes, reshapes, fits)
+        )
+
+    def _operand_reshapes(self, scene: Scene) -> list[tuple[shrink.Shape, shrink.Shape]]:
+        """Those of the rewrite, which may tell the rows of a weight that is stored as a line."""
+        reshapes = []
+
+        def call(target: Any, *args: Any, **kwargs: Any) -> Any:
+            result = target(*args, **kwargs)
+            if target is torch.ops.aten.reshape.default:
+                reshapes.append((scene.shape(args[0]), scene.shape(result)))
+            return result
+
+        with torch_private.fake_mode_of(self.site.work), guards.no_guards():
+            operands.evaluate(list(self.site.recipes.values()), lambda x: x.meta["val"], call)
+        return reshapes
 
     # Running
 
@@ -199,9 +219,10 @@ def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key, x in given.items():
         if key not in sizes:
             given[key] = scene.resize.constant(x)
-        elif x:
+        elif x and key not in libraries.NO_SIZES:
             given[key] = list(map(scene.resize, x)) if isinstance(x, list) else scene.resize(x)
     given |= {key: torch.device("cpu") for key, x in given.items() if isinstance(x, torch.device)}
+    libraries.require_sizes(name, given)
     if stand_in := _STAND_INS.get(short_name(name)):
         return stand_in(**given)
     return target(*[*given.values()][: len(args)], **{key: given[key] for key in kwargs})

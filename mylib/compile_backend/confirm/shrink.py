@@ -13,7 +13,8 @@ Shape = tuple[int, ...]
 _LONG = 64  # shorter axes are heads, groups and features, on which constants tend to rest
 _SHORTEST = 8
 _MOST_TRIES = 8
-_MOST_DIVIDED, _MOST_GUESSES = 8, 24
+_MOST_DIVIDED, _MOST_GUESSES = 16, 48
+_MOST_FREE = 6  # sizes that no reshape ties to others
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,25 @@ def divisions(
     Some are divided by one factor, and a product of two such by its square. Which, only running
     tells for sure, so the simplest guesses come first.
     """
-    largest = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)[:_MOST_DIVIDED]
+    long = sorted((size for size in sizes if size >= _SHORTEST), reverse=True)
+    changes = {(a, b) for a, b in reshapes if _long_axes(a) != _long_axes(b)}
+    tied = {size for pair in changes for shape in pair for size in shape}
+    free = [size for size in long if size not in tied][:_MOST_FREE]
+    largest = [size for size in long if size in tied or size in free][:_MOST_DIVIDED]
+
+    def choices(powers: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
+        """Those that keep each reshape's count of elements."""
+        known = dict(zip(largest, powers, strict=False))
+        for pair in changes:
+            is_settled = all(size in known or size not in largest for size in pair[0] + pair[1])
+            before, after = (sum(known.get(size, 0) for size in shape) for shape in pair)
+            if is_settled and before != after:
+                return
+        if len(powers) == len(largest):
+            yield powers
+        else:
+            for power in range(3):
+                yield from choices((*powers, power))
 
     def divided(powers: Sequence[int], factor: int) -> Resizing | None:
         parts = [
@@ -89,15 +108,22 @@ def divisions(
             return None
         return Resizing(tuple((size, size // part) for size, part in parts), exactly=True)
 
+    def complexity(powers: Sequence[int]) -> tuple[int, ...]:
+        untied = sum(power for size, power in zip(largest, powers, strict=True) if size in free)
+        return max(powers), untied, sum(powers)
+
     def guesses() -> Iterator[Resizing]:
-        choices = itertools.product(range(3), repeat=len(largest))
-        for powers in sorted(choices, key=lambda powers: (max(powers, default=0), sum(powers))):
-            halved = divided(powers, 2)
-            if 1 in powers and halved and all(halved.keeps_count(*pair) for pair in reshapes):
+        usable = (powers for powers in choices() if 1 in powers and powers[0])
+        for powers in sorted(usable, key=complexity):
+            if divided(powers, 2):
                 smaller = filter(None, (divided(powers, 1 << shift) for shift in range(1, 16)))
                 yield from itertools.islice(filter(fits, smaller), 1)
 
     return itertools.islice(guesses(), _MOST_GUESSES)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return sorted(size for size in shape if size >= _SHORTEST)
 
 
 def _replacement(size: int, sizes: set[int]) -> int:

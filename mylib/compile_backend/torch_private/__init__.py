@@ -5,6 +5,7 @@
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,
     forget_compiled,
+    has_traced_overrides,
     is_restart,
     python_floats,
     trace_artifact,

@@ -40,6 +40,14 @@ def code_being_compiled() -> CodeType | None:
         return None
 
 
+def has_traced_overrides() -> bool:
+    """Then Dynamo runs this graph with its inputs' `__torch_function__` switched off."""
+    try:
+        return bool(InstructionTranslator.current_tx().output.torch_function_subclass_inlined)
+    except AttributeError:  # called outside Dynamo, or in an older one
+        return False
+
+
 def forget_compiled(code: CodeType) -> None:
     torch._dynamo.eval_frame.reset_code(code)
 

@@ -1,4 +1,4 @@
-"""Keeping int8 weights int8 between the forward and the backward pass."""
+"""Keeping quantised weights as bytes between the forward and the backward pass."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,9 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import VIEWS, op_name
 from mylib.compile_backend.training.snapshots import snapshot
 
-_DECODING = VIEWS | {"convert_element_type", "sub", "mul"}
+_BYTES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+_UNPACKING = {"__rshift__", "bitwise_and", "index", "cat"}
+_DECODING = VIEWS | _UNPACKING | {"convert_element_type", "add", "sub", "mul", "div"}
 
 
 def decode_weights_again(joint: fx.Graph, steady: Collection[int]) -> None:
@@ -32,25 +34,29 @@ def decode_weights_again(joint: fx.Graph, steady: Collection[int]) -> None:
 
 
 def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
-    """The views, casts, offsets and scales between an int8 input and a backward product."""
+    """The steps between an input of bytes and its products, if one of those is a backward one.
+
+    Where both passes decode it, the partitioner merges them into the forward pass's nodes.
+    """
     from_inputs: set[fx.Node] = set()
-    decoded: set[fx.Node] = set()
+    bytes_of: dict[fx.Node, set[fx.Node]] = {}
     from_tangents: set[fx.Node] = set()
-    waiting: list[fx.Node] = []
+    products: list[fx.Node] = []
     for node in joint.nodes:
         sources = node.all_input_nodes
+        products += [node] * (op_name(node) in ("mm", "addmm", "bmm"))
         if torch_private.is_tangent(node) or not from_tangents.isdisjoint(sources):
             from_tangents.add(node)
-            if op_name(node) in ("mm", "bmm"):
-                waiting += decoded.intersection(sources)
         elif node.op == "placeholder" or torch_private.is_symbolic(node.meta.get("val")):
             from_inputs.add(node)
-            if getattr(node.meta.get("val"), "dtype", None) == torch.int8:
-                decoded.add(node)
+            if getattr(node.meta.get("val"), "dtype", None) in _BYTES:
+                bytes_of[node] = {node}
         elif op_name(node) in _DECODING and from_inputs.issuperset(sources):
             from_inputs.add(node)
-            if not decoded.isdisjoint(sources):
-                decoded.add(node)
+            bytes_of[node] = set().union(*(bytes_of.get(source, ()) for source in sources))
+    operands = [(node, x) for node in products for x in node.all_input_nodes if bytes_of.get(x)]
+    needed = set().union(*(bytes_of[x] for node, x in operands if node in from_tangents))
+    waiting = [x for _, x in operands if bytes_of[x] <= needed]
     steps: set[fx.Node] = set()
     while waiting:
         if (node := waiting.pop()) not in steps and op_name(node) in _DECODING:

@@ -9,11 +9,12 @@ from mylib.registry.definition import Call
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments
 
-_FEW_ROWS = 4  # memory bounds their product, so rounding them would gain nothing
+# Memory bounds a few rows' product with int8. With int4, decoding to floats would.
+_FEWEST_ROWS = {"int8": 9, "int4": 1}
 
 
 def _of_steps(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
-    if arguments["format"] not in ("int8", "int4") or math.prod(fakes["x"].shape[:-1]) <= _FEW_ROWS:
+    if math.prod(fakes["x"].shape[:-1]) < _FEWEST_ROWS.get(arguments["format"], math.inf):
         return None
     return op, arguments | {"format": f"{arguments['format']}/groups"}
 

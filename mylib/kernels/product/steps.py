@@ -114,15 +114,19 @@ def _outputs(arguments: Sequence[Any]) -> list[tuple[Sequence[Any], str, Sequenc
     return [(middle[:-2], middle[-2], middle[-1])]
 
 
+def _shape(arguments: Sequence[Any], weights: Sequence[Any]) -> tuple[int, ...]:
+    return (*arguments[0].shape[:-1], formats.named(arguments[-1]).features(weights[0]))
+
+
 def _why_unfit(*arguments: Any) -> str | None:
     x, format = arguments[0], formats.named(arguments[-1])
     for weights, steps, operands in _outputs(arguments):
         for weight in weights:
             if reason := why_no_features(x) or format.why_not(x, weight):
                 return reason
-        if weights[0][0].shape[0] != weights[-1][0].shape[0]:
+        if format.features(weights[0]) != format.features(weights[-1]):
             return "the weights differ in shape"
-        shape = (*x.shape[:-1], weights[0][0].shape[0])
+        shape = _shape(arguments, weights)
         if reason := kit.why_unfit(steps, shape, operands, "xy"[: len(weights)]):
             return reason
     return None
@@ -131,9 +135,8 @@ def _why_unfit(*arguments: Any) -> str | None:
 def supports(*arguments: Any) -> bool | str:
     if reason := _why_unfit(*arguments):
         return reason
-    leading = arguments[0].shape[:-1]
     reasons = (
-        kit.why_too_long(steps, (*leading, weights[0][0].shape[0]))
+        kit.why_too_long(steps, _shape(arguments, weights))
         for weights, steps, _ in _outputs(arguments)
     )
     return next(filter(None, reasons), True)
@@ -165,7 +168,7 @@ def _declare_fake(op: FusedOp) -> None:
                 y.new_empty(y.shape) for y in ([results] if torch.is_tensor(results) else results)
             ]
         return [
-            x.new_empty((*x.shape[:-1], weights[0][0].shape[0]), dtype=kit.dtype_of(steps, x.dtype))
+            x.new_empty(_shape(arguments, weights), dtype=kit.dtype_of(steps, x.dtype))
             for weights, steps, _ in _outputs(arguments)
         ]
 

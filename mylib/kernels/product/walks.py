@@ -12,7 +12,8 @@ from mylib.registry.matcher import Cut, Found, Term, holds
 _LONGEST_QUANTISER = 16  # terms between an input and its product
 
 
-def linear(anchor: Term) -> Iterator[Found]:
+def linear(anchor: Term) -> Iterator[Found | str]:
+    yield from formats.objections_at(anchor)
     for layer in formats.layers_at(anchor):
         yield from () if layer.format.startswith("int8") else _single(layer)
 
@@ -28,7 +29,7 @@ def gated_linear(anchor: Term) -> Iterator[Found]:
         later = siblings[siblings.index(gate) + 1 :] if gate in siblings else []
         for up in [other for other in later if other.out.shape == gate.out.shape][:1]:
             weights = {"gate_weight": gate.parts, "up_weight": up.parts}
-            yield from (_found(gate, cut, **weights) for cut in _cuts(gate.out, up.out))
+            yield from (_found(gate, cut, **weights) for cut in _steps_after(gate, up))
         yield from _packed(gate) if formats.named(gate.format).is_by_row else ()
 
 
@@ -37,7 +38,7 @@ def qkv_linear(anchor: Term) -> Iterator[Found]:
         siblings = _siblings(first)
         if len(siblings) != 3 or first != siblings[0]:
             continue
-        cuts = [cut for sibling in siblings for cut in _by_column(sibling.out)[-1:]]
+        cuts = [cut for sibling in siblings for cut in _by_column(sibling)[-1:]]
         if len(cuts) != 3 or len({cut.out.shape[:-1] for cut in cuts}) != 1:
             continue
         arguments: dict[str, Any] = {"x": _input(first, cuts[0]), "format": first.format}
@@ -48,13 +49,13 @@ def qkv_linear(anchor: Term) -> Iterator[Found]:
 
 
 def _single(layer: Layer) -> Iterator[Found]:
-    return (_found(layer, cut, weight=layer.parts) for cut in _cuts(layer.out))
+    return (_found(layer, cut, weight=layer.parts) for cut in _steps_after(layer))
 
 
 def _packed(layer: Layer) -> Iterator[Found]:
     """One weight holds the gate's rows and the others, and the result is cut in halves."""
     features = layer.out.shape[-1]
-    for before in _by_column(layer.out):
+    for before in _by_column(layer):
         pieces = [user for user in before.out.users if _is_half(user, features)]
         halves = {piece.attrs["start"]: piece for piece in pieces}
         half = features // 2
@@ -79,6 +80,14 @@ def _columns(cut: Cut, start: int, count: int) -> Cut:
     return cut._replace(operands=operands)
 
 
+def _steps_after(*layers: Layer) -> list[Cut]:
+    """They begin with any bias that a library's call has added."""
+    cuts = _cuts(*(layer.out for layer in layers))
+    named = zip("xy", layers, strict=False)
+    biases = {name: Cut(x.out, "x + a0", [x.bias]) for name, x in named if x.bias is not None}
+    return [*filter(None, (kit.chained(cut, **biases) for cut in cuts))] if biases else cuts
+
+
 def _cuts(*anchors: Term) -> list[Cut]:
     """None ends by widening its result: what reads that next can widen it, from fewer bytes."""
     return [
@@ -88,11 +97,11 @@ def _cuts(*anchors: Term) -> list[Cut]:
     ]
 
 
-def _by_column(product: Term) -> list[Cut]:
+def _by_column(layer: Layer) -> list[Cut]:
     """The cuts that treat all rows alike, as scales and biases do."""
     return [
         cut
-        for cut in _cuts(product)
+        for cut in _steps_after(layer)
         if all(set(x.shape[:-1]) <= {1} for x in cut.operands) and not kit.has_positions(cut.steps)
     ]
 

@@ -47,8 +47,8 @@ void scan_strip(const T* x, T* out, int64_t length, int64_t stride, int64_t widt
   std::vector<Wide> totals(ceil_div(width, kLanes));
   if (initial) std::memcpy(totals.data(), initial, width * sizeof(double));
   const int64_t direction = reverse ? -1 : 1, ahead = kStripRows * direction * stride;
-  const auto walk = [&](int64_t first, int rows) __attribute__((always_inline)) {
-    const auto column = [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+  const auto walk = [&](int64_t first, int rows) MYLIB_ALWAYS {
+    const auto column = [&](int64_t col, int64_t count) MYLIB_ALWAYS {
       Wide total = totals[col / kLanes];
       MYLIB_UNROLL
       for (int r = 0; r < rows; ++r) {

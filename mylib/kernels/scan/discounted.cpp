@@ -64,7 +64,7 @@ struct Scan {
     const int64_t at = item * size.length * size.inner + first,
                   ahead = reverse ? -kStripRows : kStripRows;
     const auto advance = [=, own = discount](Wide& carry, Vec value, int64_t step, int64_t col,
-                                             int64_t count) __attribute__((always_inline)) {
+                                             int64_t count) MYLIB_ALWAYS {
       Vec discounts(0.f);
       if constexpr (Discount::kVaries) {
         __builtin_prefetch(own.place(item, step + ahead, first + col), 0, 2);

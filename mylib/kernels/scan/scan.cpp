@@ -77,7 +77,7 @@ at::Tensor scan(const at::Tensor& input, int64_t dim, bool reverse) {
     size.for_each_strip([&](int64_t item, int64_t col, int64_t width) {
       const int64_t at = item * length * inner + col;
       scan_strip(from + at, to + at, length, inner, width, reverse, nullptr,
-                 [](Wide& total, Vec value, auto...) __attribute__((always_inline)) {
+                 [](Wide& total, Vec value, auto...) MYLIB_ALWAYS {
                    const Wide wide = Wide::of(value);
                    for (int i = 0; i < 2; ++i) total.halves[i] += wide.halves[i];
                  });

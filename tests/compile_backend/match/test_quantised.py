@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import mylib
+from benchmarks.memory import peak_bytes
 from mylib.compile_backend.confirm import confirmer
 from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, kernels_that_run
@@ -158,7 +159,8 @@ def test_int8_activations_need_the_option(format):
         reasons = [d.reason for d in mylib.explain(model, args, options=allowing).decisions]
     assert reasons == ["with int8 activations, kernel cpp"] * 3
     assert run(model, args)[0] < 2e-6
-    assert run(model, [x[:1, :1] for x in args], allowing)[0] < 2e-6  # one row gains nothing
+    # One row of int8 would gain nothing.
+    assert (run(model, [x[:1, :1] for x in args], allowing)[0] < 2e-6) == (format == "int8")
 
 
 @each_format
@@ -186,3 +188,82 @@ def test_no_operand_is_taken_from_within_an_earlier_site():
 
     args = [x.bfloat16() for x in (randn(9, 64), *randn(2, 32, 64) / 8, randn(32))]
     assert run(lambda *args: [function(*args)], args)[1] == ["linear"] * 2
+
+
+def bnb_layer(layer, kind="nf4", nested=True, **others):
+    bnb = pytest.importorskip("bitsandbytes")
+    sizes, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
+    new = bnb.nn.Linear4bit(*sizes, layer.bias is not None, dtype, nested, kind, **others).to(dtype)
+    new.load_state_dict(layer.state_dict())
+    # In eval mode, on a processor with AVX-512's bfloat16, it would repack for a kernel of its own.
+    return new.to("cpu").train().requires_grad_(False)
+
+
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("nf4", False), ("fp4", True)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bitsandbytes(kind, nested, dtype):
+    model = Layers().to(dtype)
+    model.all = nn.ModuleList(bnb_layer(layer, kind, nested) for layer in model.all)
+    for shape in ((1, 1, 128), (2, 19, 128)):
+        error, ops = run(model, list(randn(3, *shape).to(dtype)))
+        assert ops == expected_ops(kind)
+        assert error < (2e-6 if dtype == torch.float32 else 3e-2)
+
+
+def test_what_bitsandbytes_packs_otherwise_is_declined():
+    for layer, reason in (
+        (bnb_layer(nn.Linear(96, 32)), "blocks of 64 do not divide a row of 96"),
+        (bnb_layer(nn.Linear(64, 32), quant_storage=torch.bfloat16), "quant_storage"),
+    ):
+        with torch.no_grad():
+            report = mylib.explain(layer, (randn(2, layer.in_features),), options=ALWAYS)
+        assert not report.counts()
+        assert reason in " ".join(d.reason for d in report.decisions)
+
+
+def frozen(format, layer):
+    if format in ("nf4", "table4"):
+        return (bnb_layer if format == "nf4" else NF4Linear)(layer)
+    ao.quantize_(model := nn.Sequential(layer.requires_grad_(False)), CONFIGS[format]())
+    return model
+
+
+@pytest.mark.parametrize("format", ["nf4", "table4"])
+@pytest.mark.parametrize("sizes", [(1024, 1024), (576, 1536), (1024, 256)])
+def test_nf4_that_is_too_large_to_confirm_as_it_is(format, sizes, monkeypatch):
+    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 17)
+    layer, x = frozen(format, nn.Linear(*sizes)), randn(3, sizes[0], requires_grad=True)
+    report = mylib.explain(layer, (x,), options=ALWAYS)
+    assert report.counts() == {"mylib::linear": 2}
+    assert "confirmed at smaller sizes" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("format", "backend"),
+    [
+        ("int8", Recorder),
+        ("float8", Recorder),
+        ("table4", lambda: "mylib"),
+        ("nf4", lambda: "mylib"),
+    ],
+)
+def test_lora_trains_with_no_float_copy(format, backend):
+    depth, features = 1024, 1536
+    layer, x = frozen(format, nn.Linear(depth, features)), randn(2, 5, depth, requires_grad=True)
+    down, up = randn(4, depth, requires_grad=True), randn(features, 4, requires_grad=True)
+
+    def lora(x):
+        return (layer(x) + F.linear(F.linear(x, down), up) / 64).sin()
+
+    def step(function):
+        return torch.autograd.grad(function(x).sum(), (x, down, up))
+
+    compiled = torch.compile(lora, backend=backend(), options=ALWAYS)
+    torch.testing.assert_close(step(compiled), step(lora), rtol=1e-4, atol=1e-4)
+    with kernels_that_run() as ran:
+        step(compiled)
+    assert ran
+    # A small weight's bytes are copied, in case they change. Floats would be 4 bytes a value.
+    assert (
+        peak_bytes(lambda: step(compiled)) < 2 * depth * features < peak_bytes(lambda: step(lora))
+    )

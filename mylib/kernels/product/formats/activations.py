@@ -65,7 +65,9 @@ def _given(x: Tensor) -> tuple[Tensor, float]:
 
 def _by_groups(x: Tensor) -> tuple[Tensor, float]:
     groups = wide(x).unflatten(-1, (-1, GROUP))
-    scale = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=_FLOAT32.tiny)
+    # Each pair's sum counts too, so that no pair can saturate on AVX2.
+    sizes = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1).abs()
+    scale = (sizes.amax(-1, keepdim=True) / 127).clamp(min=_FLOAT32.tiny)
     return ((groups * (1 / scale)).round() * scale).flatten(-2), 1.0
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.rules import FLOATS, why_not_like
 from mylib.kernels.product.formats.reading import stored_behind
-from mylib.kernels.product.formats.table import Format, declare
+from mylib.kernels.product.formats.table import Format, declare, declare_transposed
 from mylib.registry.cpp.parts import Part
 from mylib.registry.matcher import Term, holds
 
@@ -24,6 +24,11 @@ def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
         raise ValueError(f"a float8 weight is one or two tensors, not {len(weight)}")
     out = F.linear(wide(x), weight[0].to(wide(x).dtype))
     return (out * weight[1] if len(weight) == 2 else out).to(x.dtype)
+
+
+def _decode(weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    values, *scale = weight
+    return values.to(dtype) * scale[0].unsqueeze(-1) if scale else values.to(dtype)
 
 
 def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
@@ -55,4 +60,6 @@ def _find(weight: Term) -> list[Term] | None:
 
 
 _CPP = Part(Path(__file__).with_suffix(".cpp"))
-declare(Format("float8", _multiply, _find, _why_not, _CPP, is_by_row=True))
+_FORMAT = Format("float8", _multiply, _find, _why_not, _CPP, is_by_row=True)
+declare_transposed(_FORMAT, _decode)
+declare(_FORMAT)

@@ -1,5 +1,4 @@
 // ATen's packed int4 for the CPU, as int4.py describes it. Vectors run along the features.
-#include <mylib/integers.h>
 #include <mylib/weight.h>
 
 #include <numeric>
@@ -26,6 +25,59 @@ MYLIB_INLINE Ints load_codes(const uint8_t* from) {
   return load_nibbles<false>(from) - 8;
 }
 
+// In each lane, those of four depths as they are stored.
+template <Nibbles Which>
+MYLIB_INLINE Ints load_four_codes(const uint8_t* from, int64_t step) {
+  Ints bytes{};
+  MYLIB_UNROLL
+  for (int i = 0; i < 4; ++i, from += step)
+    bytes |= (Which == Nibbles::kBoth ? load_nibbles<false>(from) : load_bytes(from) & 255)
+             << 8 * i;
+  return bytes >> 4 * (Which == Nibbles::kHigh) & 0x0f0f0f0f;
+}
+
+#ifdef MYLIB_X86
+// A run of 32 values times a split block's codes less 8. No value is -128, so 16 bits hold that.
+MYLIB_INLINE void multiply_run(const int8_t* run, int sum, const uint8_t* block, int16_t* sums) {
+  constexpr int64_t kStep = kBlock / 2, kSteps = 8;
+  // Each half of a vector has every other depth.
+  const __m256i pairs = _mm256_setr_m128i(_mm_set1_epi16(0x0200), _mm_set1_epi16(0x0301));
+  const __m256i nibble = _mm256_set1_epi8(15);
+  const __m128i middle = _mm_set1_epi16(-8 * sum);
+  MYLIB_UNROLL
+  for (int column = 0; column < kStep; column += 16) {
+    const auto two_depths = [&](int64_t k) {
+      const auto* const from = reinterpret_cast<const __m128i*>(block + k * kStep + column);
+      return MYLIB_X86(_mm256_loadu2_m128i(from + 2, from), _mm256_loadu_si256((__m256i*)from));
+    };
+    __m256i halves[4] = {};
+    MYLIB_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      const __m256i values = _mm256_shuffle_epi8(
+          __m256i(
+              _mm256_broadcast_ss((const float*)(run + i / 4 * InputRuns::kUnitStride) + i % 4)),
+          pairs);
+      __builtin_prefetch(block + kLead + (column / 16 * kSteps + i) * kCacheLine, 0, 2);
+      const __m256i a = two_depths(4 * i), b = two_depths(4 * i + 2);
+      const __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
+      const __m256i codes[] = {low, high, _mm256_srli_epi16(low, 4), _mm256_srli_epi16(high, 4)};
+      MYLIB_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        halves[v] = _mm256_add_epi16(halves[v], _mm256_maddubs_epi16(codes[v] & nibble, values));
+        asm volatile("" : "+v"(halves[v]));  // or GCC would multiply all first, and spill
+      }
+    }
+    MYLIB_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const __m128i both =
+          _mm_add_epi16(_mm256_castsi256_si128(halves[v]), _mm256_extracti128_si256(halves[v], 1));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(sums + column + v % 2 * 8 + v / 2 * kStep),
+                       _mm_add_epi16(both, middle));
+    }
+  }
+}
+#endif
+
 // The scales and the offsets, which alternate.
 template <class T>
 MYLIB_INLINE std::pair<Vec, Vec> load_pairs(const T* from) {
@@ -41,12 +93,6 @@ MYLIB_INLINE std::pair<Vec, Vec> load_pairs(const T* from) {
   } else {
     return at::vec::deinterleave2(load_vec(from), load_vec(from + kLanes));
   }
-}
-
-MYLIB_INLINE void store_transposed(Register (&square)[kLanes], float* to, int64_t stride) {
-  transpose(square);
-  MYLIB_UNROLL
-  for (int i = 0; i < kLanes; ++i) store_vec(to + i * stride, square[i]);
 }
 
 template <class T>
@@ -77,35 +123,31 @@ class Int4Weight final : public Weight {
           MYLIB_UNROLL
           for (int i = 0; i < kLanes; ++i, from += step)
             square[i] = fmadd(to_floats(load_codes<which.value>(from)), scale, offset);
-          store_transposed(square, at, stride);
+          transpose(square);
+          MYLIB_UNROLL
+          for (int i = 0; i < kLanes; ++i) store_vec(at + i * stride, square[i]);
         }
       }
     });
   }
 
   bool has_integers() const override { return true; }
-  bool has_offsets() const override { return true; }
   int64_t group() const override { return group_; }
 
-  void widen(int64_t row, int64_t rows, int64_t first, int64_t count, Runs runs, float* to,
-             int64_t stride) const override {
-    const int64_t k = first * runs.size;
+  void write_runs(int64_t row, int64_t rows, int64_t k, int64_t count, int64_t size,
+                  WeightRuns& to) const override {
+    to.are_nibbles = WeightRuns::can_be_nibbles(size);
+    to.decoding = to.kScaledAndOffset;
+    const int32_t raised = (to.middle() - 8) * 0x01010101;
     for_each_vector(row, rows, k, [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
-      float* at = to + (col - row) * stride;
-      for (int64_t done = k; done < k + count * runs.size; done += runs.size, at += 2) {
-        for (const float* const end = at + runs.size / 2; at < end; at += kLanes) {
-          Register square[kLanes];
-          MYLIB_UNROLL
-          for (int i = 0; i < kLanes; ++i, from += 2 * step) {
-            const Ints even = load_codes<which.value>(from);
-            const Ints pair = (even & 0xffff) | load_codes<which.value>(from + step) << 16;
-            square[i] = Vec::loadu(&pair);
-          }
-          store_transposed(square, at, stride);
-        }
-        const T* const pairs = pairs_ahead(done, col);
-        for (int64_t i = 0; i < kLanes; ++i)
-          at[i * stride] = pairs[2 * i], at[i * stride + 1] = pairs[2 * i + 1];
+      for (int64_t i = 0; i < count * size / 4; ++i, from += 4 * step) {
+        const Ints codes = load_four_codes<which.value>(from, step) + raised;
+        std::memcpy(&to.words[i][col - row], &codes, sizeof(codes));
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        const auto [scale, offset] = load_pairs(pairs_ahead(k + i * size, col));
+        store_vec(to.runs[i].scales + col - row, scale);
+        store_vec(to.runs[i].offsets + col - row, offset);
       }
     });
   }
@@ -113,6 +155,15 @@ class Int4Weight final : public Weight {
   bool has_dot() const override { return true; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
+#ifdef MYLIB_X86
+    if (const int64_t whole = x.runs ? rows / kBlock * kBlock : 0) {
+      for (int64_t c = 0; c < whole; c += kBlock) {
+        for (int64_t r = 0; r < x.rows; ++r) dot_runs(*x.runs, r, row + c, out + r * stride + c);
+      }
+      row += whole, rows -= whole, out += whole;
+    }
+#endif
+    if (rows == 0) return;
     thread_local Scratch scratch;
     const int64_t groups = depth() / group_;
     float* const totals = scratch.get(x.rows * groups);
@@ -167,6 +218,12 @@ class Int4Weight final : public Weight {
     return pairs;
   }
 
+  static MYLIB_INLINE void prefetch_next_block(const T* pairs) {
+    MYLIB_UNROLL
+    for (int64_t i = 0; i < 2 * kBlock; i += kCacheLine / sizeof(T))
+      __builtin_prefetch(pairs + 2 * kBlock + i, 0, 2);
+  }
+
   // Calls body(which nibbles, feature, its bytes at the depth `k`, their step along the depth).
   template <class Body>
   void for_each_vector(int64_t row, int64_t rows, int64_t k, const Body& body) const {
@@ -183,6 +240,34 @@ class Int4Weight final : public Weight {
       }
     }
   }
+
+#ifdef MYLIB_X86
+  // One row of a quantised input times a split block.
+  void dot_runs(const InputRuns input, int64_t row, int64_t col, float* out) const {
+    constexpr int64_t kRun = 2 * kRunUnit, kRunBytes = kRun * kBlock / 2;
+    const int64_t to_next_group = 2 * stored.rows, runs_in_group = group_ / kRun;
+    const T* pairs = pairs_at(0, col);
+    const uint8_t* block = bytes_at(0, col);
+    const int8_t* bytes = input.bytes_at(row, 0);
+    const InputRun* run = &input.at(row, 0);
+    for (int64_t i = 0, left = runs_in_group; i < input.count; ++i) {
+      prefetch_next_block(pairs);
+      alignas(kCacheLine) int16_t sums[kBlock];
+      multiply_run(bytes, run->sum, block, sums);
+      const Vec sum(run->sum), factor(run->scale);
+      MYLIB_UNROLL
+      for (int64_t c = 0; c < kBlock; c += kLanes) {
+        const auto [scale, offset] = load_pairs(pairs + 2 * c);
+        const Vec product = MYLIB_X86(
+            _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_load_si256((__m256i*)(sums + c)))),
+            _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_load_si128((__m128i*)(sums + c)))));
+        store_vec(out + c, fmadd(fmadd(product, scale, sum * offset), factor, load_vec(out + c)));
+      }
+      block += kRunBytes, bytes += kTileCols * kRun, run += kTileCols;
+      if (--left == 0) pairs += to_next_group, left = runs_in_group;
+    }
+  }
+#endif
 
   // An infinity times the scale and times the offset may cancel, where times their sum it does not.
   void dot_decoded(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const {
@@ -219,8 +304,7 @@ class Int4Weight final : public Weight {
     const T* pairs = pairs_at(0, col);
     const float* x = part.x;
     for (int64_t g = 0; g < groups; ++g, pairs += 2 * stored.rows) {
-      for (int64_t i = 0; i < 2 * kBlock; i += kCacheLine / sizeof(T))  // as `pairs_ahead`
-        __builtin_prefetch(pairs + 2 * kBlock + i, 0, 2);
+      prefetch_next_block(pairs);
       Register sums[Rows][Count];
       MYLIB_UNROLL
       for (int i = 0; i < Rows * Count; ++i) sums[i / Count][i % Count] = Vec(0.f);

@@ -72,22 +72,25 @@ class Int8Weight final : public Weight {
   bool has_integers() const override { return true; }
   int64_t group() const override { return groups_.per_row > 1 ? groups_.size : 0; }
 
-  void widen(int64_t row, int64_t rows, int64_t first, int64_t count, Runs runs, float* to,
-             int64_t stride) const override {
+  void write_runs(int64_t row, int64_t rows, int64_t k, int64_t count, int64_t size,
+                  WeightRuns& to) const override {
+    const Matrix part = stored.block(row, rows, k, std::min(count * size, stored.cols - k));
+    to.are_nibbles = WeightRuns::can_be_nibbles(size) && are_nibbles(part);
+    for (int64_t r = 0; r < rows; r += kLanes) {
+      for (int64_t c = 0; c < count * size; c += sizeof(Ints))
+        write_square(part, r, c, to.middle(), &to.words[c / 4][r]);
+    }
     const Groups groups = groups_;
-    for (int64_t r = 0; r < rows; ++r) {
-      const int8_t* const from = static_cast<const int8_t*>(stored.block(row + r, 1, 0, 0).data);
-      float* at = to + r * stride;
-      const float* const end = at + count * runs.words();
-      int64_t k = first * runs.size, index = groups.scales ? k / groups.size : 0;
-      for (; at < end; at += runs.words(), k += runs.size) {
-        index += groups.per_row > 1 && k >= (index + 1) * groups.size;
-        const int64_t place = (row + r) * groups.per_row + index;
-        widen_run(from + k * stored.col_stride, std::min(runs.size, stored.cols - k), runs.size,
-                  groups.zeros ? groups.zeros[place] : 0, reinterpret_cast<int16_t*>(at));
-        at[runs.size / 2] = groups.scales ? groups.scales[place] : 1;
+    int zeros = 0;
+    for (int64_t i = 0; groups.scales && i < count; ++i) {
+      int64_t place = row * groups.per_row + (k + i * size) / groups.size;
+      place = std::min(place, (row + 1) * groups.per_row - 1);  // a last run may be padding
+      for (int64_t r = 0; r < rows; ++r, place += groups.per_row) {
+        const int zero = groups.zeros ? groups.zeros[place] : 0;
+        to.runs[i].scales[r] = groups.scales[place], to.runs[i].shifts[r] = -zero, zeros |= zero;
       }
     }
+    to.decoding = zeros ? to.kShiftedAndScaled : groups.scales ? to.kScaled : to.kAsTheyAre;
   }
 
   bool has_dot() const override { return stored.col_stride == 1; }
@@ -99,18 +102,46 @@ class Int8Weight final : public Weight {
   }
 
  private:
-  // `count` values less `zero`, and then zeros up to `size`.
-  MYLIB_INLINE void widen_run(const int8_t* from, int64_t count, int64_t size, int16_t zero,
-                              int16_t* to) const {
-    const int64_t stride = stored.col_stride;
-    int64_t i = 0;
-#ifdef MYLIB_X86
-    for (; stride == 1 && i + 16 <= count; i += 16) {
-      const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)(from + i)));
-      _mm256_storeu_si256((__m256i*)(to + i), _mm256_sub_epi16(wide, _mm256_set1_epi16(zero)));
+  using Bytes = uint8_t __attribute__((vector_size(kRunUnit), aligned(1)));
+
+  // As torchao stores int4 too.
+  static bool are_nibbles(const Matrix& part) {
+    if (part.col_stride != 1 || part.cols % kRunUnit) return false;
+    for (int64_t r = 0; r < part.rows; ++r) {
+      const auto* const from = static_cast<const Bytes*>(part.block(r, 1, 0, 0).data);
+      Bytes bits{};
+      for (int64_t i = 0; i < part.cols / kRunUnit; ++i) bits |= from[i] + 8;
+      const auto halves = std::bit_cast<std::array<uint64_t, 2>>(bits & 0xf0);
+      if (halves[0] | halves[1]) return false;
     }
-#endif
-    for (; i < size; ++i) to[i] = i < count ? from[i * stride] - zero : 0;
+    return true;
+  }
+
+  // A vector of bytes from each of kLanes rows, transposed by words. Past the edges lie zeros.
+  static MYLIB_INLINE void write_square(const Matrix& part, int64_t row, int64_t col,
+                                        uint8_t middle, uint32_t* to) {
+    using Codes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+    const int8_t* from =
+        static_cast<const int8_t*>(part.data) + row * part.row_stride + col * part.col_stride;
+    int64_t stride = part.row_stride;
+    int8_t copy[kLanes][sizeof(Ints)];
+    if (part.col_stride != 1 || row + kLanes > part.rows || col + sizeof(Ints) > part.cols) {
+      std::memset(copy, 0, sizeof(copy));
+      for (int64_t r = 0; r < std::min(kLanes, part.rows - row); ++r) {
+        for (int64_t c = 0; c < std::min<int64_t>(sizeof(Ints), part.cols - col); ++c)
+          copy[r][c] = from[r * stride + c * part.col_stride];
+      }
+      from = copy[0], stride = sizeof(Ints);
+    }
+    Register square[kLanes];
+    MYLIB_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      const Codes codes = Codes(load_ints(from + i * stride)) + middle;
+      square[i] = Vec::loadu(&codes);
+    }
+    transpose(square);
+    MYLIB_UNROLL
+    for (int i = 0; i < kLanes; ++i) Vec(square[i]).store(to + i * kTileRows);
   }
 
   at::Tensor scale_, zero_point_;

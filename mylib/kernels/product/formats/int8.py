@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mylib.kernels.kit.rules import FLOATS, why_not_like
 from mylib.kernels.product.formats.reading import holds_bytes, stored_behind
-from mylib.kernels.product.formats.table import Format, declare
+from mylib.kernels.product.formats.table import Format, declare, declare_transposed
 from mylib.registry.cpp.parts import Part
 from mylib.registry.matcher import Term, holds
 
@@ -28,17 +28,28 @@ def _unpack(weight: Sequence[Tensor]) -> tuple[Any, ...]:
 
 def multiply(x: Tensor, weight: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
     values, scale, zero_point = _unpack(weight)
-    features, dtype = values.shape[0], torch.promote_types(x.dtype, torch.float32)
+    dtype = torch.promote_types(x.dtype, torch.float32)
     if scale is None:
-        scale = x.new_ones(features)
-    groups = scale.shape[1] if scale.ndim == 2 else 1
-    if groups == 1 and zero_point is None and x.is_floating_point():
+        scale = x.new_ones(values.shape[0])
+    if _groups(scale) == 1 and zero_point is None and x.is_floating_point():
         out = (F.linear(x.to(dtype), values.to(dtype)) * scale.flatten()).to(x.dtype)
         return out if bias is None else out + bias
+    return F.linear(x, _decode((values, scale, zero_point), dtype).to(x.dtype), bias)
+
+
+def _groups(scale: Tensor) -> int:
+    return scale.shape[1] if scale.ndim == 2 else 1
+
+
+def _decode(weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    values, scale, zero_point = _unpack(weight)
+    if scale is None:
+        return values.to(dtype)
+    features, groups = values.shape[0], _groups(scale)
     values = values.unflatten(1, (groups, values.shape[1] // groups)).to(dtype)
     if zero_point is not None:
         values = values - zero_point.reshape(features, groups, 1)
-    return F.linear(x, (values * scale.reshape(features, groups, 1)).flatten(1).to(x.dtype), bias)
+    return (values * scale.reshape(features, groups, 1)).flatten(1)
 
 
 def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
@@ -50,7 +61,7 @@ def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
         return reason
     if scale is None:
         return None if zero_point is None else "a zero point needs a scale"
-    groups = scale.shape[1] if scale.ndim == 2 else 1
+    groups = _groups(scale)
     if (groups != 1 or zero_point is not None) and x.shape[-1] % (groups * _WIDEST_VECTOR) != 0:
         return f"the group size is not a multiple of {_WIDEST_VECTOR}"
     shape = (features, groups)[: max(scale.ndim, 1)]
@@ -101,4 +112,5 @@ def _is_negated(value: Any) -> bool:
 
 _CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_int8"
 FORMAT = Format("int8", multiply, _find, why_not, _CPP, _TRITON, is_by_row=True)
+declare_transposed(FORMAT, _decode)  # first, so that it is asked later
 declare(FORMAT)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mylib.kernels.kit.formulas import wide
 from mylib.registry.cpp.parts import Part
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.matcher import Term
@@ -22,11 +23,13 @@ class Layer(NamedTuple):
     x: Term
     format: str
     parts: list[Term]
+    bias: Term | None = None
+    """A row that a library's call has added to that."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is a list of tensors. The first has one row for each output feature."""
+    """A weight is a list of tensors. As a rule, the first has one row for each output feature."""
 
     name: str
     multiply: Callable[[Tensor, Sequence[Tensor]], Tensor]
@@ -39,10 +42,11 @@ class Format:
     """A `Weight` of <mylib/weight.h>. The product has floats built in."""
     triton: str | None = None
     """The name of a module with the three functions that triton_floats.py has."""
-    calls: Mapping[str, Callable[[Term], Layer | None]] = field(default_factory=dict)
-    """By its name, how to read each library call that multiplies by such a weight."""
+    calls: Mapping[str, Callable[[Term], Layer | str | None]] = field(default_factory=dict)
+    """By its name, how to read each library call that multiplies by such a weight, or why not."""
     is_by_row: bool = False
     """Whether any run of rows of each tensor is a weight too."""
+    features: Callable[[Sequence[Tensor]], int] = lambda weight: weight[0].shape[0]
 
 
 class Stored(NamedTuple):
@@ -55,6 +59,28 @@ _table: dict[str, Format] = {}
 
 def declare(format: Format) -> None:
     _table[format.name] = format
+
+
+def declare_transposed(
+    base: Format, decode: Callable[[Sequence[Tensor], torch.dtype], Tensor], per_byte: int = 1
+) -> None:
+    """The format "name.T" gives `x @ weight`, as a frozen layer's backward pass needs."""
+
+    def features(weight: Sequence[Tensor]) -> int:
+        return weight[0].shape[-1] * per_byte
+
+    def multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
+        return (wide(x) @ decode(weight, wide(x).dtype)).to(x.dtype)
+
+    def why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
+        if not weight or weight[0].ndim != 2 or weight[0].shape[0] != x.shape[-1]:
+            return "the weight is not a matrix with one row for each feature of the input"
+        return base.why_not(x.new_empty((0, features(weight))), weight)
+
+    def find(weight: Term) -> list[Term] | None:
+        return base.find(weight.mT)
+
+    declare(Format(f"{base.name}.T", multiply, find, why_not, base.cpp, features=features))
 
 
 def named(name: str) -> Format:
@@ -75,10 +101,21 @@ def anchors() -> list[str]:
 
 def layers_at(anchor: Term) -> list[Layer]:
     """Each way to read a product."""
-    read = [each.calls[anchor.op](anchor) for each in _table.values() if anchor.op in each.calls]
+    read = _readings(anchor)
     if anchor.op == "matmul" and len(anchor.args[1].shape) == 2:
         read.append(Layer(anchor, anchor.args[0], *stored(anchor.args[1].mT)))
-    return [layer for layer in read if layer]
+    return [layer for layer in read if isinstance(layer, Layer)]
+
+
+def objections_at(anchor: Term) -> list[str]:
+    """Why a library's call cannot be read as a product."""
+    if anchor.op == "matmul":
+        return []
+    return [reason for reason in _readings(anchor) if isinstance(reason, str)]
+
+
+def _readings(anchor: Term) -> list[Layer | str | None]:
+    return [each.calls[anchor.op](anchor) for each in _table.values() if anchor.op in each.calls]
 
 
 def parts() -> list[Part]:
@@ -89,7 +126,7 @@ def why_not_built(name: str) -> str | None:
     """A kernel would find that out too late."""
     try:
         if named(name).cpp is not None:
-            _opener(name.partition("/")[0])
+            _opener(name.partition("/")[0].removesuffix(".T"))
     except BuildError as problem:
         warn_once(str(problem))
         return str(problem)

@@ -1,5 +1,4 @@
-// Two indices into a table a byte, with a scale for each group of a row: see table4.py.
-#include <mylib/integers.h>
+// Two indices into a table a byte, with a scale for each group of a row: see table4.py and bnb.py.
 #include <mylib/weight.h>
 
 namespace mylib {
@@ -9,11 +8,8 @@ constexpr int64_t kUnit = 32;  // values that are looked up at once
 
 class Table {
  public:
-  explicit Table(const at::Tensor& table) {
-    TORCH_CHECK(table.dim() == 1 && table.size(0) == 16 && is_float(table.scalar_type()),
-                "the table must be 16 floats");
-    copy_to_floats({table.const_data_ptr(), table.scalar_type(), 1, 16, 0, table.stride(0)},
-                   values_, 0);
+  explicit Table(const Matrix& values) {
+    copy_to_floats(values, values_, 0);
     for (int i = 0; i < 64; ++i) planes_[i % 4][i / 4] = reinterpret_cast<uint8_t*>(values_)[i];
   }
 
@@ -52,15 +48,39 @@ class Table {
   uint8_t planes_[4][16];
 };
 
+Matrix vector_of(const at::Tensor& tensor, int64_t least, const char* name) {
+  TORCH_CHECK(tensor.dim() == 1 && tensor.size(0) >= least && is_float(tensor.scalar_type()), name,
+              " must be ", least, " floats");
+  return {tensor.const_data_ptr(), tensor.scalar_type(), 1, least, 0, tensor.stride(0)};
+}
+
+// Scales that are bytes themselves, as bitsandbytes nests them.
+struct NestedScales {
+  static constexpr int64_t kBlock = 256;
+  at::Tensor outer;
+  float table[256], offset;
+
+  NestedScales(at::TensorList parts, int64_t count) : offset(parts[2].item<float>()) {
+    vector_of(parts[0], ceil_div(count, kBlock), "the scales' scales");
+    outer = parts[0].to(at::kFloat).contiguous();
+    copy_to_floats(vector_of(parts[1], 256, "the scales' table"), table, 0);
+  }
+};
+
 class TableWeight final : public Weight {
  public:
-  explicit TableWeight(at::TensorList parts)
-      : Weight(checked(parts)[0].contiguous()), scale_(parts[1].contiguous()), table_(parts[2]) {
-    TORCH_CHECK(stored.dtype == at::kByte && is_float(scale_.scalar_type()) && scale_.dim() == 2 &&
-                    scale_.size(0) == stored.rows && scale_.size(1) > 0 &&
-                    depth() % (kUnit * scale_.size(1)) == 0,
-                "the weight must be bytes, with a scale for each group of a multiple of 32");
+  // The bytes, the scales, and perhaps the three tensors that decode those.
+  TableWeight(at::TensorList parts, const Matrix& table)
+      : Weight(parts[0].contiguous()), scale_(parts[1].contiguous()), table_(table) {
+    const bool is_nested = parts.size() == 5;
+    TORCH_CHECK(
+        stored.dtype == at::kByte && scale_.dim() == 2 &&
+            (is_nested ? scale_.scalar_type() == at::kByte : is_float(scale_.scalar_type())) &&
+            scale_.size(0) == stored.rows && scale_.size(1) > 0 &&
+            depth() % (kUnit * scale_.size(1)) == 0,
+        "the weight must be bytes, with a scale for each group of a multiple of 32");
     scales_ = Matrix::of(scale_);
+    if (is_nested) nested_.emplace(parts.slice(2), scale_.numel());
   }
 
   int64_t depth() const override { return 2 * stored.cols; }
@@ -69,13 +89,13 @@ class TableWeight final : public Weight {
               int64_t stride) const override {
     const int64_t group = 2 * stored.cols / scales_.cols, first = k / group;
     const Table table = table_;  // a store could otherwise change it
-    with_float_type(scales_.dtype, [&]<class T>(T) {
+    with_scales([&](const auto& scale_at) {
       for (int64_t r = row; r < row + rows; ++r) {
         const uint8_t* from = static_cast<const uint8_t*>(stored.data) + r * stored.cols + k / 2;
-        const T* scale = static_cast<const T*>(scales_.data) + r * scales_.cols + first;
+        uint64_t place = r * scales_.cols + first;
         float* at = to + (r - row) * stride;
-        for (int64_t done = k, end = first * group; done < k + depth; ++scale) {
-          const Vec factor(float{*scale});
+        for (int64_t done = k, end = first * group; done < k + depth; ++place) {
+          const Vec factor(scale_at(place));
           __builtin_prefetch(from + kLead, 0, 2);
           for (end = std::min(end + group, k + depth); done < end; done += kUnit)
             table.look_up(from, factor, at), from += kUnit / 2, at += kUnit;
@@ -100,17 +120,49 @@ class TableWeight final : public Weight {
  private:
   static constexpr int64_t kLead = 2048;  // bytes to prefetch ahead
 
-  static at::TensorList checked(at::TensorList parts) {
-    TORCH_CHECK(parts.size() == 3, "the weight must be indices, scales and a table");
-    return parts;
+  template <class Body>
+  void with_scales(const Body& body) const {
+    if (nested_) {
+      const float* const outer = nested_->outer.const_data_ptr<float>();
+      return body([&, codes = static_cast<const uint8_t*>(scales_.data)](uint64_t i) {
+        return nested_->table[codes[i]] * outer[i / NestedScales::kBlock] + nested_->offset;
+      });
+    }
+    with_float_type(scales_.dtype, [&]<class T>(T) {
+      body([scales = static_cast<const T*>(scales_.data)](uint64_t i) { return float{scales[i]}; });
+    });
   }
 
   at::Tensor scale_;
   Matrix scales_;
+  std::optional<NestedScales> nested_;
   Table table_;
 };
 
-}  // namespace
-}  // namespace mylib
+Weight* with_own_table(at::TensorList parts, const float (&table)[16]) {
+  TORCH_CHECK(parts.size() == 2 || parts.size() == 5, "the weight must be indices and scales");
+  return new TableWeight(parts, {table, at::kFloat, 1, 16, 0, 1});
+}
 
-MYLIB_FORMAT(table4, mylib::TableWeight)
+}  // namespace
+
+MYLIB_EXPORT Weight* mylib_format_table4(const at::TensorList& parts) {
+  TORCH_CHECK(parts.size() == 3, "the weight must be indices, scales and a table");
+  return new TableWeight(parts.slice(0, 2), vector_of(parts[2], 16, "the table"));
+}
+
+MYLIB_EXPORT Weight* mylib_format_nf4(const at::TensorList& parts) {
+  return with_own_table(
+      parts, {-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+              -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0,
+              0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+              0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1});
+}
+
+MYLIB_EXPORT Weight* mylib_format_fp4(const at::TensorList& parts) {
+  float table[16] = {0, 0.0625, 8, 12, 4, 6, 2, 3};
+  for (int i = 0; i < 8; ++i) table[i + 8] = -(table[i] /= 12);
+  return with_own_table(parts, table);
+}
+
+}  // namespace mylib

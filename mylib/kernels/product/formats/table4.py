@@ -15,31 +15,40 @@ from torch import Tensor
 from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.rules import FLOATS, why_not_like
 from mylib.kernels.product.formats.reading import without
-from mylib.kernels.product.formats.table import Format, declare
+from mylib.kernels.product.formats.table import Format, declare, declare_transposed
 from mylib.registry.cpp.parts import Part
 from mylib.registry.matcher import Term
 
 
-def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
+def decode(weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(weight) != 3:
         raise ValueError(f"a table4 weight is three tensors, not {len(weight)}")
     packed, scale, table = weight
     indices = torch.stack([packed >> 4, packed & 15], -1).flatten(1)
-    values = table.to(wide(x).dtype)[indices.int()].unflatten(1, (scale.shape[1], -1))
-    return F.linear(wide(x), (values * scale.unsqueeze(-1)).flatten(1)).to(x.dtype)
+    values = table.to(dtype)[indices.int()].unflatten(1, (scale.shape[1], -1))
+    return (values * scale.unsqueeze(-1)).flatten(1)
+
+
+def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
+    return F.linear(wide(x), decode(weight, wide(x).dtype)).to(x.dtype)
 
 
 def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
     if len(weight) != 3 or weight[0].ndim != 2 or weight[1].ndim != 2:
         return "the weight is not indices, scales and a table"
-    (packed, scale, table), features, groups = weight, weight[0].shape[0], weight[1].shape[1]
+    return why_not_indices(x, *weight[:2], FLOATS) or why_not_like(
+        "table", weight[2], (16,), *FLOATS
+    )
+
+
+def why_not_indices(
+    x: Tensor, packed: Tensor, scale: Tensor, scale_dtypes: Sequence[torch.dtype]
+) -> str | None:
+    features, groups = packed.shape[0], scale.shape[1]
     if groups == 0 or x.shape[-1] % (32 * groups) != 0:
         return "the group size is not a multiple of 32"
-    return (
-        why_not_like("weight", packed, (features, x.shape[-1] // 2), torch.uint8)
-        or why_not_like("scale", scale, (features, groups), *FLOATS)
-        or why_not_like("table", table, (16,), *FLOATS)
-    )
+    unlike = why_not_like("weight", packed, (features, x.shape[-1] // 2), torch.uint8)
+    return unlike or why_not_like("scale", scale, (features, groups), *scale_dtypes)
 
 
 def _find(weight: Term) -> list[Term] | None:
@@ -86,4 +95,6 @@ def _scaled_entries(product: Term) -> tuple[Any, ...] | None:
     return None
 
 
-declare(Format("table4", _multiply, _find, _why_not, Part(Path(__file__).with_suffix(".cpp"))))
+FORMAT = Format("table4", _multiply, _find, _why_not, Part(Path(__file__).with_suffix(".cpp")))
+declare_transposed(FORMAT, decode, per_byte=2)
+declare(FORMAT)

@@ -14,6 +14,7 @@ constexpr int kRowsAtOnce = kManyRegisters ? 8 : 4;  // so there are at most two
 struct FewRows {
   const float* data;
   int64_t rows, stride;
+  const struct InputRuns* runs = nullptr;  // or the same rows, in runs of 32
 };
 
 // How `dot_rows` reads a weight's elements. A format's own reader may have a `Decoder` for every
@@ -49,7 +50,7 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
   }
   MYLIB_UNROLL
   for (int i = 0; i < Rows * Cols; ++i) sums[i / Cols][i % Cols] = Vec(0.f);
-  const auto add = [&](int64_t k) __attribute__((always_inline)) {
+  const auto add = [&](int64_t k) MYLIB_ALWAYS {
     MYLIB_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec value = in_register(load_vec(x + r * x_stride + k));
@@ -65,17 +66,25 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
     typename Reader::Decoder decoders[Cols];
     MYLIB_UNROLL
     for (int c = 0; c < Cols; ++c) decoders[c] = reader.decoder(rows[c], index);
-    for (const int64_t end = k + group; k < end; k += kLanes) {
-      if ((k & (between_lines - 1)) == 0) {
+    const auto step = [&]() MYLIB_ALWAYS {
+      MYLIB_UNROLL
+      for (int c = 0; c < Cols; ++c) weights[c] = decoders[c](load_vec(from[c] + k));
+      add(k), k += kLanes;
+    };
+    // Widening bytes leaves no time for the loop's own instructions.
+    constexpr int64_t kAtOnce = sizeof(T) == 1 && Rows <= 2 ? 32 : kLanes;
+    const int64_t end = k + group;
+    while (k + kAtOnce <= end) {
+      if ((k & (between_lines - 1)) < kAtOnce) {
         MYLIB_UNROLL
         for (int c = 0; c < Cols; ++c)
           __builtin_prefetch(reinterpret_cast<const char*>(from[c]) + lead, 0, 2);
         lead += kCacheLine;
       }
       MYLIB_UNROLL
-      for (int c = 0; c < Cols; ++c) weights[c] = decoders[c](load_vec(from[c] + k));
-      add(k);
+      for (int i = 0; i < kAtOnce / kLanes; ++i) step();
     }
+    while (kAtOnce > kLanes && k < end) step();
   }
   MYLIB_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -122,7 +131,7 @@ template <int Rows, class T>
 __attribute__((noinline)) void combine_tile(const float* x, int64_t x_stride, const T* w,
                                             const Matrix& shape, float* out, int64_t out_stride) {
   const int64_t depth = shape.rows, stride = shape.row_stride;
-  const auto strip = [&](int64_t n, auto vectors, const auto& read) __attribute__((always_inline)) {
+  const auto strip = [&](int64_t n, auto vectors, const auto& read) MYLIB_ALWAYS {
     constexpr int kVectors = vectors.value;
     Register sums[Rows][kVectors];
     MYLIB_UNROLL

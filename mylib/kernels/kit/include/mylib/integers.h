@@ -19,6 +19,12 @@ MYLIB_INLINE Vec to_floats(Ints values) {
   return Vec::loadu(&floats);
 }
 
+MYLIB_INLINE Ints load_ints(const void* from) {
+  Ints values;
+  std::memcpy(&values, from, sizeof(values));
+  return values;
+}
+
 // With their signs.
 MYLIB_INLINE Ints load_bytes(const void* from) {
 #ifdef MYLIB_X86
@@ -42,19 +48,55 @@ MYLIB_INLINE Ints load_nibbles(const void* from) {
   return values >> shifts & 15;
 }
 
-// Each lane of `a` and `b` holds two 16-bit numbers. Adds both products, which cannot saturate.
-MYLIB_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-#if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(MYLIB_X86)
-  Ints products;  // as in `add_product`, GCC would otherwise spill the sums
-  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-               : "+v"(sum), "=&v"(products)
-               : "v"(a), "v"(b));
+// From here on, a lane holds four bytes: `codes` without signs, and `values` with them.
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+// Whether products are first added in pairs, in 16 bits.
+#if defined(MYLIB_X86) && !(defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__))
+#define MYLIB_ADDS_PAIRS
+constexpr bool kAddsPairs = true;
 #else
-  sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+constexpr bool kAddsPairs = false;
+#endif
+
+// Adds a lane's four products. With kAddsPairs, no pair of values may add up to more than 128 in
+// size.
+MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints values) {
+#ifdef MYLIB_ADDS_PAIRS
+  static constexpr Shorts kOnes = Shorts{} + 1;
+  Ints products;  // as in `add_product`, GCC would otherwise spill the sums
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(codes), "v"(values), "m"(kOnes));
+#elif defined(MYLIB_X86)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(values));
+#else
+  MYLIB_UNROLL
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (codes >> shift & 255) * (values << (24 - shift) >> 24);
 #endif
   return sum;
+}
+
+// With kAddsPairs and codes below 16, a third less work: the sum stays two halves, which wrap
+// around.
+MYLIB_INLINE Ints add_nibble_products(Ints halves, Ints codes, Ints values) {
+#ifdef MYLIB_ADDS_PAIRS
+  Ints products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+v"(halves), "=&v"(products)
+               : "v"(codes), "v"(values));
+#endif
+  return halves;
+}
+
+MYLIB_INLINE Ints add_halves(Ints halves) {
+#ifdef MYLIB_X86
+  using Raw = MYLIB_X86(__m512i, __m256i);
+  return Ints(MYLIB_X86(_mm512_madd_epi16, _mm256_madd_epi16)(Raw(halves), Raw(Shorts{} + 1)));
+#else
+  return (halves << 16 >> 16) + (halves >> 16);
+#endif
 }
 
 }  // namespace mylib

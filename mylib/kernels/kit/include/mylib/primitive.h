@@ -18,7 +18,7 @@ using Loop = void (*)(Strided out, const Strided* args, int64_t outer, int64_t i
 template <int Arity, class Function>
 MYLIB_INLINE void loop(const Function& function, Strided out, const Strided* given, int64_t outer,
                        int64_t inner) {
-  [&]<size_t... I>(std::index_sequence<I...>) __attribute__((always_inline)) {
+  [&]<size_t... I>(std::index_sequence<I...>) MYLIB_ALWAYS {
     const Strided args[] = {given[I]...};  // a store could otherwise change them
     // Most often the first argument is a run of vectors, and the others can stay in registers.
     if (out.inner == kLanes && ((args[I].inner == (I == 0 ? kLanes : 0)) && ...)) {

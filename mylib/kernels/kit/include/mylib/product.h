@@ -2,7 +2,7 @@
 #pragma once
 
 #include <mylib/gradients.h>
-#include <mylib/product/quantised.h>
+#include <mylib/product/integer.h>
 #include <mylib/product/streamed.h>
 #include <mylib/product/tiled.h>
 #include <mylib/product/upright.h>
@@ -54,25 +54,21 @@ class Product {
   void run() {
     if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
     if (quantiser_) return run_quantised();
-    if (can_stream(rows_, problems_)) return multiply_streamed(rows_, problems_);
+    if (can_stream(rows_, problems_)) return multiply_streamed(as_few_rows(rows_), problems_);
 #ifdef __AVX512BF16__
     if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
 #endif
     if (UprightProduct::suits(rows_, problems_)) return in_bands<UprightProduct>(rows_, problems_);
-    in_bands<TiledProduct<FloatArithmetic<FloatProduct>>>(rows_, problems_);
+    in_bands<TiledProduct<FloatProduct>>(rows_, problems_);
   }
 
  private:
   void run_quantised() {
-    QuantisedInput input(rows_, *quantiser_);
-    for (Problem& problem : problems_) problem.input_scales = input.row_scales();
+    if (rows_.rows > kRowsAtOnce || !can_stream(rows_, problems_))
+      return in_bands<IntegerProduct>(rows_, problems_, *quantiser_);
     // Memory bounds so few rows, and floats hold these integers and their sums too.
-    if (rows_.rows <= kRowsAtOnce && can_stream(rows_, problems_))
-      return multiply_streamed(input.as_floats(), problems_);
-    const IntegerArithmetic arithmetic{input.runs_for(problems_),
-                                       problems_[0].weights[0]->has_offsets()};
-    in_bands<TiledProduct<IntegerArithmetic>>(input.as_runs(arithmetic.runs), problems_,
-                                              arithmetic);
+    QuantisedInput input(rows_, *quantiser_);
+    multiply_streamed(input.as_few_rows(), problems_, input.row_scales());
   }
 
   // Tall inputs go in bands, which bounds the memory for their copy.
@@ -102,7 +98,7 @@ class Product {
           !std::all_of(problem.stored, problem.stored + problem.count(), pair_up))
         return false;
     }
-    in_bands<TiledProduct<FloatArithmetic<PairProduct>>>(x, problems);
+    in_bands<TiledProduct<PairProduct>>(x, problems);
     return true;
   }
 #endif

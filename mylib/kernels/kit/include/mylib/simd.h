@@ -8,7 +8,8 @@
 #include <cstring>
 #include <type_traits>
 
-#define MYLIB_INLINE inline __attribute__((always_inline))
+#define MYLIB_ALWAYS __attribute__((always_inline))  // for a lambda
+#define MYLIB_INLINE inline MYLIB_ALWAYS
 #define MYLIB_UNROLL _Pragma("GCC unroll 32")
 
 #if defined(CPU_CAPABILITY_AVX512)
@@ -160,13 +161,17 @@ MYLIB_INLINE float sum_of_lanes(Vec value) {
 
 // Without a NaN.
 MYLIB_INLINE float largest_lane(Vec value) {
+#ifdef MYLIB_X86
+  const __m256 eight = MYLIB_X86(
+      _mm256_max_ps(_mm512_castps512_ps256(value), _mm512_extractf32x8_ps(value, 1)), value);
+  __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_max_ss(four, _mm_movehdup_ps(four)));
+#else
   float lanes[kLanes];
   value.store(lanes);
-  MYLIB_UNROLL
-  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
-    for (int64_t i = 0; i < half; ++i) lanes[i] = std::max(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  return *std::max_element(lanes, lanes + kLanes);
+#endif
 }
 
 // Writes the four vectors' sums, for less than four separate sums would cost.

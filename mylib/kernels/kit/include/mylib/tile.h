@@ -57,7 +57,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
   const int64_t packed_stride = Known == Unit::kUnknown ? tile.packed_stride : Vectors * kLanes;
   const int64_t col_stride = Known == Unit::kCols ? 1 : tile.col_stride;
   const int64_t depth_stride = Known == Unit::kDepth ? 1 : tile.depth_stride;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&]() MYLIB_ALWAYS {
     Register rows[Vectors];
     MYLIB_UNROLL
     for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));

@@ -4,19 +4,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <mylib/few_rows.h>
 #include <mylib/primitive.h>
+#include <mylib/runs.h>
 
 #include <map>
 
 namespace mylib {
-
-// How the integer tile reads a row. Each run of `size` values is pairs of them in 16 bits, and then
-// two floats. In a weight those are a scale and an offset; in the input, a scale and the run's sum.
-struct Runs {
-  static constexpr int64_t kUnit = 16;
-  int64_t size;
-
-  int64_t words() const { return size / 2 + 2; }
-};
 
 // A format derives from this, and its file ends in MYLIB_FORMAT(name, Class).
 class Weight {
@@ -28,6 +20,7 @@ class Weight {
     TORCH_CHECK(values.dim() == 2, "the weight must be a matrix");
     stored = Matrix::of(values);
   }
+  explicit Weight(const Matrix& stored) : stored(stored) {}
   virtual ~Weight() = default;
 
   // Call it outside any task: a format's first use builds it. A slash ends the weight's name.
@@ -50,11 +43,10 @@ class Weight {
   virtual bool has_dot() const { return false; }
   virtual int64_t row_unit() const { return 48; }  // of which `dot` gets whole ones
 
-  // As `decode`, but as runs, which `k` and `depth` count. No run crosses a `group`.
-  virtual void widen(int64_t row, int64_t rows, int64_t k, int64_t depth, Runs runs, float* to,
-                     int64_t stride) const {}
+  // As `decode`, but `count` runs of `size`, for the integer tile. No run crosses a `group`.
+  virtual void write_runs(int64_t row, int64_t rows, int64_t k, int64_t count, int64_t size,
+                          WeightRuns& to) const {}
   virtual bool has_integers() const { return false; }
-  virtual bool has_offsets() const { return false; }
   virtual int64_t group() const { return 0; }  // for a whole row
 
   // A factor for each row, which all of these leave for after the sum. Or null.
@@ -86,8 +78,38 @@ class FloatWeight final : public Weight {
   }
 };
 
+// The format "name.T", for a gradient's product, which sums over the rows of such a weight.
+class TransposedWeight final : public Weight {
+ public:
+  // No stride is 1, so nothing reads `stored` by itself.
+  explicit TransposedWeight(std::shared_ptr<const Weight> base)
+      : Weight(Matrix{base->stored.data, at::kByte, base->depth(), base->stored.rows, 0, 0}),
+        base_(std::move(base)) {}
+
+  void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
+              int64_t stride) const override {
+    const int64_t first = row / 32 * 32;
+    const int64_t width = std::min(round_up(row + rows, 32), stored.rows) - first;
+    const int64_t pitch = round_up(width, kLanes);
+    thread_local Scratch scratch;
+    float* const floats = scratch.get(depth * pitch);
+    base_->decode(k, depth, first, width, floats, pitch);
+    const float* const scales = base_->row_scales();
+    for (int64_t r = 0; scales && r < depth; ++r) {
+      for (float* at = floats + r * pitch; at < floats + (r + 1) * pitch; at += kLanes)
+        store_vec(at, load_vec(at) * Vec(scales[k + r]));
+    }
+    copy_to_floats({floats + row - first, at::kFloat, rows, depth, 1, pitch}, to, stride);
+  }
+
+ private:
+  std::shared_ptr<const Weight> base_;
+};
+
 inline std::shared_ptr<const Weight> Weight::open(std::string_view format, at::TensorList parts) {
   format = format.substr(0, format.find('/'));
+  if (format.ends_with(".T"))
+    return std::make_shared<TransposedWeight>(open(format.substr(0, format.size() - 2), parts));
   if (format == "float") {
     TORCH_CHECK(parts.size() == 1, "a float weight is one tensor");
     return std::make_shared<FloatWeight>(parts[0]);

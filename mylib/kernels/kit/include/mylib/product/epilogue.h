@@ -37,7 +37,7 @@ struct Epilogue {
   // Asks for the lines that `finish` will touch.
   MYLIB_INLINE void prefetch(int64_t row, int64_t height, int64_t col, int64_t width) const {
     if (height <= 0) return;
-    const auto lines = [&](const Source& from, auto for_writing) __attribute__((always_inline)) {
+    const auto lines = [&](const Source& from, auto for_writing) MYLIB_ALWAYS {
       const int64_t item = c10::elementSize(from.dtype);
       const char* start = static_cast<const char*>(from.data);
       for (int64_t r = 0; r < height; ++r, start += from.row_stride * item) {

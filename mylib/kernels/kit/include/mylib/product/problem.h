@@ -12,7 +12,6 @@ struct Problem {
   std::shared_ptr<const Weight> weights[2];
   Matrix stored[2];  // the weights' own, unless a path reads their bits as another type
   Epilogue epilogue;
-  const float* input_scales = nullptr;  // one for each row, from a quantiser
 
   int count() const { return weights[1] ? 2 : 1; }
   int64_t cols() const { return stored[0].rows; }
@@ -20,14 +19,15 @@ struct Problem {
     return weights[0]->is_plain() && (!weights[1] || weights[1]->is_plain());
   }
 
-  // As `Epilogue::finish`, after the scales that were left for now.
+  // As `Epilogue::finish`, after the scales that were left for now: the weights', and a quantiser's
+  // for each row of the block.
   void finish(int64_t row, int64_t height, int64_t col, int64_t width, float* first, float* second,
-              int64_t stride) const {
+              int64_t stride, const float* input_scales = nullptr) const {
     for (int i = 0; i < count(); ++i) {
       const float* const scales = weights[i]->row_scales();
       float* const sums = i ? second : first;
       for (int64_t r = 0; input_scales && r < height; ++r) {
-        const Vec scale(input_scales[row + r]);
+        const Vec scale(input_scales[r]);
         for (float* at = sums + r * stride; at < sums + r * stride + width; at += kLanes)
           store_vec(at, load_vec(at) * scale);
       }

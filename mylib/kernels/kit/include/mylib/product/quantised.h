@@ -1,98 +1,151 @@
-// A product's input after its quantiser: as floats for a few rows, and as runs for the tile.
+// A product's input after its quantiser.
 #pragma once
 
-#include <mylib/product/integer_tile.h>
+#include <mylib/product/problem.h>
 #include <mylib/product/quantiser.h>
+#include <mylib/tasks.h>
 
 #include <numeric>
 
 namespace mylib {
 
+// A value that the integer tile cannot take, and that is a zero among the bytes.
+struct Outlier {
+  int32_t row, k, run;  // within its chunk and its slice
+  float value;
+};
+
 class QuantisedInput {
  public:
+  static constexpr int64_t kChunk = 4 * kTileCols;  // rows
+
+  // A thread can have one at a time.
   QuantisedInput(const Matrix& x, Quantiser quantiser)
-      : x_(x), quantiser_(quantiser), scales_(quantiser.group() ? 0 : x.rows) {
-    TORCH_CHECK(!quantiser.group() || x.cols % quantiser.group() == 0,
-                "the features must be a multiple of ", quantiser.group());
+      : x_(x), quantiser_(quantiser), group_(quantiser.group()), scales_(group_ ? 0 : x.rows) {
+    TORCH_CHECK(!group_ || x.cols % group_ == 0, "the features must be a multiple of ", group_);
   }
 
   // A factor for each row that is left for after the sums, which then stay exact. Or null.
   const float* row_scales() const { return scales_.empty() ? nullptr : scales_.data(); }
 
-  Matrix as_floats() {
-    const int64_t stride = round_up(x_.cols, kLanes), group = quantiser_.group();
-    float* const floats = allocate(stride);
+  // With groups, also as runs.
+  FewRows as_few_rows() {
+    const int64_t stride = round_up(x_.cols, kLanes);
+    thread_local Scratch scratch;
+    float* const floats = scratch.get(x_.rows * stride);
     copy_to_floats(x_, floats, stride);
-    for (int64_t r = 0; r < x_.rows; ++r) {
-      float* const row = floats + r * stride;
-      if (!group) scales_[r] = quantiser_(row, stride);
-      for (float* at = row; group && at < row + stride; at += group) {
-        const float scale = quantiser_(at, group);
-        for (int64_t i = 0; i < group; ++i) at[i] *= scale;
-      }
+    if (!group_) {
+      for (int64_t r = 0; r < x_.rows; ++r) scales_[r] = quantiser_(floats + r * stride, stride);
+      return {floats, x_.rows, stride};
     }
-    return {floats, at::kFloat, x_.rows, x_.cols, stride, 1};
+    allocate(group_);
+    for (int64_t i = 0; i < x_.rows * runs_.count; ++i) {
+      float* const values = floats + i * group_;
+      const float scale = quantiser_(values, group_);
+      store(i / runs_.count, i % runs_.count, values, scale);
+      for (float* at = values; at < values + group_; at += kLanes)
+        store_vec(at, load_vec(at) * Vec(scale));
+    }
+    return {floats, x_.rows, stride, &runs_};
   }
 
-  // The longest that lie within a group of each weight and of the input.
-  Runs runs_for(std::span<const Problem> problems) const {
-    int64_t group = quantiser_.group();
+  // A row of zeros makes their number even.
+  const InputRuns& as_runs(std::span<const Problem> problems) {
+    allocate(run_size(problems));
+    slices_ = ceil_div(runs_.count, WeightRuns::kDeepest / runs_.size);
+    slice_ = ceil_div(runs_.count, slices_);
+    const int64_t chunks = ceil_div(x_.rows, kChunk);
+    outliers_.resize(chunks * slices_);
+    run_tasks(chunks, threads_for(16 * x_.rows * x_.cols), [&](int64_t chunk) {
+      const int64_t end = std::min(round_up(x_.rows, 2), (chunk + 1) * kChunk);
+      for (int64_t row = chunk * kChunk; row < end; ++row) quantise(row);
+    });
+    return runs_;
+  }
+
+  int64_t slice() const { return slice_; }  // in runs
+
+  std::span<const Outlier> outliers(int64_t row, int64_t run) const {
+    return outliers_[row / kChunk * slices_ + run / slice_];
+  }
+
+ private:
+  // The longest that lies within a group of each weight and of the input.
+  int64_t run_size(std::span<const Problem> problems) const {
+    constexpr int64_t kLongest = 512;  // floats hold its sum exactly
+    int64_t group = group_;
     for (const Problem& problem : problems) {
       for (int i = 0; i < problem.count(); ++i)
         group = std::gcd(group, problem.weights[i]->group());
     }
-    constexpr int64_t kLongest = (kDeepestSlice - 2) * 2 / Runs::kUnit * Runs::kUnit;
-    if (!group) return {round_up(ceil_div(x_.cols, ceil_div(x_.cols, kLongest)), Runs::kUnit)};
-    TORCH_CHECK(group % Runs::kUnit == 0, "groups must be a multiple of ", Runs::kUnit);
+    if (!group) return round_up(ceil_div(x_.cols, ceil_div(x_.cols, kLongest)), kRunUnit);
+    TORCH_CHECK(group % kRunUnit == 0, "groups must be a multiple of ", kRunUnit);
     int64_t size = std::min(group, kLongest);
-    while (group % size) size -= Runs::kUnit;
-    return {size};
+    while (group % size) size -= kRunUnit;
+    return size;
   }
 
-  Matrix as_runs(Runs runs) {
-    const int64_t count = ceil_div(x_.cols, runs.size), stride = count * runs.words();
-    float* const words = allocate(stride);
-    run_ranges(x_.rows, 16 * x_.cols, [&](int64_t begin, int64_t end) {
-      thread_local Scratch scratch;
-      float* const row = scratch.get(count * runs.size);
-      for (int64_t r = begin; r < end; ++r) {
-        std::fill(row + x_.cols, row + count * runs.size, 0.f);
-        copy_to_floats(x_.block(r, 1, 0, x_.cols), row, 0);
-        const int64_t group = quantiser_.group();
-        if (!group) scales_[r] = quantiser_(row, round_up(x_.cols, kLanes));
-        float scale = 1;
-        for (int64_t i = 0; i < count; ++i) {
-          float* const values = row + i * runs.size;
-          if (group && i * runs.size % group == 0) scale = quantiser_(values, group);
-          write_run(values, runs.size, scale, words + r * stride + i * runs.words());
-        }
-      }
-    });
-    return {words, at::kFloat, x_.rows, stride, stride, 1};
+  void allocate(int64_t size) {
+    const int64_t rows = round_up(x_.rows, kTileCols);
+    const int64_t count = ceil_div(x_.cols, size), run_bytes = rows * count * sizeof(InputRun);
+    thread_local Scratch scratch;
+    auto* const memory =
+        reinterpret_cast<int8_t*>(scratch.get((run_bytes + rows * count * size) / 4));
+    runs_ = {memory + run_bytes, reinterpret_cast<InputRun*>(memory), size, count};
   }
 
- private:
-  float* allocate(int64_t stride) {
-    memory_ = new_output({x_.rows * stride}, at::kFloat);
-    return memory_.data_ptr<float>();
+  void store(int64_t row, int64_t run, const float* whole, float scale) {
+    runs_.at(row, run) = write_run(whole, runs_.size, scale, runs_.bytes_at(row, run));
   }
 
-  static void write_run(const float* values, int64_t size, float scale, float* to) {
-    int16_t* const __restrict halves = reinterpret_cast<int16_t*>(to);
-    int32_t total = 0;
-    for (int64_t i = 0; i < size; i += Runs::kUnit) {
-      for (int64_t j = i; j < i + Runs::kUnit; ++j) {
-        const int32_t whole = values[j];
-        halves[j] = whole, total += whole;
+  void quantise(int64_t row) {
+    const int64_t depth = round_up(runs_.count * runs_.size, 2 * kLanes);
+    thread_local Scratch scratch;
+    float* const values = scratch.get(depth);
+    std::fill(values + (row < x_.rows ? x_.cols : 0), values + depth, 0.f);
+    if (row < x_.rows) copy_to_floats(x_.block(row, 1, 0, x_.cols), values, 0);
+    if (row < x_.rows && !group_) {
+      scales_[row] = quantiser_(values, round_up(x_.cols, kLanes));
+      take_outliers(row, values, depth);
+    }
+    float scale = 1;
+    for (int64_t i = 0; i < runs_.count; ++i) {
+      float* const run = values + i * runs_.size;
+      if (group_ && (i * runs_.size & (group_ - 1)) == 0) scale = quantiser_(run, group_);
+      store(row, i, run, scale);
+    }
+  }
+
+  // Those beyond a byte's range, and one of each pair that could saturate.
+  void take_outliers(int64_t row, float* values, int64_t depth) {
+    const auto take = [&](int64_t k) {
+      const int32_t slice = k / (slice_ * runs_.size), within = k % (slice_ * runs_.size);
+      outliers_[row / kChunk * slices_ + slice].push_back({int32_t(row % kChunk), within,
+                                                           within / int32_t(runs_.size),
+                                                           std::exchange(values[k], 0)});
+    };
+    for (int64_t first = 0; first < depth; first += 2 * kLanes) {
+      const auto [even, odd] =
+          at::vec::deinterleave2(load_vec(values + first), load_vec(values + first + kLanes));
+      Vec peak = clamp_min(even.abs(), odd.abs());
+      if (kAddsPairs) peak = clamp_min(peak, (even + odd).abs());
+      if (all_lanes(peak < Vec(128.f))) continue;
+      for (int64_t k = first; k < first + 2 * kLanes; k += 2) {
+        if (std::abs(values[k]) > 127) take(k);
+        if (std::abs(values[k + 1]) > 127 ||
+            (kAddsPairs && std::abs(values[k] + values[k + 1]) > 128))
+          take(k + 1);
       }
     }
-    to[size / 2] = scale, to[size / 2 + 1] = scale * total;
   }
 
   const Matrix x_;
   const Quantiser quantiser_;
+  const int64_t group_;
   std::vector<float> scales_;
-  at::Tensor memory_;
+  InputRuns runs_;
+  int64_t slices_, slice_;
+  std::vector<std::vector<Outlier>> outliers_;
 };
 
 }  // namespace mylib

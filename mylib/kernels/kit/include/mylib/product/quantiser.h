@@ -18,7 +18,7 @@ class Quantiser {
   }
 
   // How many neighbours share a scale, or 0 if a whole row does.
-  int64_t group() const { return kind_ == kGroups ? 32 : 0; }
+  int64_t group() const { return kind_ == kGroups ? kGroup : 0; }
 
   // Turns the values that share a scale into whole numbers, less their zero point, and gives the
   // scale. `count` includes zeros up to whole vectors.
@@ -28,19 +28,16 @@ class Quantiser {
         store_vec(at, to_int8(load_vec(at).trunc()));
       return 1;
     }
+    if (kind_ == kGroups)
+      return divided(values, count, std::max(peak_of_group(values) / 127, kTiny));
     const auto [low, high] = extremes(values, count);
     if (kind_ == kAsymmetric) return with_zero_point(values, count, low, high);
-    const float peak = std::max(-low, high);
-    const float scale =
-        kind_ == kGroups ? std::max(peak / 127, kTiny) : std::max(held(peak / 127.5f), 0x1p-23f);
-    const Vec inverse(1 / scale);
-    for (float* at = values; at < values + count; at += kLanes)
-      store_vec(at, to_int8((load_vec(at) * inverse).round()));
-    return scale;
+    return divided(values, count, std::max(held(std::max(-low, high) / 127.5f), 0x1p-23f));
   }
 
  private:
   enum Kind { kGiven, kSymmetric, kAsymmetric, kGroups };
+  static constexpr int64_t kGroup = 32;
   static constexpr float kTiny = std::numeric_limits<float>::min();
 
   // Zero counts too. Both are NaN if a value is.
@@ -53,6 +50,26 @@ class Quantiser {
     }
     if (!all_lanes(unordered == Vec(0.f))) return {NAN, NAN};
     return {-largest_lane(low.neg()), largest_lane(high)};
+  }
+
+  // Each pair's sum counts too, so that no pair can saturate.
+  static float peak_of_group(const float* values) {
+    Vec peak(0.f), unordered(0.f);
+    MYLIB_UNROLL
+    for (const float* at = values; at < values + kGroup; at += 2 * kLanes) {
+      const auto [even, odd] = at::vec::deinterleave2(load_vec(at), load_vec(at + kLanes));
+      const Vec sum = even + odd;
+      peak = clamp_min(clamp_min(peak, sum.abs()), clamp_min(even.abs(), odd.abs()));
+      unordered = unordered | sum.isnan();
+    }
+    return all_lanes(unordered == Vec(0.f)) ? largest_lane(peak) : NAN;
+  }
+
+  static MYLIB_INLINE float divided(float* values, int64_t count, float scale) {
+    const Vec inverse(1 / scale);
+    for (float* at = values; at < values + count; at += kLanes)
+      store_vec(at, to_int8((load_vec(at) * inverse).round()));
+    return scale;
   }
 
   // A NaN becomes zero. Its row has a scale of NaN.

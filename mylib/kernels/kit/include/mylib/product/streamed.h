@@ -13,16 +13,19 @@ inline bool can_stream(const Matrix& x, std::span<const Problem> problems) {
          });
 }
 
-inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems) {
+inline FewRows as_few_rows(const Matrix& x) {
   thread_local Scratch input;
   const int64_t stride = round_up(x.cols, kLanes);
   float* floats = input.get(x.rows * stride);
   copy_to_floats(x, floats, stride);
-  const FewRows rows{floats, x.rows, stride};
+  return {floats, x.rows, stride};
+}
 
+inline void multiply_streamed(const FewRows x, std::span<const Problem> problems,
+                              const float* input_scales = nullptr) {
   // A weight stored by input feature is read in strips, and only wide strips stream well.
   constexpr int64_t kWidest = 192, kWidestStrip = 8 * kWidest;
-  const int64_t total = weight_rows(problems), threads = threads_for(total * x.cols);
+  const int64_t total = weight_rows(problems), threads = threads_for(total * x.stride);
   const bool in_strips = problems[0].stored[0].col_stride != 1;
   const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 4));
   const int64_t width = round_up(std::min(wanted, in_strips ? kWidestStrip : kWidest),
@@ -36,8 +39,8 @@ inline void multiply_streamed(const Matrix& x, std::span<const Problem> problems
     float* sums = output.get(2 * size);
     std::fill_n(sums, problem->count() * size, 0.f);
     for (int i = 0; i < problem->count(); ++i)
-      problem->weights[i]->dot(rows, col, cols, sums + i * size, pitch);
-    problem->finish(0, x.rows, col, cols, sums, sums + size, pitch);
+      problem->weights[i]->dot(x, col, cols, sums + i * size, pitch);
+    problem->finish(0, x.rows, col, cols, sums, sums + size, pitch, input_scales);
   });
 }
 

@@ -10,50 +10,11 @@
 
 namespace mylib {
 
-constexpr int64_t kSliceCols = 48, kDeepestSlice = 384;
-constexpr int64_t kStagingStride = kDeepestSlice + kLanes;
-
-// This thread's buffer for a slice of a weight.
-inline float* staging() {
-  thread_local Scratch scratch;
-  return scratch.get((kSliceCols + kLanes) * kStagingStride);
-}
-
 template <class Product>
-struct FloatArithmetic {
-  int64_t unit() const { return 32; }  // of a slice's depth
-
-  // Float rows are read in place. Anything else goes through a buffer.
-  Matrix stage(const Weight& weight, const Matrix& stored, int64_t row, int64_t k,
-               int64_t depth) const {
-    if (weight.is_plain() && stored.dtype == at::kFloat && stored.col_stride == 1) return stored;
-    float* const floats = staging();
-    if (stored.row_stride == 1 && weight.only_converts()) {
-      const int64_t stride = round_up(stored.rows, kLanes);
-      copy_to_floats(stored.transposed(), floats, stride);
-      return {floats, at::kFloat, stored.rows, depth, 1, stride};
-    }
-    for (int64_t r = 0; r < stored.rows; r += 16) {
-      weight.decode(row + r, std::min<int64_t>(16, stored.rows - r), k, depth,
-                    floats + r * kStagingStride, kStagingStride);
-    }
-    return {floats, at::kFloat, stored.rows, depth, kStagingStride, 1};
-  }
-
-  template <class Hook>
-  void multiply(const Tile& tile, int64_t vectors, int64_t cols, Prefetcher& prefetcher,
-                const Hook& before_tile) const {
-    multiply_panel<Product>(tile, vectors, cols, prefetcher, before_tile);
-  }
-};
-
-template <class Arithmetic>
 class TiledProduct {
  public:
-  TiledProduct(const Matrix& x, std::span<const Problem> problems, int64_t first_row,
-               Arithmetic arithmetic = {})
-      : arithmetic_(arithmetic),
-        x_(x),
+  TiledProduct(const Matrix& x, std::span<const Problem> problems, int64_t first_row)
+      : x_(x),
         first_row_(first_row),
         threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
         vectors_(ceil_div(x.rows, kLanes)),
@@ -64,8 +25,7 @@ class TiledProduct {
     // Under a narrow weight, packing the input on every thread costs more than that.
     const int64_t most_rows = weight_rows(problems) < kWideWeight ? kBlockRows / 2 : kBlockRows;
     row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, most_rows), to_share));
-    const int64_t unit = arithmetic.unit(), units = ceil_div(x.cols, unit);
-    slice_ = ceil_div(units, ceil_div(units, kDeepestSlice / unit)) * unit;
+    slice_ = round_up(ceil_div(x.cols, ceil_div(x.cols, kDeepestSlice)), 32);
   }
 
   void run() {
@@ -98,7 +58,8 @@ class TiledProduct {
   }
 
  private:
-  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = kSliceCols;
+  static constexpr int64_t kBlockRows = round_up(256, kTileRows), kBlockCols = 48;
+  static constexpr int64_t kDeepestSlice = 384;
   static constexpr int64_t kWideWeight = 2048;
   static constexpr int64_t kDepthToPackAlone = 4096;  // bounds each thread's copy at 4 MB
   static constexpr int64_t kColsToPackAlone = 256;    // packing costs about as much as five columns
@@ -117,6 +78,22 @@ class TiledProduct {
   void pack(int64_t panel, int64_t k, int64_t depth, float* to) const {
     const int64_t height = height_of(panel), rows = std::min(height, x_.rows - row_of(panel));
     copy_to_floats(x_.block(row_of(panel), rows, k, depth).transposed(), to + k * height, height);
+  }
+
+  // Float rows are read in place. Anything else goes through a buffer.
+  static Matrix stage(const Weight& weight, const Matrix& stored, int64_t row, int64_t k,
+                      int64_t depth) {
+    if (weight.is_plain() && stored.dtype == at::kFloat && stored.col_stride == 1) return stored;
+    constexpr int64_t kStride = kDeepestSlice + kLanes;
+    thread_local Scratch scratch;
+    float* const floats = scratch.get((kBlockCols + kLanes) * kStride);
+    if (stored.row_stride == 1 && weight.only_converts()) {
+      const int64_t stride = round_up(stored.rows, kLanes);
+      copy_to_floats(stored.transposed(), floats, stride);
+      return {floats, at::kFloat, stored.rows, depth, 1, stride};
+    }
+    weight.decode(row, stored.rows, k, depth, floats, kStride);
+    return {floats, at::kFloat, stored.rows, depth, kStride, 1};
   }
 
   // The bytes that hold these columns of a weight, which a format may have packed.
@@ -152,8 +129,8 @@ class TiledProduct {
         const int64_t tiles = ceil_div(width, kTileCols) * (last - first);
         Prefetcher prefetcher =
             upcoming(task, which, k).prefetcher(tiles * ceil_div(depth_at(k), kStepsPerPrefetch));
-        const Matrix weight = arithmetic_.stage(*problem->weights[which],
-                                                stored_slice(task, which, k), col, k, depth_at(k));
+        const Matrix weight =
+            stage(*problem->weights[which], stored_slice(task, which, k), col, k, depth_at(k));
         for (int64_t panel = first; panel < last; ++panel) {
           float* const sums = all_sums + (row_of(panel) - top) * problem->count() * width;
           const Tile tile{packed + (row_of(panel) - top) * x_.cols + k * height_of(panel),
@@ -170,7 +147,7 @@ class TiledProduct {
           const bool complete = k + slice_ >= x_.cols && which + 1 == problem->count();
           const int64_t end = complete ? std::min(row_of(panel + 1), x_.rows) : row;
           const int64_t rows = ceil_div(end - row, ceil_div(width, kTileCols));
-          arithmetic_.multiply(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
+          multiply_panel<Product>(tile, height_of(panel) / kLanes, width, prefetcher, [&] {
             problem->epilogue.prefetch(first_row_ + row, std::min(rows, end - row), col, width);
             row += rows;
           });
@@ -192,7 +169,6 @@ class TiledProduct {
                    upright[1], kBlockCols);
   }
 
-  const Arithmetic arithmetic_;
   const Matrix x_;
   const int64_t first_row_, threads_, vectors_, panels_;
   const ColumnBlocks columns_;
