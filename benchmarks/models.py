@@ -1,5 +1,6 @@
 """Whole models, with their pretrained weights."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
+from benchmarks.peers import onnx_runtime_int8
 from benchmarks.quantised import quantised
 from mylib.tools import workloads
 
@@ -41,7 +43,10 @@ def dynamic_int8(name: str, batch: int, length: int) -> Case:
     plain, case = (forward(name, batch, length) for _ in range(2))
     compiled = torch.compile(plain.function, backend="mylib", dynamic=False)
     quantised(case.function, "dynamic-int8")
-    return replace(case, exportable=False, extras={"mylib float32": partial(compiled, *case.args)})
+    extras = {"mylib float32": partial(compiled, *case.args)}
+    with contextlib.suppress(ImportError):
+        extras["onnxruntime"] = partial(onnx_runtime_int8(plain), *case.args)
+    return replace(case, exportable=False, extras=extras)
 
 
 def resnet() -> Case:

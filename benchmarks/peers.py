@@ -30,11 +30,26 @@ def frozen(case: Case, mode: str | None = None) -> Function:
 
 
 def onnx_runtime(case: Case) -> Function:
+    return _onnx_session(_exported(case))
+
+
+def onnx_runtime_int8(case: Case) -> Function:
+    """Its own dynamic quantisation of the float model."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, file = onnx.load(_exported(case)), f"{_exported(case)}.int8"
+    model.graph.ClearField("value_info")  # the quantiser changes shapes, and would trip over these
+    quantize_dynamic(model, file, op_types_to_quantize=["MatMul"], per_channel=True)
+    return _onnx_session(file)
+
+
+def _onnx_session(file: str) -> Function:
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_exported(case), settings)
+    session = onnxruntime.InferenceSession(file, settings)
     names = [entry.name for entry in session.get_inputs()]
     return lambda *args: torch.from_numpy(
         session.run(None, {name: x.numpy() for name, x in zip(names, args, strict=True)})[0]

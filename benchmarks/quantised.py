@@ -17,6 +17,7 @@ def quantised(model: nn.Module, name: str) -> nn.Module:
     configs: dict[str, Callable[[], Any]] = {
         "int8": ao.Int8WeightOnlyConfig,
         "int4": partial(PrototypeInt4WeightOnlyConfig, group_size=32),
+        "int4-bytes": partial(ao.IntxWeightOnlyConfig, torch.int4, ao.PerGroup(32)),
         "float8": ao.Float8WeightOnlyConfig,
         "dynamic-int8": ao.Int8DynamicActivationInt8WeightConfig,
         "dynamic-int4": partial(
