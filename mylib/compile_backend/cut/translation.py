@@ -138,9 +138,18 @@ class Translation:
         if reading.name in COMPARISONS and any(x.dtype != torch.float32 for x in reading.terms):
             return None
         try:
-            return self._apply(term, reading, lambda arg: self._aside(arg, shape, taken))
+            found = self._apply(term, reading, lambda arg: self._aside(arg, shape, taken))
         except Unknown:
             return None
+        # Eager sums a broadcast value's gradient before it rounds that. The tile would round first.
+        is_broadcast = squeezed(term.shape) != squeezed(shape)
+        return None if is_broadcast and self._is_narrow(term) and self._has_floats(found) else found
+
+    def _has_floats(self, value: Step) -> bool:
+        used = (
+            self.operands[name][0] for name in Expression(value).inputs if name in self.operands
+        )
+        return any(term.dtype.is_floating_point for term in used)
 
     def _operand(self, term: Term, shape: Shape) -> Step:
         if term.dtype not in _DTYPES:
