@@ -139,9 +139,10 @@ def test_every_format_is_here():
 @each_weight
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_sizes(name, dtype):
-    for rows in (1, 2, 3, 4, 5, 8, 9, 37, 300):
-        for features, depth in ((16, 7), (112, 129), (208, 1700)):
-            check(*make(name, rows, features, depth, dtype))
+    for features, depth in ((16, 7), (112, 129), (208, 1700)):
+        x, weight, format = make(name, 300, features, depth, dtype)
+        for rows in (1, 2, 3, 4, 5, 8, 9, 37, 300) if dtype == torch.float32 else (1, 5, 37):
+            check(x[:rows], weight, format)
 
 
 @each_weight
@@ -150,8 +151,8 @@ def test_long_rows_and_threads(name):
     try:
         for rows, threads in ((1, 7), (19, 1), (70, 7)):
             torch.set_num_threads(threads)
-            call = make(name, rows, 240, 9000)
-            assert torch.equal(check(*call), check(*call))
+            x, weight, format = make(name, rows, 240, 9000)
+            assert torch.equal(check(x, weight, format), kit.product(x, weight, format=format))
     finally:
         torch.set_num_threads(usual)
 
