@@ -114,7 +114,7 @@ def _nested(scale: Term) -> list[Term] | None:
 
 
 for _name in _TABLES:
-    _multiplying, _finding = (functools.partial(f, _name) for f in (_multiply, _find))
+    _multiplying, _finding = functools.partial(_multiply, _name), functools.partial(_find, _name)
     _calls = {"bitsandbytes::gemm_4bit": functools.partial(_library_call, _name)}
     _format = Format(_name, _multiplying, _finding, _why_not, table4.FORMAT.cpp, calls=_calls)
     declare_transposed(_format, functools.partial(_decode, _name), per_byte=2)

@@ -36,9 +36,8 @@ def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
 def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
     if len(weight) != 3 or weight[0].ndim != 2 or weight[1].ndim != 2:
         return "the weight is not indices, scales and a table"
-    return why_not_indices(x, *weight[:2], FLOATS) or why_not_like(
-        "table", weight[2], (16,), *FLOATS
-    )
+    packed, scale, table = weight
+    return why_not_indices(x, packed, scale, FLOATS) or why_not_like("table", table, (16,), *FLOATS)
 
 
 def why_not_indices(
