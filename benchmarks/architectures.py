@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import mylib
+from benchmarks.unet import UNet
 from mylib.compile_backend.recorder import Recorder
 
 OPTIONS = {"mylib.strict": True, "mylib.select": "always"}
@@ -57,6 +58,18 @@ def from_timm(name: str, **settings: Any) -> Model:
     import timm
 
     return timm.create_model(name, num_classes=10, **settings), {"x": torch.randn(2, 3, 32, 32)}
+
+
+def speech_model() -> Model:
+    import transformers
+
+    widths = {"conv_dim": (32,) * 7, "intermediate_size": 96, "classifier_proj_size": 32}
+    dropped = ("hidden_dropout", "attention_dropout", "activation_dropout", "layerdrop")
+    config = transformers.Wav2Vec2Config(
+        **_SIZES, **widths, **dict.fromkeys(dropped, 0.0), mask_time_prob=0.0
+    )
+    inputs = {"input_values": torch.randn(2, 4000), "labels": torch.tensor([0, 1])}
+    return transformers.Wav2Vec2ForSequenceClassification(config), inputs
 
 
 def _decoder(kind: str, **settings: Any) -> Callable[[], Model]:
@@ -107,6 +120,15 @@ MODELS: dict[str, Callable[[], Model]] = {
     "timm convnext": partial(
         from_timm, "convnext_tiny", depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)
     ),
+    **{
+        f"timm {name}": partial(from_timm, name)
+        for name in (
+            *("resnet10t", "mobilenetv3_small_050", "tf_efficientnet_lite0", "regnety_002"),
+            *("ghostnet_050", "repvgg_a0", "cs3darknet_s", "dla46_c"),
+        )
+    },
+    "u-net": lambda: (UNet(), {"x": torch.randn(2, 3, 32, 32)}),
+    "wav2vec2": speech_model,
     "timm mixer": partial(from_timm, "mixer_s16_224", img_size=32),
 }
 

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.case import Case
 from benchmarks.peers import onnx_runtime_int8
 from benchmarks.quantised import quantised
+from benchmarks.unet import UNet
 from mylib.tools import workloads
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,13 +50,21 @@ def dynamic_int8(name: str, batch: int, length: int) -> Case:
     return replace(case, exportable=False, extras=extras)
 
 
-def resnet() -> Case:
+def image_model(name: str, dtype: torch.dtype = torch.float32) -> Case:
     import timm
 
-    return _counted(
-        timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
-        (torch.randn(1, 3, 224, 224),),
-    )
+    model = timm.create_model(name, pretrained="." in name).eval()  # a tag names the weights
+    image = torch.randn(1, 3, 224, 224)
+    case = _counted(model, (image,), exportable=dtype == torch.float32)
+    return replace(case, function=model.to(dtype), args=(image.to(dtype),))
+
+
+def speech() -> Case:
+    """Three seconds of audio."""
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    inputs = {"input_values": torch.randn(1, 48_000)}
+    return _counted(Positional(Wav2Vec2Model(Wav2Vec2Config()), inputs).eval(), (*inputs.values(),))
 
 
 def tiny() -> Case:
@@ -116,6 +125,12 @@ CASES: dict[str, Callable[[], Case]] = {
     "t5": partial(forward, "google-t5/t5-small", 1, 128),
     "whisper": partial(forward, "openai/whisper-tiny", 1, 32),
     "dinov2": partial(forward, "facebook/dinov2-small", 1),
-    "resnet18": resnet,
+    "resnet18": partial(image_model, "resnet18.a1_in1k"),
+    "resnet50": partial(image_model, "resnet50.a1_in1k"),
+    "mobilenetv3": partial(image_model, "mobilenetv3_large_100"),
+    "convnext": partial(image_model, "convnext_tiny"),
+    "wav2vec2": speech,
+    "u-net": lambda: _counted(UNet(32).eval(), (torch.randn(1, 3, 128, 128),), exportable=True),
+    "resnet50-bf16": partial(image_model, "resnet50.a1_in1k", torch.bfloat16),
     "tiny": tiny,
 }

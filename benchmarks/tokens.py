@@ -23,9 +23,13 @@ from mylib.tools import workloads
 from mylib.tools.bench.race import race
 
 STEPS = 8
-PEER_KINDS = {"float32": "F32", "int8": "Q8_0", "int4-bytes": "Q8_0", "int4": "Q4_0"}
-"""By the bytes that they read."""
 ALLOWING = ", int8 activations"
+
+
+def peer_of(weights: str) -> str:
+    """llama.cpp's type of about as many bytes."""
+    kinds = {"float32": "F32", "int8": "Q8_0", "int4-bytes": "Q8_0", "int4": "Q4_0"}
+    return kinds[weights.removesuffix(ALLOWING)]
 
 
 def smollm2() -> Any:
@@ -121,7 +125,7 @@ def run(name: str, seconds: float) -> dict[str, Any]:
     errors, sizes = {}, {}
     for who in work.weights:
         kind = who.removesuffix(ALLOWING)
-        (model, eagers), peers = with_weights(kind), PEER_KINDS[kind]
+        (model, eagers), peers = with_weights(kind), peer_of(kind)
         calls[who] = functools.partial(ours, _compiled(who != kind), model)
         errors[who], sizes[who] = _error(calls[who](), eagers), _bytes_read(model)
         if errors[who] > (1e-3 if who == kind else 0.2):

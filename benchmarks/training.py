@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
 from benchmarks.case import Case
-from benchmarks.models import SMOL
+from benchmarks.models import SMOL, image_model
 from mylib.tools import workloads
 
 
@@ -59,6 +59,19 @@ def smollm2(lora: bool = False) -> Case:
     return language_model(model, 1, 256)
 
 
+def classifier(name: str, batch: int) -> Case:
+    case = image_model(name)
+    model: Any = case.function
+    model.train()
+    args = randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+    driver = partial(step, [*model.parameters()])
+
+    def function(images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(model(images), labels)
+
+    return Case(function, args, 3 * batch * case.flops, driver=driver, trains=True)
+
+
 def head_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float(), target)
 
@@ -86,6 +99,7 @@ def loss(tokens: int) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "smollm2-step": smollm2,
     "smollm2-lora-step": partial(smollm2, lora=True),
+    "resnet18-step": partial(classifier, "resnet18.a1_in1k", 8),
     "loss-512": partial(loss, 512),
     "loss-4096": partial(loss, 4096),
 }

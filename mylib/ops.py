@@ -1,6 +1,7 @@
 """The built-in ops, for direct calls."""
 
 from mylib.kernels.attention import attention
+from mylib.kernels.conv import conv
 from mylib.kernels.loss import cross_entropy, linear_cross_entropy
 from mylib.kernels.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from mylib.kernels.pointwise import glu
@@ -13,6 +14,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "conv",
     "cross_entropy",
     "discounted_cumsum",
     "gated_linear",

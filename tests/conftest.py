@@ -15,6 +15,14 @@ from mylib.registry.steps import primitives
 from tests import helpers
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start each worker's half. Left to the end, one would run alone."""
+    longest = [item for item in items if item.path.name == "test_instruction_sets.py"]
+    items[:] = [item for item in items if item not in longest]
+    for index, item in enumerate(longest):
+        items.insert(index * (len(items) // 2 + 1), item)
+
+
 @pytest.fixture(autouse=True)
 def isolated():
     """Each test starts with the built-in ops, a fresh Dynamo, and no warning given yet."""

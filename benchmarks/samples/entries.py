@@ -97,12 +97,12 @@ _OPS = {info.full_name.removeprefix("nn.functional."): info for info in op_db}
 _MODULES = {info.name.removeprefix("nn."): info for info in module_db}
 _PLAIN = """
     linear matmul __rmatmul__ mm addmm addmm.decomposed bmm baddbmm mv addmv
-    layer_norm native_layer_norm rms_norm cross_entropy nll_loss
+    conv1d conv2d layer_norm native_layer_norm rms_norm cross_entropy nll_loss
     linear_cross_entropy linear_cross_entropy.chunked linear_cross_entropy.chunked_none
 """
 _LAYERS = """
     Linear LayerNorm RMSNorm CrossEntropyLoss NLLLoss LinearCrossEntropyLoss MultiheadAttention
-    TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder Transformer
+    Conv1d Conv2d TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder Transformer
 """
 _ACTIVATIONS = {
     "relu": F.relu,

@@ -21,11 +21,13 @@ from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select import verdicts
 from mylib.compile_backend.select.selector import Choice, Selector
 from mylib.compile_backend.training.before_autograd import BeforeAutograd
+from mylib.compile_backend.training.convolutions import has_convolutions, split_gradients
 from mylib.compile_backend.training.recompute import decode_weights_again
 from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source
+from mylib.registry.op import FusedOp
 from mylib.registry.steps import primitives
 
 
@@ -103,20 +105,29 @@ class Compilation:
     def _joint(self, graph: fx.Graph) -> None:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
         if not torch_private.is_joint(graph):
-            self._fuse(graph, "inference")
+            self._fuse(graph, "inference", self._ops)
             if self._late_pass and any(d.status == "fused" for d in self.journal.decisions):
                 _warn_of_late_pass()
         elif self._ops:
             decode_weights_again(graph, self._steady)
+            self._fuse_both_passes(graph)
+
+    def _fuse_both_passes(self, graph: fx.Graph) -> None:
+        """A layout of our own must be settled before it is settled what is saved."""
+        ops = [op for op in self._ops if op.sets_layout]
+        if has_convolutions(graph, ops):
+            self._stage = "forward"
+            split_gradients(graph)
+            self._fuse(graph, "forward", ops)
 
     def _post_grad(self, graph: fx.Graph) -> None:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
         if self._stage != "inference":
-            self._fuse(graph, self._stage)
+            self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
         if self._failed and graph is self._lowering:
             raise _Uncacheable
 
-    def _fuse(self, graph: fx.Graph, stage: Stage) -> None:
+    def _fuse(self, graph: fx.Graph, stage: Stage, ops: list[FusedOp]) -> None:
         if stage != "backward":  # whose inputs are not Dynamo's
             for node in graph.find_nodes(op="placeholder"):
                 if (position := torch_private.input_position(node)) in self._floats:
@@ -126,7 +137,7 @@ class Compilation:
             self.journal.record_pass(
                 graph,
                 stage,
-                lambda: fuse(Rewriter(graph), stage, self._ops, self._choose, self._fail, allowed),
+                lambda: fuse(Rewriter(graph), stage, ops, self._choose, self._fail, allowed),
             )
         except Exception as problem:
             self._fail("rewriting a graph", problem)
@@ -138,8 +149,8 @@ class Compilation:
         off = Choice(None, "mylib.disable names this place", inlined=site.direct)
         if self._lines and self._options.disables_place(site.op, *source_line(min(site.work))):
             return off
-        choice = self._selector(site, needs_grad)
         stage: Stage = self._stage if needs_grad is None else "before autograd"
+        choice = self._selector(site, needs_grad)
         if choice.kernel is not None and self.veto is not None and self.veto(site, stage):
             return Choice(None, "mylib.verify runs without it", inlined=site.direct)
         return choice

@@ -19,7 +19,7 @@ from mylib.compile_backend.report.decisions import Decision, Stage, Status, sour
 from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry import deferred
-from mylib.registry.definition import Definition
+from mylib.registry.definition import Definition, Derived
 from mylib.registry.op import FusedOp
 
 
@@ -48,6 +48,8 @@ def fuse(
     for node in graph.find_nodes(op="call_function", target=deferred.overload):
         called = deferred.op_of(str(node.args[1]))
         device = torch_private.device_of(node)
+        if (called.owner if isinstance(called, Derived) else called) not in ops:
+            continue
         if deferred.can_run_a_kernel(called, device):
             how = "each call chooses its kernel, as a number changes"
             log.add(called, frozenset([node]), "fused", how)
@@ -142,13 +144,14 @@ class _Log:
         places = {(op.spec.public_name, node) for node in work}
         if self._covered.isdisjoint(places):
             file, line = source_line(min(work))
+            is_gradient = op.sets_layout and torch_private.is_of_backward(min(work))
             decision = Decision(
                 file=file,
                 line=line,
                 op=op.spec.public_name,
                 status=status,
                 reason=reason,
-                stage=self._stage,
+                stage="backward" if is_gradient else self._stage,
                 differences=differences,
                 nodes=tuple(node.name for node in sorted(work)),
             )

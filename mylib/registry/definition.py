@@ -49,6 +49,8 @@ class Definition(ABC):
         self.sample_function: Callable[..., Any] | None = None
         self.approximations: dict[str, Callable[[Arguments, Arguments], Call | None]] = {}
         """By what the user must allow: a faster call, from a site's arguments and their fakes."""
+        self.sets_layout = False
+        """Whether its kernels take any strides, are fastest with channels last, and give those."""
         self.saving: Derived[Saving] | None = None
         self.gradient: Derived[Backward] | None = None
         self._make_examples = make_examples

@@ -12,6 +12,7 @@ from mylib.registry import catalog, examples
 from mylib.registry.lists import gathered
 from mylib.registry.signature import map_tensors
 from mylib.tools.check import layouts
+from tests import helpers
 from tests.helpers import assert_accurate, kernels_that_run, noise_like, widened
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -33,7 +34,41 @@ def labels(shape, classes):
     return found
 
 
+def images(rows, channels, shift=0):
+    """A batch whose pixels are `rows`, cut into lines where they allow that."""
+    batch, length = math.prod(rows[:-1]) * (0 not in rows), max([1, *rows[-1:]])
+    height = next(n for n in (5, 3, 2, 1) if length % n == 0)
+    return randn(batch, channels, height + shift, length // height + shift)
+
+
+def convolution(x, filters, channels, *window, padding):
+    """With a norm and a residual. The padding keeps the image's size."""
+    size = math.prod(window)
+    return {
+        "x": x,
+        "weight": weight(filters, channels * size).view(filters, channels, *window),
+        "bias": randn(filters),
+        "stride": (1,),
+        "padding": padding,
+        "dilation": (1,),
+        "groups": x.shape[1] // channels,
+        **{f"norm[{i}]": torch.rand(filters) + 0.5 for i in range(4)},
+        "eps": 1e-3,
+        "steps": "silu(x) + a0",
+        "operands[0]": randn(len(x), filters, *x.shape[2:]),
+    }
+
+
+def conv_gradient(rows, width, of_input):
+    x = images(rows, min(width, 300), 2)
+    window = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 1)}
+    grad = randn(len(x), 37, (x.shape[2] + 1) // 2, x.shape[3] - 1)
+    own = {"weight": randn(37, x.shape[1], 3, 2) / 9} if of_input else {"taps": (3, 2)}
+    return {"grad": grad, "x": x, **own, **window}
+
+
 # Each op's arguments for leading axes `rows` and a last axis of `width`. Lists are spread out.
+# After a slash, a name tells apart arguments that take different paths through one op.
 MAKERS = {
     "linear": lambda rows, width: {
         "x": randn(*rows, width),
@@ -113,6 +148,14 @@ MAKERS = {
         "steps": "where(col - row > 20, -inf, x / (1 + abs(x) / 8) + a0 * (col / 32))",
         "operands[0]": randn(*rows[-1:], 37),
     },
+    "conv/dense": lambda rows, width: convolution(
+        images(rows, min(width, 2100)), 37, min(width, 2100), 3, 3, padding=(1, 1)
+    ),
+    "conv/causal": lambda rows, width: convolution(
+        images(rows, min(width, 2100)).flatten(2), min(width, 2100), 1, 4, padding=(3, 0)
+    ),
+    "conv.input_gradient": functools.partial(conv_gradient, of_input=True),
+    "conv.weight_gradient": functools.partial(conv_gradient, of_input=False),
     "rms_norm": lambda rows, width: {"x": randn(*rows, width), "weight": randn(width)},
     "add_rms_norm": lambda rows, width: {
         "x": randn(*rows, width),
@@ -162,6 +205,7 @@ MAKERS = {
     },
 }
 
+NOT_IN_TRITON = ("conv/dense", "conv.input_gradient", "conv.weight_gradient")
 _WIDEST = {"attention": 256, "rope": 2048, "norm": 16384}
 WIDEST_ON_CUDA = {name: _WIDEST[kind] for name in MAKERS for kind in _WIDEST if kind in name}
 
@@ -182,7 +226,7 @@ LAYOUTS = {
 
 each_op = pytest.mark.parametrize("name", MAKERS)
 each_op_with_backward = pytest.mark.parametrize(
-    "name", [name for name in MAKERS if catalog.find(name).gradient]
+    "name", [name for name in MAKERS if catalog.find(name.partition("/")[0]).gradient]
 )
 
 
@@ -190,7 +234,7 @@ class Spread:
     """A built-in op, called with each member of a list as an argument of its own."""
 
     def __init__(self, name):
-        self._op = catalog.find(name)
+        self._op = catalog.find(name.partition("/")[0])
 
     def __call__(self, **arguments):
         return self._op(**gathered(arguments))
@@ -203,6 +247,8 @@ class Spread:
 
 
 def make(name, rows=(2, 11), width=40, dtype=torch.float32):
+    if name in NOT_IN_TRITON and helpers.launches is not None:
+        pytest.skip("cuDNN keeps it")
     return examples.converted(MAKERS[name](rows, width), dtype)
 
 
@@ -287,6 +333,6 @@ def check_gradients(name, arguments, trainable=None, used=slice(None), twice=Non
 
 
 def choices(name):
-    for parameter in catalog.find(name).spec.parameters:
+    for parameter in Spread(name).spec.parameters:
         for choice in parameter.choices + (None,) * parameter.optional:
             yield make(name) | {parameter.name: choice}

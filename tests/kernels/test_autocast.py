@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 import mylib
 from mylib import kit
@@ -36,11 +36,18 @@ def of_lowered_input(name, x, **others):
     return Spread(name).reference(x=x.to(dtype) if is_lowered else x, **others)
 
 
+def conv_gradient(name, **given):
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return Spread(name).reference(**tree_map_only(torch.Tensor, lambda x: x.to(dtype), given))
+
+
 # The references of the other ops are what one would write.
 PLAIN = {"attention": sdpa, "attention.steps": with_steps, "int8_linear": decoded_linear} | {
     name: partial(of_lowered_input, name) for name in MAKERS if "linear.steps" in name
 }
+PLAIN |= {name: partial(conv_gradient, name) for name in MAKERS if "_gradient" in name}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy"}
+WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name}
 
 
 def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):

@@ -20,7 +20,7 @@ from mylib.kernels.kit import cuda
 from mylib.registry import catalog
 from mylib.tools.demo import Block
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients
-from tests.kernels.matrix import check, each_op, floats_in, make, trainable_in
+from tests.kernels.matrix import Spread, check, each_op, floats_in, make, trainable_in
 from tests.kernels.test_large import NAMES, check_the_last_rows
 
 needs_gpu = [
@@ -128,7 +128,7 @@ def test_the_gpu_command_runs_in_the_interpreter(tmp_path):
 @each_op
 def test_graph_capture_on_another_stream(name):
     """Capture fails on any wait for the device, and replay shows that the stream was followed."""
-    op, arguments = catalog.find(name), make(name)
+    op, arguments = Spread(name), make(name)
     keys = trainable_in(arguments)
 
     def step():

@@ -20,7 +20,7 @@ def test_kernels(capability):
         import pytest, torch
         assert torch.backends.cpu.get_cpu_capability() == {capability.upper()!r}
         files = ["test_matrix.py", "test_kernels.py", "test_attention_gradients.py",
-                 "test_formats.py"]
+                 "test_formats.py", "test_conv.py"]
         raise SystemExit(pytest.main(["-qx", *files, "-k", {chosen!r}]))
     """
     result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability)

@@ -34,7 +34,7 @@ from tests.kernels.matrix import (
 
 
 def test_every_built_in_op_is_in_the_matrix():
-    assert {op.spec.short_name for op in catalog.ops()} == set(MAKERS)
+    assert {op.spec.short_name for op in catalog.ops()} == {x.split("/")[0] for x in MAKERS}
 
 
 @each_op

@@ -158,6 +158,34 @@ OPS = {
         ),
         weight=4,
     ),
+    "conv": Op(
+        {
+            "x": floats("B 4 T S"),
+            "line": floats("B T D"),
+            "w": weights("N 4 3 3"),
+            "pointwise": weights("4 N 1 1"),
+            "halves": weights("6 2 2 3"),
+            "each": weights("D 1 4"),
+            "b": weights("N"),
+            "shift": weights("D"),
+            "mean": operand("torch.randn({}).to(DTYPE)", trains=False)("N"),
+            "variance": positive("N"),
+            "gain": weights("N 1 1"),
+            "r": floats("B N T S"),
+        },
+        (
+            "h = F.conv2d(x, w, b, padding=1); STEPS(h, r, gain)",
+            "h = F.batch_norm(F.conv2d(x, w, padding=1), mean, variance, b, b) + r; ACTIVATED",
+            "h = F.batch_norm(F.conv2d(F.pad(x, (0, 2, 2, 1)), w, b, 2), mean, variance);"
+            "F.hardswish(h).flatten(2)",
+            "h = F.conv2d(x, w, padding=2, dilation=2); h = ACTIVATED;"
+            "F.conv2d(h * h.mean((2, 3), True).sigmoid(), pointwise) + x, h[:, 1:]",
+            "F.avg_pool2d(F.conv2d(x, halves, None, (1, 2), 2, groups=2), 2).permute(0, 2, 3, 1)",
+            "h = F.conv1d(line.mT, each, shift, padding=3, groups=len(each));"
+            "h = h[..., : line.shape[1]]; ACTIVATED.mT",
+        ),
+        weight=5,
+    ),
     "attention": Op(
         {
             "q": floats("B 4 T D"),

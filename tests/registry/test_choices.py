@@ -10,12 +10,12 @@ import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import catalog
 from tests.helpers import ALWAYS
-from tests.kernels.matrix import MAKERS, make
+from tests.kernels.matrix import MAKERS, Spread, make
 
 LITERALS = [
     (name, p.name)
     for name in MAKERS
-    for p in catalog.find(name).spec.parameters
+    for p in Spread(name).spec.parameters
     if p.kind == "str" and p.choices
 ]
 

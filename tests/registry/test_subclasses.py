@@ -195,7 +195,7 @@ def test_flops_of_a_direct_call(name):
     next(iter(arguments.values())).requires_grad_()
     count = flops(op, **arguments)
     assert count == flops(op.reference, **arguments)
-    assert (count > 0) == ("linear" in name or "attention" in name)
+    assert (count > 0) == any(word in name for word in ("linear", "attention", "conv"))
 
 
 def test_flops_of_a_compiled_model():

@@ -10,7 +10,7 @@ from torch import Tensor, randn
 
 import mylib
 from tests.helpers import fused, kernels_that_run
-from tests.kernels.matrix import each_op
+from tests.kernels.matrix import MAKERS
 
 
 def declare():
@@ -127,7 +127,7 @@ def test_the_oracle_sees_through_a_cast_to_float32():
     assert mylib.check(total).ok
 
 
-@each_op
+@pytest.mark.parametrize("name", dict.fromkeys(name.partition("/")[0] for name in MAKERS))
 def test_built_in_op(name):
     result = mylib.check(name)
     assert result.ok, result

@@ -21,7 +21,10 @@ from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, bind, map_tensors, tensors_in
 
 PRODUCTS = frozenset(
-    {"mm", "addmm", "bmm", "baddbmm", "sdpa", "_int_mm", "_weight_int4pack_mm_for_cpu"}
+    {
+        *("mm", "addmm", "bmm", "baddbmm", "sdpa", "convolution", "convolution_backward"),
+        *("_int_mm", "_weight_int4pack_mm_for_cpu"),
+    }
 )
 """Inductor hands these to a library and generates loops for everything else."""
 

@@ -13,6 +13,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.patterns import normal_form
 from mylib.compile_backend.match.sites import Site, early_users
+from mylib.compile_backend.rewrite import layouts
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry import deferred
 from mylib.registry.kernel import Kernel
@@ -49,6 +50,8 @@ class Rewriter:
         self.graph = graph
         self.form = normal_form(graph)
         self._replacements: dict[fx.Node, fx.Node] = {}
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self._any_layout: set[fx.Node] = set()
 
     def why_unplaceable(self, site: Site) -> str | None:
         """An op with several outputs may need an input that is made after the first of them."""
@@ -76,9 +79,10 @@ class Rewriter:
         for index, shape in site.shapes.items():
             sizes = operands.evaluate(shape, self.current, call)
             results[index] = call(aten.reshape.default, results[index], sizes)
-        results = [
-            _laid_out_as(old, new, call) for old, new in zip(site.outputs, results, strict=True)
-        ]
+        own = results
+        results = [_laid_out_as(old, new, call) for old, new in zip(site.outputs, own, strict=True)]
+        if site.op.sets_layout:
+            self._copies |= {new: x for new, x in zip(results, own, strict=True) if new is not x}
         for node in late:
             position.prepend(node)
         for old, new in zip(site.outputs, results, strict=True):
@@ -91,14 +95,17 @@ class Rewriter:
         recipes = site.recipes | site.numbers
         args = operands.evaluate(list(recipes.values()), self.current, call)
         count = site.op.spec.outputs
-        if site.numbers or choice.deferred:
+        is_deferred = site.numbers or choice.deferred
+        if is_deferred:
             arguments = dict(zip(recipes, args, strict=True))
             packed = deferred.pack(site.op, choice.kernel.spec.name, arguments)
             result = call(deferred.overload, *packed)
         else:
             result = call(self.target(site, choice.kernel), *args)
-            if count == 1:
-                return [result]
+        if site.op.sets_layout:
+            self._any_layout.add(result)
+        if count == 1 and not is_deferred:
+            return [result]
         if site.direct and count > 1:  # the graph takes the results apart itself
             return [result]
         return [call(operator.getitem, result, index) for index in range(count)]
@@ -134,6 +141,9 @@ class Rewriter:
     def close(self) -> None:
         if self._replacements:
             torch_private.drop_dead_nodes(self.graph)
+        if self._any_layout:
+            layouts.pass_on(self.graph, self._copies, self._any_layout, self._insert)
+            torch_private.drop_dead_nodes(self.graph)
 
     def current(self, node: fx.Node) -> fx.Node:
         return self._replacements.get(node, node)
@@ -159,21 +169,4 @@ def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:
         return new
     if (have.dtype, torch_private.hint(have.shape)) != (want.dtype, torch_private.hint(want.shape)):
         raise RuntimeError(f"{new.target} gives {have} in place of {want}")
-    return in_layout(want, have, new, call)
-
-
-def in_layout(want: torch.Tensor, have: torch.Tensor, new: fx.Node, call: Any) -> fx.Node:
-    """`new`, whose value is like `have`, with its axes in memory as those of `want` lie."""
-    if _axis_order(want, skip_units=True) == _axis_order(have, skip_units=True):
-        return new
-    order = _axis_order(want)
-    permuted = call(aten.permute.default, new, order)
-    dense = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    return call(aten.permute.default, dense, [order.index(dim) for dim in range(want.ndim)])
-
-
-def _axis_order(tensor: torch.Tensor, skip_units: bool = False) -> list[int]:
-    """Outermost axis first."""
-    shape, strides = torch_private.hint(tensor.shape), torch_private.hint(tensor.stride())
-    dims = [dim for dim in range(tensor.ndim) if shape[dim] != 1 or not skip_units]
-    return sorted(dims, key=lambda dim: -(strides[dim] or 0))
+    return layouts.in_layout(want, have, new, call)

@@ -127,7 +127,7 @@ class Selector:
         kernel.prepare()
         seconds = None
         if timed:
-            trial = timing.Trial(site, kernel, hinted)
+            trial = timing.Trial(site, kernel, timing.as_they_arrive(site, hinted))
             verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
             reason, seconds = f"kernel {kernel.spec.name} {verdict}", verdict.kernel_seconds
             choice = Choice(kernel if verdict.wins else None, reason, lost=not verdict.wins)

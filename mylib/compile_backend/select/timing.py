@@ -21,7 +21,7 @@ from mylib.compile_backend.select.verdicts import Verdict
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
-from mylib.registry.lists import spread
+from mylib.registry.lists import gathered, spread
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
 from mylib.registry.steps import primitives
@@ -48,7 +48,7 @@ class Trial:
 
     def measure(self) -> Verdict:
         calls = [
-            (n.target, _fake_args(n), _fake_kwargs(n), self._cold(n.args))
+            (n.target, _as_inductor_passes(n), _fake_kwargs(n), self._cold(n.args))
             for n in self._baseline_calls()
         ]
         cold, made = self._cold(self.site.recipes.values()), list(map(_hinted, _made(self.site)))
@@ -183,6 +183,30 @@ def _hinted(arg: Any) -> Any:
 
 def _fake_args(node: fx.Node) -> list[Any]:
     return [_hinted(arg) for arg in node.args]
+
+
+def _as_inductor_passes(node: fx.Node) -> list[Any]:
+    """It keeps images with their channels last. The library then converts the weight."""
+    args = _fake_args(node)
+    images = {"convolution": 1, "convolution_backward": 2}.get(op_name(node), 0)
+    return [_channels_last(x) if i < images and x.ndim == 4 else x for i, x in enumerate(args)]
+
+
+def as_they_arrive(site: Site, fakes: Arguments) -> Arguments:
+    """For an op that sets the layout, what the graph computes will have its channels last."""
+    if not site.op.sets_layout:
+        return fakes
+    given, recipes = spread(fakes), spread(site.recipes)
+    computed = [key for key, x in given.items() if isinstance(x, Tensor) and x.ndim > 2]
+    return gathered(
+        given | {k: _channels_last(given[k]) for k in computed if not _is_graph_input(recipes[k])}
+    )
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    order = 0, *range(2, x.ndim), 1
+    with torch_private.fresh_fake_mode():
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
 def _fake_kwargs(node: fx.Node) -> dict[str, Any]:

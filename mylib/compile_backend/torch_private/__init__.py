@@ -15,6 +15,7 @@ from mylib.compile_backend.torch_private.graphs import (
     drop_dead_nodes,
     input_position,
     is_joint,
+    is_of_backward,
     is_tangent,
     written_inputs,
 )

@@ -20,6 +20,11 @@ def is_joint(graph: fx.Graph) -> bool:
     return any(map(is_tangent, graph.find_nodes(op="placeholder")))
 
 
+def is_of_backward(node: fx.Node) -> bool:
+    """In a joint graph."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def written_inputs(graph: fx.Graph) -> set[Any]:
     """Of a graph from AOTAutograd, which leaves some writes to its wrapper."""
     returned = pytree.tree_leaves(graph.output_node().meta.get("desc"))

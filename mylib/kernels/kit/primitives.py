@@ -114,6 +114,13 @@ declare(
         ],
         spellings=[_gelu_tanh_factored],
     ),
+    Primitive(
+        "hardswish",
+        F.hardswish,
+        "a * clamp(a + Vec(3.f), Vec(0.f), Vec(6.f)) * Vec(1.f / 6)",
+        "a * tl.minimum(tl.maximum(a + 3, 0.0), 6.0) / 6",
+        ["where(a <= -3, 0, where(a < 3, g * (a / 3 + 0.5), g))"],
+    ),
     # A soft cap in one pass over a block.
     Primitive(
         "scaled_tanh",

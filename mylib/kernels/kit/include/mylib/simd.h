@@ -80,12 +80,26 @@ MYLIB_INLINE void store_vec(T* to, Vec value) {
   }
 }
 
+#ifdef MYLIB_X86
+MYLIB_INLINE auto first_lanes(int64_t count) {
+  return MYLIB_X86(
+      __mmask16((1u << count) - 1),
+      _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
+}
+#endif
+
 // The one way to handle a tail: the first `count` lanes, with zeros in the rest.
 template <class T>
 MYLIB_INLINE Vec load_vec(const T* from, int64_t count) {
   if (count >= kLanes) [[likely]] {
     return load_vec(from);
   }
+#ifdef MYLIB_X86
+  if constexpr (std::is_same_v<T, float>) {
+    const auto mask = first_lanes(count);
+    return MYLIB_X86(_mm512_maskz_loadu_ps(mask, from), _mm256_maskload_ps(from, mask));
+  }
+#endif
   T lanes[kLanes] = {};
   std::memcpy(lanes, from, count * sizeof(T));
   return load_vec(lanes);
@@ -96,6 +110,10 @@ MYLIB_INLINE void store_vec(T* to, Vec value, int64_t count) {
   if (count >= kLanes) [[likely]] {
     return store_vec(to, value);
   }
+#ifdef MYLIB_X86
+  if constexpr (std::is_same_v<T, float>)
+    return MYLIB_X86(_mm512_mask_storeu_ps, _mm256_maskstore_ps)(to, first_lanes(count), value);
+#endif
   T lanes[kLanes];
   store_vec(lanes, value);
   std::memcpy(to, lanes, count * sizeof(T));

@@ -1,0 +1,100 @@
+// Convolutions along one or two axes, and their gradients.
+#include <ATen/ops/convolution_backward.h>
+
+#include "input_gradient.h"
+#include "weight_gradient.h"
+
+namespace mylib {
+namespace {
+
+// One number stands for all axes. `padding` may also have two for each, before and after.
+Axis axis_of(const at::Tensor& x, at::IntArrayRef weight, int64_t axis, at::IntArrayRef stride,
+             at::IntArrayRef padding, at::IntArrayRef dilation) {
+  if (axis < 0) return {};
+  const size_t axes = x.dim() - 2;
+  const auto own = [&](at::IntArrayRef values) {
+    TORCH_CHECK(values.size() == 1 || values.size() == axes, "expected a number for each axis");
+    return values[values.size() == 1 ? 0 : axis];
+  };
+  const bool is_pairs = padding.size() == 2 * axes;
+  Axis found{x.size(2 + axis), weight[2 + axis], own(stride), own(dilation),
+             is_pairs ? padding[2 * axis] : own(padding)};
+  const int64_t after = is_pairs ? padding[2 * axis + 1] : found.before;
+  const int64_t room = found.before + found.size + after - found.span();
+  TORCH_CHECK(std::min({found.size, found.taps, found.stride, found.dilation}) > 0 &&
+                  std::min({found.before, after, room}) >= 0,
+              "the window does not fit the padded input");
+  found.outputs = room / found.stride + 1;
+  return found;
+}
+
+// The axes of a call, once its tensors are known to fit.
+std::pair<Axis, Axis> axes_of(const at::Tensor& x, at::IntArrayRef weight, at::IntArrayRef stride,
+                              at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
+  TORCH_CHECK(
+      (x.dim() == 3 || x.dim() == 4) && weight.size() == x.dim() && is_float(x.scalar_type()),
+      "the input must hold floats, and it and the weight must have three axes or four");
+  TORCH_CHECK(std::min({groups, weight[0], weight[1]}) > 0 && weight[0] % groups == 0 &&
+                  weight[1] * groups == x.size(1),
+              "the weight's channels do not fit the input's and the groups");
+  return {axis_of(x, weight, x.dim() - 4, stride, padding, dilation),
+          axis_of(x, weight, x.dim() - 3, stride, padding, dilation)};
+}
+
+Sizes shape_of(const at::Tensor& x, int64_t channels, const Axis& rows, const Axis& cols) {
+  return sizes_like(x, x.size(0), channels, rows.outputs, cols.outputs);
+}
+
+const at::Tensor& like(const at::Tensor& x, const at::Tensor& other) {
+  TORCH_CHECK(other.scalar_type() == x.scalar_type() && other.dim() == x.dim(),
+              "the tensors of a convolution must have the same dtype and number of axes");
+  return other;
+}
+
+void check_gradient(const at::Tensor& grad, at::IntArrayRef shape) {
+  TORCH_CHECK(grad.sizes() == shape, "the gradient must have the shape ", shape);
+}
+
+}  // namespace
+}  // namespace mylib
+
+at::Tensor conv(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
+                at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                int64_t groups, at::TensorList norm, double eps, std::string_view steps,
+                at::TensorList operands) {
+  using namespace mylib;
+  const auto [rows, cols] = axes_of(x, like(x, weight).sizes(), stride, padding, dilation, groups);
+  Result result(shape_of(x, weight.size(0), rows, cols), x.scalar_type(), Steps::parse(steps),
+                operands);
+  result.normalise(bias, norm, eps);
+  if (x.size(0) > 0) {
+    const Image image(x);
+    convolve({image, rows, cols, x.size(0), groups, weight.size(1), weight.size(0) / groups},
+             Filter(weight), result);
+  }
+  return result.tensor();
+}
+
+at::Tensor conv_input_gradient(const at::Tensor& grad, const at::Tensor& x,
+                               const at::Tensor& weight, at::IntArrayRef stride,
+                               at::IntArrayRef padding, at::IntArrayRef dilation) {
+  using namespace mylib;
+  const auto [rows, cols] = axes_of(x, like(x, weight).sizes(), stride, padding, dilation, 1);
+  check_gradient(like(x, grad), shape_of(x, weight.size(0), rows, cols));
+  return InputGradient(grad, weight, rows, cols).run([&] {
+    return std::get<0>(at::convolution_backward(grad, x, weight, {}, stride, padding, dilation,
+                                                false, {0}, 1, {true, false, false}));
+  });
+}
+
+at::Tensor conv_weight_gradient(const at::Tensor& grad, const at::Tensor& x, at::IntArrayRef taps,
+                                at::IntArrayRef stride, at::IntArrayRef padding,
+                                at::IntArrayRef dilation) {
+  using namespace mylib;
+  Sizes weight{like(x, grad).size(1), x.size(1)};
+  weight.append(taps.begin(), taps.end());
+  const auto [rows, cols] = axes_of(x, weight, stride, padding, dilation, 1);
+  check_gradient(grad, shape_of(x, weight[0], rows, cols));
+  const Image image(x);
+  return WeightGradient({image, rows, cols, x.size(0), 1, weight[1], weight[0]}, grad).run();
+}

@@ -1,0 +1,40 @@
+// Which way a convolution is computed. That rests on its shape alone.
+#pragma once
+
+#include <mylib/few_rows.h>
+
+#include "depthwise.h"
+#include "direct.h"
+#include "winograd.h"
+
+namespace mylib {
+
+// For a few pixels, as after a pooling, the weight is read once where it lies. False if it cannot
+// be.
+inline bool convolve_few(const Convolution& conv, const Filter& filter, const Result& result) {
+  if (conv.pixels() > kRowsAtOnce || conv.groups > 1 || !conv.is_pointwise()) return false;
+  const std::optional<Matrix> x = conv.x.as_matrix(conv.inputs);
+  const Matrix weight = filter.memory_of(0, conv.outputs, {0, 1, 0, conv.inputs});
+  if (!x || weight.dtype != at::kFloat) return false;
+  constexpr int64_t kWidth = 96;
+  run_tasks(ceil_div(conv.outputs, kWidth), threads_for(conv.work()), [&](int64_t task) {
+    const int64_t first = task * kWidth, width = std::min(kWidth, conv.outputs - first);
+    thread_local Scratch scratch;
+    const Block rows{scratch.get(x->rows * Block::stride_for(x->cols)), Block::stride_for(x->cols)};
+    rows.load(*x);
+    alignas(kCacheLine) float sums[kRowsAtOnce * kWidth] = {};
+    dot_rows<float>({rows.data, x->rows, rows.stride}, weight.block(first, width, 0, x->cols), sums,
+                    kWidth);
+    result.finish(0, x->rows, first, width, {sums, kWidth});
+  });
+  return true;
+}
+
+inline void convolve(const Convolution& conv, const Filter& filter, const Result& result) {
+  if (convolve_few(conv, filter, result)) return;
+  if (DepthwiseConvolution::suits(conv)) return DepthwiseConvolution(conv, filter, result).run();
+  if (WinogradConvolution::suits(conv) && WinogradConvolution(conv, filter, result).run()) return;
+  DirectConvolution(conv, filter, result).run();
+}
+
+}  // namespace mylib

@@ -1,0 +1,121 @@
+"""Each path of the convolution and of its gradients, over windows and layouts drawn at random."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+import mylib
+from tests.kernels.matrix import DTYPES, check
+
+# For each path: the groups, each one's input and output channels, and the taps along an axis.
+PATHS = {
+    "direct": ([1, 1, 3], [1, 3, 19, 70], [1, 7, 40, 130], [1, 2, 3, 5]),
+    "long window": ([1, 2], [1, 20], [17], [19]),
+    "pointwise": ([1, 2], [16, 40, 300], [24, 70, 300], [1]),
+    "depthwise": ([1, 5, 16, 72, 130], [1], [1], [1, 3, 4, 7]),
+    "winograd": ([1, 1, 2], [32, 40, 130], [33, 64, 70], [3]),
+}
+
+
+def drawn(rng, path, grouped=True):
+    groups, inputs, outputs = map(rng.choice, PATHS[path][:3])
+    groups, axes = groups if grouped else 1, 2 if path == "winograd" else rng.choice([1, 2, 2])
+    is_plain = path in ("pointwise", "winograd")
+
+    def each(*values):
+        return [rng.choice(values) for _ in range(axes)]
+
+    def in_either_layout(x):
+        return (x.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.5 else x).to(dtype)
+
+    taps, dtype = each(*PATHS[path][3]), rng.choice([torch.float32, *DTYPES])
+    stride, dilation = (each(1), each(1)) if is_plain else (each(1, 1, 2, 3), each(1, 1, 2))
+    extra = each(9, 14, 21) if path == "winograd" else each(0, 1, 6, 13, 13 if axes == 2 else 300)
+    sizes = [(k - 1) * d + 1 + more for k, d, more in zip(taps, dilation, extra, strict=True)]
+    weight = randn(groups * outputs, inputs, *taps) / math.sqrt(inputs * math.prod(taps))
+    return {
+        "x": in_either_layout(randn(rng.choice([1, 2]), groups * inputs, *sizes)),
+        "weight": in_either_layout(weight),
+        "stride": stride,
+        "padding": each(0) if path == "pointwise" else each(0, 1, 1, 4),
+        "dilation": dilation,
+    } | ({"groups": groups} if grouped else {})
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_sizes_of_windows(path, seven_threads):
+    rng = random.Random(0)
+    for _ in range(12):
+        arguments = drawn(rng, path)
+        arguments["padding"] *= rng.choice([1, 2])
+        plain = check("conv", arguments)
+        norm = {f"norm[{i}]": torch.rand(plain.shape[1]) + 0.5 for i in range(rng.randint(2, 4))}
+        steps = {"steps": "hardswish(x + a0)", "operands[0]": randn(plain.shape)}
+        check("conv", arguments | norm | steps)
+
+
+@pytest.mark.parametrize("path", [path for path in PATHS if path != "depthwise"])
+def test_sizes_of_gradients(path, seven_threads):
+    rng = random.Random(1)
+    for _ in range(10):
+        given = drawn(rng, path, grouped=False)
+        given["grad"] = torch.randn_like(mylib.ops.conv.reference(**given))
+        check("conv.input_gradient", given)
+        taps = given.pop("weight").shape[2:]
+        check("conv.weight_gradient", given | {"taps": list(taps)})
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_threads_do_not_change_the_bits(path, seven_threads):
+    arguments = drawn(random.Random(2), path)
+    arguments["x"] = arguments["x"].repeat_interleave(3, 0)
+    shared = mylib.ops.conv(**arguments)
+    torch.set_num_threads(1)
+    assert torch.equal(check("conv", arguments), shared)
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
+def test_winograd_and_a_value_that_is_barely_or_not_finite(value):
+    """Its transforms would subtract an infinity from itself, or overflow."""
+    x = randn(1, 32, 12, 12)
+    x[0, 3, 5, 5:7] = value
+    check("conv", {"x": x, "weight": torch.rand(32, 32, 3, 3) / 4, "padding": [1]})
+
+
+def test_an_image_with_gaps_between_its_rows_and_members():
+    x = randn(3, 9, 11, 40).movedim(-1, 1)
+    for view in (x[::2], x[:, 8:32], x[:, :, 1:], x[..., 2:], x[:, :, :1, :1], x[..., 3:4]):
+        check("conv", {"x": view, "weight": randn(20, view.shape[1], 1, 1)})
+
+
+@pytest.mark.parametrize(
+    "x, weight, how",
+    [
+        ((1, 4, 2, 2), (4, 4, 3, 3), {}),
+        ((1, 4, 5, 5), (4, 3, 3, 3), {}),
+        ((1, 4, 5, 5), (3, 2, 3, 3), {"groups": 2}),
+        ((1, 4, 5, 5), (4, 4, 3, 3), {"stride": [0]}),
+        ((1, 4, 5, 5), (4, 4, 3, 3), {"padding": [-1]}),
+        ((1, 4, 5, 5), (4, 4, 3, 3), {"dilation": [1, 1, 1]}),
+        ((1, 4, 0, 5), (4, 4, 1, 1), {}),
+        ((1, 4, 5, 5, 5), (4, 4, 3, 3), {}),
+    ],
+)
+def test_wrong_shapes_raise_as_in_eager(x, weight, how):
+    with pytest.raises(RuntimeError) as eagers:
+        F.conv2d(randn(x), randn(weight), **how)
+    with pytest.raises(RuntimeError) as ours:
+        mylib.ops.conv(randn(x), randn(weight), **how)
+    assert str(ours.value) == str(eagers.value)
+
+
+def test_no_buffer_holds_all_windows():
+    x, weight = randn(1, 64, 64, 24).movedim(-1, 1), randn(24, 24, 5, 5)
+    mylib.ops.conv(x, weight)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y = mylib.ops.conv(x, weight)
+    assert max(event.cpu_memory_usage for event in profile.events()) == y.nbytes
