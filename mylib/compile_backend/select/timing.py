@@ -28,6 +28,7 @@ from mylib.registry.steps import primitives
 
 # In a loop on the CPU, each of these costs as much as a sigmoid at least.
 _SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
+_REDUCTIONS = frozenset({"amax", "amin", "sum"})
 _COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
 
 
@@ -57,7 +58,7 @@ class Trial:
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _baseline_calls(self) -> list[fx.Node]:
-        return library_calls(self.site) if self.kernel.profitable else []
+        return library_calls(self.site) + _reductions(self.site) if self.kernel.profitable else []
 
     def _cold(self, recipes: Any) -> list[int]:
         """For each argument, through how many bytes of copies to cycle. Weights arrive cold."""
@@ -144,8 +145,8 @@ def _passes(site: Site, device: torch.device) -> list[Callable[[Tensor], Tensor]
     return [Tensor.sigmoid_] * slow or [Tensor.neg_]
 
 
-def _made(site: Site) -> list[fx.Node]:
-    """The operands that Inductor would write before any library call, such as a decoded weight."""
+def _prepared(site: Site) -> set[fx.Node]:
+    """What Inductor computes at a site that waits for no library call, and the views of that."""
     calls = library_calls(site)
     computed: set[fx.Node] = set()
     later = set(calls)
@@ -154,7 +155,18 @@ def _made(site: Site) -> list[fx.Node]:
             later.add(node)
         elif not is_view(node) or not computed.isdisjoint(node.all_input_nodes):
             computed.add(node)
-    return sorted({x for call in calls for x in computed.intersection(call.all_input_nodes)})
+    return computed
+
+
+def _made(site: Site) -> list[fx.Node]:
+    """The operands that Inductor would write before any library call, such as a decoded weight."""
+    read = {x for call in library_calls(site) for x in call.all_input_nodes}
+    return sorted(read & _prepared(site))
+
+
+def _reductions(site: Site) -> list[fx.Node]:
+    """Of the operands, as for a quantiser's scales. ATen's stand in for Inductor's loops."""
+    return sorted(node for node in _prepared(site) if op_name(node) in _REDUCTIONS)
 
 
 def _run_baseline(
@@ -163,9 +175,10 @@ def _run_baseline(
     for shape, kind in fills:
         torch.ones(shape, **kind)
     results = [as_tuple(call())[0] for call in calls]
+    if passes:  # integer sums are all scaled
+        results = [y if y.is_floating_point() else y.float() for y in results]
     for step in passes:
-        largest = max(results, key=Tensor.numel)
-        step(largest if largest.is_floating_point() else largest.float())
+        step(max(results, key=Tensor.numel))
 
 
 def _is_graph_input(recipe: Any) -> bool:

@@ -59,6 +59,25 @@ def test_a_tie_goes_to_inductor(clock):
     assert "declined: kernel cpp took 0.99 ms, Inductor 1 ms" in str(report)
 
 
+def test_inductor_is_charged_for_a_quantisers_passes(monkeypatch):
+    ao = pytest.importorskip("torchao.quantization")
+    layer, seen = torch.nn.Linear(256, 384).eval(), []
+    ao.quantize_(layer, ao.Int8DynamicActivationInt8WeightConfig())
+
+    def race(contenders, device):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            contenders[1]()
+        seen.extend((e.name, e.input_shapes[0]) for e in profile.events() if not e.cpu_parent)
+        return [1e-3, 2e-3]
+
+    monkeypatch.setattr(timing, "race", race)
+    with torch.no_grad():
+        assert mylib.explain(layer, (args()[0],), options=AUTO).counts()
+    assert ("aten::_int_mm", [20, 256]) in seen
+    assert ("aten::amax", [20, 256]) in seen
+    assert ("aten::to", [20, 384]) in seen
+
+
 def test_rules_time_nothing(clock):
     assert "too small" in str(fused(layers, randn(2, 8), randn(8, 8), options=RULES))
     assert fused(lambda x: x.flip(0).cumsum(0).flip(0), randn(99, 99), options=AUTO).counts()
