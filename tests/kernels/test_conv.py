@@ -118,4 +118,6 @@ def test_no_buffer_holds_all_windows():
     mylib.ops.conv(x, weight)
     with torch.profiler.profile(profile_memory=True) as profile:
         y = mylib.ops.conv(x, weight)
-    assert max(event.cpu_memory_usage for event in profile.events()) == y.nbytes
+    # A thread may take its scratch space only now, if the others did its share the first time.
+    beyond = max(event.cpu_memory_usage for event in profile.events()) - y.nbytes
+    assert 0 <= beyond < x.nbytes / 2
