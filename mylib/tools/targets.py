@@ -12,7 +12,7 @@ import multiprocessing
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -79,13 +79,15 @@ def capability(architecture: str) -> int:
     return known[architecture]
 
 
-def build_all(ops: list[FusedOp], architectures: list[str], jobs: int) -> Builds:
+def build_all(
+    ops: list[FusedOp], architectures: list[str], jobs: int, only: Sequence[str] = ()
+) -> Builds:
     """With several jobs, in forked processes: they know the ops that this one has declared."""
     for architecture in architectures:
         capability(architecture)
     if find_spec("triton") is None:
         raise BadInput("triton is not installed, so no CUDA kernel can be compiled.")
-    tasks = [(op.name, arch) for op in ops for arch in architectures]
+    tasks = [(op.name, arch, only) for op in ops for arch in architectures]
     if min(jobs, len(tasks)) == 1 or "fork" not in multiprocessing.get_all_start_methods():
         results = list(itertools.starmap(_build_named, tasks))
     else:
@@ -94,17 +96,19 @@ def build_all(ops: list[FusedOp], architectures: list[str], jobs: int) -> Builds
     return Builds(builds=[build for result in results for build in result])
 
 
-def _build_named(name: str, architecture: str) -> list[Build]:
+def _build_named(name: str, architecture: str, only: Sequence[str]) -> list[Build]:
     torch.set_num_threads(1)  # a forked process must not enter its parent's thread pool
-    return build(catalog.find(name), architecture)
+    return build(catalog.find(name), architecture, only)
 
 
-def build(op: FusedOp, architecture: str) -> list[Build]:
-    """Every CUDA kernel of the op and its backward, in each dtype, on each example."""
+def build(op: FusedOp, architecture: str, only: Sequence[str] = ()) -> list[Build]:
+    """Every CUDA kernel of the op and its backward, on each example, in each dtype or `only`'s."""
     found: dict[Any, Build] = {}
     for member in op.family():
         for kernel in (k for k in member.kernels if k.spec.device == "cuda"):
             for dtype, arguments in _cases(op, member, kernel):
+                if only and dtype not in only:
+                    continue
                 blank = Build(op=member.name, architecture=architecture, dtype=dtype)
                 with _compiling_for(capability(architecture)) as compiled:
                     try:

@@ -144,16 +144,21 @@ def check(
         list[str] | None,
         Option(help="In place of the checks, compile the Triton kernels for a GPU such as sm_90."),
     ] = None,
+    dtype: Annotated[
+        list[Dtype] | None, Option(help="With --arch: compile for these alone.")
+    ] = None,
     jobs: Jobs = _CORES,
     as_json: AsJson = False,
 ) -> None:
     """Verify ops against their references, or compile their Triton kernels with no GPU."""
+    if dtype and not arch:
+        raise typer.BadParameter("it needs --arch.", param_hint="--dtype")
     with users_code(imports):
         from mylib.tools import targets
         from mylib.tools.check import check_all
 
-        found = find_ops(ops)
-        result = targets.build_all(found, arch, jobs) if arch else check_all(found)
+        found, only = find_ops(ops), [kind.value for kind in dtype or ()]
+        result = targets.build_all(found, arch, jobs, only) if arch else check_all(found)
     show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 

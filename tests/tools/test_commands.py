@@ -133,6 +133,7 @@ def test_doctor_without_a_compiler(command, monkeypatch):
         ("list --import broken.py", "broken.py:2: ZeroDivisionError"),
         ("list --import no_such_module", "Cannot import"),
         ("check glu --arch sm_12", "Unknown architecture"),
+        ("check glu --dtype float16", "it needs --arch"),
         ("serve --port 99999", "--port"),
         ("lst", "No such command"),
     ],
