@@ -1,7 +1,11 @@
+import gc
 import os
 import sys
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would slow the other worker
+# Or each new process starts a pool of compilers, and each new cache probes the compiler.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
@@ -21,6 +25,11 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if item not in longest]
     for index, item in enumerate(longest):
         items.insert(index * (len(items) // 2 + 1), item)
+
+
+def pytest_collection_finish():
+    """Spares the collector from walking over torch and transformers again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +70,23 @@ def triton_target(monkeypatch):
             yield "gpu"
     else:
         monkeypatch.setenv("MYLIB_INTERPRET", "1")
+        _patch_the_language_once_a_launch(monkeypatch, launches)
         yield "interpreter"
+
+
+def _patch_the_language_once_a_launch(monkeypatch, launches):
+    """The interpreter does it again at each call of a device function, in half of its time."""
+    from triton.runtime import interpreter
+
+    patch, scopes = interpreter._patch_lang, {}
+
+    def once(function):
+        key = len(launches), id(function.__globals__)
+        if key not in scopes:
+            scopes[key] = patch(function)
+        return scopes[key]
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
 
 
 @pytest.fixture

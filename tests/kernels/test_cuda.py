@@ -114,6 +114,15 @@ def _(x):
     assert "power of 2" in broken["problem"]
 
 
+def test_compiling_for_one_dtype():
+    pytest.importorskip("triton")
+    words = ["check", "glu", "--arch", "sm_90", "--dtype", "float16", "--json"]
+    code = f"import sys, mylib_entry.cli as cli; sys.argv[1:] = {words}; cli.main()"
+    builds = json.loads(python(code, TRITON_INTERPRET=0).stdout)["builds"]
+    assert {build["dtype"] for build in builds} == {"float16"}
+
+
+@pytest.mark.slow
 def test_the_gpu_command_runs_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", tmp_path / "gpu.json"]

@@ -23,5 +23,7 @@ def test_kernels(capability):
                  "test_formats.py", "test_conv.py"]
         raise SystemExit(pytest.main(["-qx", *files, "-k", {chosen!r}]))
     """
-    result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability)
+    # Building is most of the time. With no fused multiply-add, optimising changes no rounding.
+    flags = {"MYLIB_CXXFLAGS": "-Og"} if capability == "default" else {}
+    result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability, **flags)
     assert " passed" in result.stdout
