@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would slow the other worker
@@ -17,6 +18,19 @@ import mylib_entry.cli
 from mylib.registry import catalog, errors
 from mylib.registry.steps import primitives
 from tests import helpers
+
+# A GPU runs these in no time.
+SLOW_IN_THE_INTERPRETER = re.compile(
+    r"test_matrix.py::test_(long_rows|changed_inputs_are_seen|gradients_by_layout)\[triton"
+    r"|test_matrix.py::test_values_that_are_not_finite\[triton-inf"
+    r"|test_matrix.py::test_gradients_by_size\[triton-dtype0-\w+_cumsum"
+    r"|test_matrix.py::test_sizes\[triton-dtype1"
+)
+
+
+def pytest_itemcollected(item):
+    if not torch.cuda.is_available() and SLOW_IN_THE_INTERPRETER.search(item.nodeid):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(items):

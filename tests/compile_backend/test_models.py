@@ -120,7 +120,8 @@ def test_training_follows_eagers_loss_curve(autocast, checkpointed):
     assert ran.count("mylib::attention") == (4 if checkpointed else 2)
 
 
-@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointed", [False, True])
 def test_training_takes_no_more_memory_than_inductor(checkpointed):
     model, tokens = small_llama(checkpointed), torch.randint(3, 2048, (4, 128))
     peaks = {}

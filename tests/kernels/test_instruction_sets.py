@@ -7,23 +7,31 @@ import pytest
 from mylib.registry import machine
 from tests.helpers import python
 
-NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}
+NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(machine.instruction_set(), [])
+MARKS = {"avx2": [], "default": [pytest.mark.slow]}
+FILES = [f"test_{x}.py" for x in ("matrix", "kernels", "attention_gradients", "formats", "conv")]
 
 
-@pytest.mark.parametrize("capability", NARROWER.get(machine.instruction_set(), []))
-def test_kernels(capability):
-    chosen = (
-        "(by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"
-        " or broadcast or sees_no_key or extreme or every_8_bit or aten) and not triton"
-    )
+def run(capability, chosen, **environment):
     code = f"""
         import pytest, torch
         assert torch.backends.cpu.get_cpu_capability() == {capability.upper()!r}
-        files = ["test_matrix.py", "test_kernels.py", "test_attention_gradients.py",
-                 "test_formats.py", "test_conv.py"]
-        raise SystemExit(pytest.main(["-qx", *files, "-k", {chosen!r}]))
+        raise SystemExit(pytest.main(["-qx", *{FILES}, "-k", "({chosen}) and not triton"]))
     """
-    # Building is most of the time. With no fused multiply-add, optimising changes no rounding.
-    flags = {"MYLIB_CXXFLAGS": "-Og"} if capability == "default" else {}
-    result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability, **flags)
+    result = python(code, cwd=Path(__file__).parent, ATEN_CPU_CAPABILITY=capability, **environment)
     assert " passed" in result.stdout
+
+
+@pytest.mark.parametrize("capability", [pytest.param(x, marks=MARKS[x]) for x in NARROWER])
+def test_kernels(capability):
+    run(
+        capability,
+        "by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"
+        " or broadcast or sees_no_key or extreme or every_8_bit or aten",
+    )
+
+
+@pytest.mark.skipif(not NARROWER, reason="the other tests run the portable path")
+def test_every_portable_kernel_once():
+    """Building is most of the time. With no fused multiply-add, optimising changes no rounding."""
+    run("default", "choice or extreme or every_8_bit or aten or at_once", MYLIB_CXXFLAGS="-Og")

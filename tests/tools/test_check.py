@@ -127,7 +127,13 @@ def test_the_oracle_sees_through_a_cast_to_float32():
     assert mylib.check(total).ok
 
 
-@pytest.mark.parametrize("name", dict.fromkeys(name.partition("/")[0] for name in MAKERS))
+BUILT_IN = [
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("attention") else [])
+    for name in dict.fromkeys(name.partition("/")[0] for name in MAKERS)
+]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_built_in_op(name):
     result = mylib.check(name)
     assert result.ok, result
