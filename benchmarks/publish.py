@@ -1,13 +1,14 @@
-"""Rewrites the tables of docs/performance.md and its chart from results.json and gpu.json."""
+"""Rewrites the tables of docs/performance.md and its chart from the suite's JSON files."""
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks import models, ops, training
+from benchmarks import models, ops, tokens, training
 from benchmarks.peers import PEERS
 
 ROOT = Path(__file__).parents[1]
@@ -39,8 +40,60 @@ def table(rows: Rows) -> str:
     return "\n".join(lines)
 
 
-def chart(rows: Rows) -> None:
-    figure, axes = plt.subplots(figsize=(7.5, 0.38 * len(rows) + 1), layout="constrained")
+def token_rates(rows: Rows) -> Iterator[tuple[str, str, float, str, float]]:
+    """The workload, our weights and their rate, and llama.cpp's and theirs."""
+    for name, work in tokens.WORKLOADS.items():
+        for who in work.weights if name in rows else ():
+            rates, kind = rows[name]["tokens_a_second"], tokens.peer_of(who)
+            yield name, who, rates[who], kind, rates[kind]
+
+
+def token_table(rows: Rows) -> str:
+    lines = [
+        "| workload | weights | mylib | llama.cpp | ratio | share of the read ceiling |",
+        "| --- | --- | --- | --- | --- | --- |",
+    ]
+    for name, who, ours, kind, theirs in token_rates(rows):
+        share, ceiling = rows[name]["shares"].get(who), rows[name]["ceilings"]["gbytes"]
+        limit = f"{share:.0%} of {ceiling:.0f} GB/s" if share else ""
+        rates = f"{ours:.1f} | {theirs:.1f} ({kind}) | {ours / theirs:.2f}x"
+        lines.append(f"| {name} | {who} | {rates} | {limit} |")
+    whole, steps = rows["generate"]["whole_ms"], rows["generate"]["steps_ms"]
+    lines += [
+        "",
+        f"A whole `generate` of 64 tokens with int8 weights takes {whole:.0f} ms, "
+        f"{whole / steps - 1:.0%} more than its compiled steps.",
+    ]
+    return "\n".join(lines)
+
+
+def chart(rows: Rows, token_rows: Rows) -> None:
+    rates = list(token_rates(token_rows))
+    heights = [0.38 * len(rows), 0.24 * len(rates)]
+    figure, (upper, lower) = plt.subplots(
+        2, figsize=(7.5, sum(heights) + 1.5), layout="constrained", height_ratios=heights
+    )
+    _beside_inductor(upper, rows)
+    _beside_llama_cpp(lower, rates)
+    for axes in (upper, lower):
+        axes.invert_yaxis()
+        axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+        axes.margins(y=0.02)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(ROOT / "docs" / "speedups.png", dpi=110)
+
+
+def _beside_llama_cpp(axes: Any, rates: list[tuple[str, str, float, str, float]]) -> None:
+    ratios = [ours / theirs for _, _, ours, _, theirs in rates]
+    bars = axes.barh([f"{name}, {who}" for name, who, *_ in rates], ratios, 0.7, color="#1f6feb")
+    labels = [f"{ours:.0f} against {theirs:.0f} ({kind})" for *_, ours, kind, theirs in rates]
+    axes.bar_label(bars, labels, padding=6, fontsize=8, backgroundcolor="white")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.set_xlim(0, 1.45 * max(1, *ratios))
+    axes.set_xlabel("tokens a second, relative to llama.cpp")
+
+
+def _beside_inductor(axes: Any, rows: Rows) -> None:
     for place, row in enumerate(rows.values()):
         ours = axes.barh(place - 0.2, row["speedup"], 0.4, color="#1f6feb")
         axes.bar_label(ours, fmt="%.2fx", padding=2, fontsize=8)
@@ -50,15 +103,10 @@ def chart(rows: Rows) -> None:
             theirs = axes.barh(place + 0.2, ratio, 0.4, color="#b0b8c1")
             axes.bar_label(theirs, [f"{ratio:.2f}x {best}"], padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), list(rows))
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlim(0.5, 2 * max(row["speedup"] for row in rows.values()))
-    axes.margins(y=0.02)
-    axes.set_xlabel("speed relative to Inductor: mylib (blue) and the fastest peer (grey)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs" / "speedups.png", dpi=110)
+    axes.set_xlabel("speed over Inductor: mylib (blue), the fastest peer (grey)")
 
 
 def main() -> None:
@@ -72,10 +120,12 @@ def main() -> None:
         for marker, cases in groups.items()
     }
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
-    for marker, rows in tables.items():
-        text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{table(rows)}\n\2", text)
+    token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
+    written = {marker: table(rows) for marker, rows in tables.items()}
+    for marker, lines in (written | {"tokens": token_table(token_rows)}).items():
+        text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{lines}\n\2", text)
     page.write_text(text)
-    chart(tables["models"])
+    chart(tables["models"], token_rows)
 
 
 main()
