@@ -80,6 +80,12 @@ def _encoder(kind: str, **settings: Any) -> Callable[[], Model]:
     return partial(from_transformers, kind, "MaskedLM", **_TEXT | settings)
 
 
+# They train with frozen batch norms. Their last maps have one pixel, and through a norm of two
+# values even eager's float32 gradients are far from float64's.
+_DEEP = (
+    *("resnet10t", "mobilenetv3_small_050", "tf_efficientnet_lite0", "regnety_002"),
+    *("ghostnet_050", "repvgg_a0", "cs3darknet_s", "ese_vovnet19b_slim_dw"),
+)
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 1, "num_heads": 4}
 MODELS: dict[str, Callable[[], Model]] = {
     **{
@@ -120,13 +126,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "timm convnext": partial(
         from_timm, "convnext_tiny", depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)
     ),
-    **{
-        f"timm {name}": partial(from_timm, name)
-        for name in (
-            *("resnet10t", "mobilenetv3_small_050", "tf_efficientnet_lite0", "regnety_002"),
-            *("ghostnet_050", "repvgg_a0", "cs3darknet_s", "dla46_c"),
-        )
-    },
+    **{f"timm {name}": partial(from_timm, name) for name in _DEEP},
     "u-net": lambda: (UNet(), {"x": torch.randn(2, 3, 32, 32)}),
     "wav2vec2": speech_model,
     "timm mixer": partial(from_timm, "mixer_s16_224", img_size=32),
@@ -165,7 +165,9 @@ def try_model(name: str, quick: bool) -> list[str]:
         torch.compiler.reset()
         torch.manual_seed(0)
         try:
-            row.append(_compare(*MODELS[name](), trains, quick))
+            model, inputs = MODELS[name]()
+            model.train(trains and name.removeprefix("timm ") not in _DEEP)
+            row.append(_compare(model, inputs, trains, quick))
         except Exception as problem:
             traceback.print_exc(limit=-8)
             row.append(f"FAILED: {' '.join(str(problem).split())[:200]}")
@@ -174,7 +176,7 @@ def try_model(name: str, quick: bool) -> list[str]:
 
 
 def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: bool) -> str:
-    function, twin = function_of(model.train(trains), trains), copy.deepcopy(model).double()
+    function, twin = function_of(model, trains), copy.deepcopy(model).double()
     wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
     expected = results(twin, function_of(twin, trains), wide, trains)
     compiled = torch.compile(function, backend=Recorder() if quick else "mylib", options=OPTIONS)
