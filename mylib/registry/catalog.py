@@ -21,7 +21,9 @@ def find(name: str) -> FusedOp:
     op = get(qualified(name))
     if op is None:
         names = sorted(known.name.removeprefix(f"{BUILT_IN}::") for known in ops())
-        raise ValueError(unknown("op", name, names))
+        is_users = not qualified(name).startswith(f"{BUILT_IN}::")
+        advice = " Is the module that declares it imported? For a command, that is --import."
+        raise ValueError(unknown("op", name, names) + advice * is_users)
     return op
 
 

@@ -100,14 +100,28 @@ def uses_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def product_dtype(device: torch.device) -> torch.dtype:
+    """As precise as the user's settings let torch multiply float32 there. TF32 is like float16."""
+    if device.type == "cuda":
+        return torch.float16 if uses_tf32() else torch.float32
+    modes = {*_precisions().values(), os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE", "").lower()}
+    if modes & {"bf16", "any"}:
+        return torch.bfloat16
+    return torch.float16 if modes & {"tf32", "f16"} else torch.float32
+
+
+def _precisions() -> dict[str, str]:
+    backend: Any = torch.backends.mkldnn
+    return {kind: getattr(backend, kind).fp32_precision for kind in ("matmul", "conv")}
+
+
 def _onednn() -> list[str]:
     """The settings, where not the default, that change the speed of the calls that we race."""
-    backend: Any = torch.backends.mkldnn
-    precisions = {kind: getattr(backend, kind).fp32_precision for kind in ("matmul", "conv")}
+    precisions = _precisions()
     return [
         *(f"{name}={os.environ[name]}" for name in _ONEDNN_VARIABLES if os.environ.get(name)),
         *(f"oneDNN {kind} in {p}" for kind, p in precisions.items() if p not in ("none", "ieee")),
-        *([] if backend.enabled else ["no oneDNN"]),
+        *([] if torch.backends.mkldnn.enabled else ["no oneDNN"]),
     ]
 
 

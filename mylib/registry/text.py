@@ -30,6 +30,12 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     return f"Unknown {what} {name!r}.{hint} Valid names: {', '.join(valid)}."
 
 
+def without_empty_columns(rows: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """The first row is the header."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(zip(*columns, strict=True))
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -14,6 +14,7 @@ from torch import Tensor, randn
 
 import mylib
 from mylib.registry import compilers, machine
+from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.build import build
 from tests.helpers import ALWAYS, fused, kernels_that_run, python
 
@@ -141,6 +142,13 @@ def test_cache_hits_until_an_input_changes(source, compiles, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.9")
     build(source, "")
     assert compiles() == 4
+
+
+def test_apples_clang_gets_openmp_in_its_own_way(monkeypatch):
+    assert "-Xclang" not in toolchain.code_flags()
+    monkeypatch.setattr(toolchain, "identity", lambda: "c++: Apple clang version 17.0.0")
+    assert "-Xclang -fopenmp" in " ".join(toolchain.code_flags())
+    assert "-lomp" in toolchain.torch_flags()
 
 
 def test_each_compiler_has_its_own_build(source, compiles, tmp_path, monkeypatch):

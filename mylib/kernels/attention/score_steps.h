@@ -114,7 +114,7 @@ class ScoreSteps {
   // All blocks have the one stride. Without `g`, it is 1. A result may be null.
   void run(const Place& place, int64_t stride, const float* x, const float* g,
            std::span<float* const> results) const {
-    const auto [queries, keys] = std::pair(place.queries, place.keys);
+    const Span queries = place.queries, keys = place.keys;
     const Span inner = keys.within(queries.end - 1 + band_.first, queries.begin + band_.last + 1);
     const auto run_on = [&](const Steps& steps, Span part) {
       if (part.size() == 0 || (steps.is_identity() && results[0] == x)) return;

@@ -26,10 +26,12 @@ from mylib.registry.errors import BuildError
 from mylib.registry.fingerprint import digest
 
 _SHOWN_LINES = 12
+_THREADS = KIT / "mylib" / "torch_threads.h"
 
 
 def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>") -> Path:
     """The shared library for `source` between those two texts. Raises `BuildError`."""
+    prelude = f"#include <mylib/{_THREADS.name}>  // {source_digest(_THREADS)}\n{prelude}"
     inputs, unit = source_digest(source), f'{prelude}\n#include "{source}"\n{binding}'
     torch_build = torch.__version__, torch.version.git_version
     flags, compiler = toolchain.code_flags(), compilers.identity()

@@ -70,6 +70,15 @@ class CppFunction:
                 library.mylib_withdraw(ctypes.c_void_p(handle))
                 self._loaded = None
 
+    def try_to_build(self) -> bool:
+        """Without the lock, so that several can at once. A failure is kept for `register`."""
+        if self._failure is None and self._loaded is None:
+            try:
+                self.build()
+            except BuildError as problem:
+                self._failure = problem
+        return self._failure is None
+
     def build(self) -> Path:
         return build(self.path, "".join(sorted(self._family.values())) + _WITHDRAW)
 

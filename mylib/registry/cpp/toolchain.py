@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from mylib.registry import machine, torch_private
-from mylib.registry.compilers import compiler, users_flags
+from mylib.registry.compilers import compiler, identity, users_flags
 
 __all__ = ["code_flags", "compiler", "torch_flags"]
 
@@ -22,6 +22,7 @@ _VECTOR_FLAGS = {
 def code_flags() -> list[str]:
     """The flags that decide what the binary holds. They are part of its cache key."""
     flags = ["-std=c++20", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-fvisibility=hidden"]
+    flags += ["-Xclang"] * _is_apples()  # whose driver refuses the next flag
     flags += ["-fopenmp", "-fno-math-errno", "-fno-strict-aliasing", "-DNDEBUG", "-w"]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_abi())}"]
     isa = machine.instruction_set()
@@ -39,6 +40,11 @@ def torch_flags() -> list[str]:
     include = _TORCH / "include"
     flags = [f"-I{include}", f"-I{include / 'torch/csrc/api/include'}"]
     flags += [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    flags += ["-lomp"] * _is_apples()  # torch brings it
     # An undefined name should fail the build with the linker's message, not the load.
     sanitized = "-fsanitize" in users_flags()
     return flags + (["-Wl,--no-undefined"] if sys.platform == "linux" and not sanitized else [])
+
+
+def _is_apples() -> bool:
+    return "Apple" in (identity() or "")

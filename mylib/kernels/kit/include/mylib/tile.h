@@ -67,6 +67,11 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(sums[c][v], rows[v], element);
     }
+    // A panel lies in the second cache, and at a line for each vector the hardware falls behind.
+    if constexpr (kLanes * sizeof(float) == kCacheLine && Known != Unit::kUnknown) {
+      MYLIB_UNROLL
+      for (int v = 0; v < Vectors; ++v) __builtin_prefetch(packed + 8 * packed_stride + v * kLanes);
+    }
     packed += packed_stride, other += depth_stride;
   };
   constexpr int64_t kUnrolled = Known == Unit::kUnknown ? 1 : 8;

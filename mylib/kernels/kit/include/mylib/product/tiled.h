@@ -117,7 +117,10 @@ class TiledProduct {
   }
 
   void multiply_block(int64_t task, const float* packed) const {
-    const auto [problem, col, width] = columns_[task % columns_.count()];
+    // Under OpenMP, clang's lambdas cannot capture a structured binding.
+    const ColumnBlocks::Block own = columns_[task % columns_.count()];
+    const Problem* const problem = own.problem;
+    const int64_t col = own.col, width = own.width;
     const int64_t block = task / columns_.count();
     const int64_t first = first_panel(block), last = first_panel(block + 1);
     const int64_t top = row_of(first), height = row_of(last) - top;
