@@ -1,8 +1,10 @@
 """What is particular to CUDA. Tests that need a GPU skip without one."""
 
 import json
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,20 @@ import mylib
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.compile_backend.select import rival
 from mylib.compile_backend.select.selector import Selector
 from mylib.kernels.kit import cuda
 from mylib.registry import catalog
 from mylib.tools.demo import Block
-from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened, with_gradients
+from tests.helpers import (
+    ALWAYS,
+    assert_accurate,
+    fused,
+    kernels_that_run,
+    python,
+    widened,
+    with_gradients,
+)
 from tests.kernels.matrix import Spread, check, each_op, floats_in, make, trainable_in
 from tests.kernels.test_large import NAMES, check_the_last_rows
 
@@ -42,16 +53,20 @@ def model(x, w, q):
     return F.rms_norm(h, h.shape[-1:], None, 1e-6), attended, x.flip(0).cumsum(0).flip(0)
 
 
-def rewritten_for_cuda(policy):
+def rewritten(function, fakes, policy):
     def fail(doing, problem):
         raise problem
 
+    graph = torch_private.trace_to_aten(function, fakes).graph
+    decisions = fuse(Rewriter(graph), "inference", catalog.ops(), Selector(policy, fail), fail)
+    return {str(node.target) for node in graph.nodes if "mylib" in str(node.target)}, decisions
+
+
+def rewritten_for_cuda(policy):
     with FakeTensorMode():
         shapes = (64, 64), (96, 64), (2, 4, 32, 16)
         fakes = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
-        graph = torch_private.trace_to_aten(model, fakes).graph
-        decisions = fuse(Rewriter(graph), "inference", catalog.ops(), Selector(policy, fail), fail)
-    return {str(node.target) for node in graph.nodes if "mylib" in str(node.target)}, decisions
+        return rewritten(model, fakes, policy)
 
 
 def test_a_graph_of_fake_cuda_tensors_gets_the_triton_kernels():
@@ -122,13 +137,29 @@ def test_compiling_for_one_dtype():
     assert {build["dtype"] for build in builds} == {"float16"}
 
 
+def run_the_gpu_command(file, *words):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", file, *words]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+
+
 @pytest.mark.slow
-def test_the_gpu_command_runs_in_the_interpreter(tmp_path):
+def test_the_gpu_command_runs_in_the_interpreter_and_resumes(tmp_path):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", tmp_path / "gpu.json"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    data = json.loads((tmp_path / "gpu.json").read_text())
-    assert data["device"] == "interpreter"
+    file = tmp_path / "gpu.json"
+    with run_the_gpu_command(file, "--minutes", "0.02") as command:
+        assert b"goes on with: llama-step" in command.communicate()[0]
+    with run_the_gpu_command(file) as command:
+        while not file.exists() and command.poll() is None:
+            time.sleep(0.1)
+        command.send_signal(signal.SIGINT)
+        command.communicate()
+    earlier = json.loads(file.read_text())["rows"]
+    with run_the_gpu_command(file) as command:
+        command.communicate()
+    data = json.loads(file.read_text())
+    assert (command.returncode, data["device"]) == (0, "interpreter")
+    assert 0 < len(earlier) < len(data["rows"])
+    assert earlier.items() <= data["rows"].items()
     assert data["rows"]["tests"]["passed"]
     assert data["rows"]["gemma2-step"]["timings"]["mylib"]["error"] < 1e-4
 
@@ -198,15 +229,46 @@ def test_each_of_pytorchs_attention_kernels_is_found(backend):
 def test_no_compile_for_each_length(name, monkeypatch):
     import triton
 
-    compiles = []
+    compiles, compile = [], triton.JITFunction._do_compile
     monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiles.append(1)
+        triton.JITFunction, "_do_compile", lambda *a: compiles.append(a[0]) or compile(*a)
     )
     for length in range(33, 48):
         if length == 34:
             compiles.clear()
         catalog.find(name)(**make(name, (length,), 64, torch.bfloat16))
     assert not compiles
+
+
+def test_twenty_lengths_of_a_training_step_compile_a_few_kernels():
+    """Each launch asks for its binary, and gets none."""
+    pytest.importorskip("triton")
+    code = """
+        import collections, torch, triton
+        from mylib.compile_backend.recorder import Recorder
+        from mylib.tools.demo import Block
+        from mylib.tools.targets import _compiling_for
+
+        asked = collections.defaultdict(set)
+        triton.JITFunction._do_compile = lambda self, key, *_: asked[self.__name__].add(key)
+        block, head = Block(64, 2).bfloat16(), torch.nn.Linear(64, 99).bfloat16()
+
+        @torch.compile(backend=Recorder(), options={"mylib.select": "always"}, dynamic=True)
+        def loss(x, labels):
+            return torch.nn.functional.cross_entropy(head(block(x))[0], labels)
+
+        with _compiling_for(90):
+            for length in range(40, 60):
+                loss(torch.ones(1, length, 64).bfloat16(), torch.ones(length).long()).backward()
+                if length == 40:
+                    first = {name: len(keys) for name, keys in asked.items()}
+        print(*(f"{name} {first[name]} {len(keys)}" for name, keys in asked.items()), sep="\\n")
+    """
+    lines = python(code, TRITON_INTERPRET=0, MYLIB_INTERPRET=1).stdout.splitlines()
+    counts = {name: (int(first), int(total)) for name, first, total in map(str.split, lines)}
+    assert {"_products", "_attend", "_of_keys", "_tokens"} <= counts.keys()
+    # Triton compiles once more for sizes that are multiples of 16.
+    assert all(total <= 2 * first for first, total in counts.values()), counts
 
 
 @on_gpu
@@ -256,3 +318,57 @@ def test_auto_times_on_the_device(verdict_folder):
     assert "ms, Inductor" in str(report)
     verdict = json.loads(next(verdict_folder.glob("*.json")).read_text())
     assert torch.cuda.get_device_name() in verdict["machine"]
+
+
+def int4_layers(x, gate, up, down, gate_pairs, up_pairs, down_pairs):
+    def product(x, words, pairs):
+        return torch._weight_int4pack_mm(x, words, x.shape[1] // len(pairs), pairs)
+
+    hidden = F.silu(product(x, gate, gate_pairs)) * product(x, up, up_pairs)
+    return x + product(hidden, down, down_pairs)
+
+
+def int4_arguments(width, hidden, group):
+    sizes = (hidden, width), (hidden, width), (width, hidden)
+    words = [torch.randint(-(2**31), 2**31, (n // 8, k // 128, 32, 4)).int() for n, k in sizes]
+    pairs = [randn(k // group, n, 2).bfloat16() / (4 * k**0.5) for n, k in sizes]
+    return randn(8, width).bfloat16(), *words, *pairs
+
+
+@pytest.mark.parametrize("sizes", [(256, 128, 32), (4096, 14336, 128), (4096, 4096, 32)])
+def test_atens_int4_product_is_found_and_confirmed(sizes):
+    with FakeTensorMode():
+        fakes = [torch.empty_like(x, device="cuda") for x in int4_arguments(*sizes)]
+        targets, decisions = rewritten(int4_layers, fakes, "always")
+    assert targets == {"mylib.gated_linear__triton.steps", "mylib.linear__triton.steps"}
+    assert {d.status for d in decisions} == {"fused"}
+
+
+@on_gpu
+def test_atens_int4_product_through_inductor(verdict_folder):
+    args = int4_arguments(2048, 4096, 128)
+    options = {"mylib.strict": True, "mylib.mode": "reduce-overhead"}
+    with kernels_that_run() as ran, torch.no_grad():
+        got = torch.compile(int4_layers, backend="mylib", options=ALWAYS)(*args)
+    assert set(ran) == {"mylib::gated_linear", "mylib::linear"}
+    torch.testing.assert_close(got, int4_layers(*args), rtol=0.02, atol=0.05)
+    assert "ms, Inductor" in str(mylib.explain(int4_layers, args, options=options))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_sites_own_nodes_run_alone(dynamic, monkeypatch):
+    def attend(q, k, keep):
+        k = k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+        return torch.where(keep, q @ k.mT / 4, -torch.inf).softmax(-1) @ k
+
+    found, choose = [], Selector.__call__
+    monkeypatch.setattr(
+        Selector, "__call__", lambda *a: found.append(rival.nodes_of(a[1])) or choose(*a)
+    )
+    args = randn(3, 4, 5, 16), randn(3, 2, 7, 16), torch.ones(5, 7, dtype=torch.bool).tril()
+    assert fused(attend, *args, dynamic=dynamic).counts() == {"mylib::attention": 1}
+    function, leaves = found[0]
+    by_shape = {x.shape: x for x in args}
+    given = [by_shape[torch_private.at_hint(leaf.meta["val"]).shape] for leaf in leaves]
+    compiled = torch_private.compile_with_inductor(function, given) if dynamic else function
+    torch.testing.assert_close(compiled(*given)[0].view(3, 4, 5, 16), attend(*args))

@@ -132,7 +132,7 @@ def check(x, weight, format):
 
 
 def test_every_format_is_here():
-    tested = {format for format, _, _ in WEIGHTS.values()} | {"float", "int8"}
+    tested = {format for format, _, _ in WEIGHTS.values()} | {"float", "int8", "tiled4"}
     assert tested == set(formats.table._table)
 
 

@@ -11,6 +11,7 @@ from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry import machine
 
 _WIDEST_ON_CUDA = 256
+_MOST_BESIDE_AMX = 512 * 64  # keys that a query sees, times features. A training step ties there
 
 
 def supports(*arguments: Any) -> bool | str:
@@ -65,6 +66,11 @@ def why_unfit(*arguments: Any) -> str | None:
 
 
 def profitable(*arguments: Any) -> bool | str:
+    query, key, causal = arguments[0], arguments[1], arguments[5]
+    is_sdpa = arguments[7] is None and query.shape[-2] > 8
+    is_long = key.shape[-2] * key.shape[-1] > _MOST_BESIDE_AMX * (2 if causal else 1)
+    if is_sdpa and is_long and query.dtype == torch.bfloat16 and machine.has_feature("amx_bf16"):
+        return "with AMX, PyTorch's kernel is faster on so many keys"
     vectorised = machine.instruction_set() in ("AVX2", "AVX512")
     return vectorised or "the portable kernel is not expected to beat PyTorch's"
 

@@ -23,6 +23,7 @@ from mylib.kernels.attention.triton_scores import (
     masked,
     matrices,
     rows_of,
+    span_of,
     stacked,
     store_rows,
     widened,
@@ -31,6 +32,8 @@ from mylib.kernels.attention.triton_terms import term_gradient
 from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
 from mylib.kernels.kit.triton_math import LOWEST, dot, exp, load
 from mylib.registry.steps.expression import OPERANDS
+
+_SEARCHED = tl.constexpr(512)
 
 
 def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
@@ -64,6 +67,7 @@ def _of_queries(
     softcap: tl.tensor,
     fill: tl.tensor,
     band: tl.tuple,
+    spans: Stacked,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,
@@ -108,7 +112,10 @@ def _of_queries(
         sizes = all_rows, key_heads * GROUP, queries, keys
         if band is not None:
             band = widened(band, suffices)
-        bounds = key_ranges(top, keys, band, CAUSAL, GROUP, ROWS, KEYS)
+        span = None
+        if spans is not None:
+            span = widened(span_of(rows_of(spans, item, heads, own), present), suffices)
+        bounds = key_ranges(top, keys, band, span, CAUSAL, GROUP, ROWS, KEYS)
         for EDGE in tl.static_range(2):
             for first in range(bounds[EDGE], bounds[EDGE + 1], KEYS):
                 cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
@@ -151,6 +158,7 @@ def _of_keys(
     softcap: tl.tensor,
     fill: tl.tensor,
     band: tl.tuple,
+    spans: Stacked,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,
@@ -170,11 +178,8 @@ def _of_keys(
     """Its tiles are [keys, rows], so that no product needs a transposed result."""
     blocks = tl.cdiv(keys, KEYS)
     stack, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * KEYS
-    item, key_head, cols = (
-        stack // key_heads,
-        stack % key_heads,
-        tl.multiple_of(first, KEYS) + tl.arange(0, KEYS),
-    )
+    item, key_head = stack // key_heads, stack % key_heads
+    cols = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
     real, count = cols < keys, queries * GROUP
     k = load_rows(rows_of(key, item, key_head, cols), real, FEATURES, PADDED)
     v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED)
@@ -194,6 +199,11 @@ def _of_keys(
         band = widened(band, suffices)
         low = tl.minimum(tl.maximum(first - band[1], 0), queries) * GROUP // ROWS * ROWS
         high = tl.minimum(tl.maximum(first + KEYS - band[0], 0), queries) * GROUP
+    if spans is not None:
+        seeing = _rows_that_see(
+            spans, item, key_head, count, widened((first, first + KEYS), suffices), GROUP
+        )
+        low, high = tl.maximum(low, seeing[0] // ROWS * ROWS), tl.minimum(high, seeing[1])
     sizes = all_rows, key_heads * GROUP, queries, keys
     for PART in tl.static_range(0 if CAUSAL else 1, 3):
         for top in range(tl.maximum(bounds[PART], low), tl.minimum(bounds[PART + 1], high), ROWS):
@@ -227,6 +237,27 @@ def _of_keys(
         store_rows(rows_of(grad_value, item, key_head, cols), value_sums, real, VALUES)
 
 
+@triton.jit
+def _rows_that_see(
+    spans: Stacked,
+    item: tl.tensor,
+    key_head: tl.tensor,
+    count: tl.tensor,
+    cols: tl.tuple,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """The first of the packed rows whose spans meet these keys, and the end of them."""
+    low, high = tl.zeros([_SEARCHED], tl.int32) + count, tl.zeros([_SEARCHED], tl.int32)
+    for top in range(0, count, _SEARCHED):
+        rows = top + tl.arange(0, _SEARCHED)
+        starts = rows_of(spans, item, key_head * GROUP + rows % GROUP, rows // GROUP)
+        present = rows < count
+        begin, end = tl.load(starts, present), tl.load(starts + 1, present)
+        sees = present & (begin < cols[1]) & (end > cols[0])
+        low, high = tl.where(sees, tl.minimum(low, rows), low), tl.where(sees, rows + 1, high)
+    return tl.min(low), tl.max(high)
+
+
 def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
     query, problem = inputs.query, Problem(*inputs)
     batch, stacks = query.shape[:-3], problem.batch * problem.key_heads
@@ -241,11 +272,11 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
         _buffer(x, shape) if needed else None
         for x, shape, needed in zip(inputs, shapes, wanted, strict=False)
     ]
-    if found[3] is not None and inputs.causal:
-        found[3].zero_()  # tiles above the diagonal are skipped
+    if found[3] is not None and (inputs.causal or problem.skips):
+        found[3].zero_()  # for the tiles that are skipped
     grad_query, grad_key, grad_value, grad_bias = map(stacked, found)
     packed = saved[0].new_empty((stacks, 3, ceil_div(problem.rows, 128) * 128))
-    given = matrices(grads[0]), packed, _band_suffices(problem, saved[0])
+    given = matrices(grads[0]), packed, _skipping_suffices(problem, saved[0])
 
     def run(kernel: Any, tile: Tile, blocks: int, *own: Any) -> None:
         options = problem.constants | tile._asdict() | {"GRADIENT": problem.steps("x")}
@@ -274,12 +305,14 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
 attention_backward_steps = attention_backward
 
 
-def _band_suffices(problem: Problem, statistics: Tensor) -> Tensor | None:
-    """Whether no row has weight outside it. One that sees no key has NaN weights, given a fill."""
-    if problem.band is None:
+def _skipping_suffices(problem: Problem, statistics: Tensor) -> Tensor | None:
+    """Whether no row has weight in a skipped tile, or None if none can.
+
+    One that sees no key has NaN weights, given a fill.
+    """
+    if not problem.skips or (problem.floor is None and problem.call.fill is None):
         return None
-    floor = -math.inf if problem.call.fill is None else LOWEST.value
-    return (statistics[..., 0] > (floor if problem.floor is None else problem.floor)).all()
+    return (statistics[..., 0] > (LOWEST.value if problem.floor is None else problem.floor)).all()
 
 
 def _buffer(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -11,15 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.attention.band import ERASING, band_of
+from mylib.kernels.attention.band import ERASING, band_of, is_tame
 from mylib.kernels.attention.formulas import Call
+from mylib.kernels.attention.triton_spans import FEWEST_KEYS, HIDING, find_spans
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
 from mylib.kernels.kit.triton_math import INFINITY, load
 from mylib.kernels.kit.triton_operands import load_operands, operands_for
 from mylib.kernels.kit.triton_steps import soft_cap, steps_function
 from mylib.registry.steps.expression import LONGEST_AXIS
 
-_WIDENING = tl.constexpr(2 * LONGEST_AXIS)
+_WIDENING, _EIGHT = tl.constexpr(2 * LONGEST_AXIS), tl.constexpr(8)
 
 
 class Stacked(NamedTuple):
@@ -29,6 +30,8 @@ class Stacked(NamedTuple):
     item: Any
     head: Any
     row: Any
+    unit: Any
+    """Of the strides. Triton only looks for multiples of 16, but 8 halves fill a vector."""
 
 
 class Tile(NamedTuple):
@@ -42,7 +45,10 @@ def stacked(tensor: Tensor | None) -> Stacked | None:
     if tensor is None:
         return None
     strides = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return Stacked(tensor, *([0, 0, 0, 0, *strides][-4:-1]))
+    item, head, row = [0, 0, 0, 0, *strides][-4:-1]
+    if (item | head | row) % 16 == 8:
+        return Stacked(tensor, item // 8, head // 8, row // 8, _EIGHT)
+    return Stacked(tensor, item, head, row, 1)
 
 
 def matrices(tensor: Tensor) -> Stacked | None:
@@ -68,15 +74,24 @@ def _aligned(mask: Tensor | None, keys: int, exact: bool) -> Stacked | None:
     return stacked(padded)
 
 
-def _band(call: Call) -> tuple[tuple[int, int] | None, float | None]:
-    """The distances that count, in a row whose peak is above the floor, if there is a floor."""
+def _band(call: Call) -> tuple[tuple[int, int] | None, float]:
+    """The distances that count, and the highest score outside them."""
     band = band_of(call.steps)
     if not band.is_bounded or call.bias is not None or set(band.relies_on) - {"x"}:
-        return None, None  # only the values of those tensors could tell
-    ceiling = band.ceiling
-    if call.keep is not None and call.fill is not None:
-        ceiling = max(ceiling, call.fill)
-    return (band.first, band.last), None if ceiling == -torch.inf else ceiling + ERASING
+        return None, -torch.inf  # only the values of those tensors could tell
+    return (band.first, band.last), band.ceiling
+
+
+def _spans(call: Call, bias: Any, keep: Any, keys: int) -> tuple[Stacked | None, float]:
+    """The keys that count in each row of the masks, and the highest score outside them."""
+    is_added = bias is not None or call.fill is None
+    if keys < FEWEST_KEYS or (bias is None and keep is None) or (is_added and not _is_tame(call)):
+        return None, -torch.inf
+    return stacked(find_spans(bias, keep, keys)), -torch.inf if bias is None else HIDING / 2
+
+
+def _is_tame(call: Call) -> bool:
+    return call.steps == "x" or (not call.operands and is_tame(call.steps))
 
 
 class Problem:
@@ -97,12 +112,19 @@ class Problem:
         # With heads of 40 and 24 features, Triton 3.6 gives wrong results on Hopper for tiles of 64
         # rows, which use its warpgroup instructions. So odd heads get small tiles.
         self.is_odd = features != value.shape[-1] or features % 16 != 0
-        self.band, self.floor = _band(call)
-        exact = precision(query.dtype) == "exact"
+        how = precision(query.dtype).replace("tf32", "tf32x3")  # as accurate as SDPA is then
+        exact = how == "exact"
+        masks = _aligned(bias, self.keys, exact), _aligned(keep, self.keys, exact)
+        (band, beyond_band), (spans, beyond_spans) = _band(call), _spans(call, *masks, self.keys)
+        self.skips = band is not None or spans is not None
+        fill = call.fill if self.skips and keep is not None else None
+        ceiling = max(beyond_band, beyond_spans, -torch.inf if fill is None else fill)
+        # Where a row's peak is above this, what is skipped has no weight.
+        self.floor = None if ceiling == -torch.inf else ceiling + ERASING
         operands = [_without_repeats(x).float() if exact else x for x in call.operands]
         self.arguments = (
             *map(matrices, (query, key, value)),
-            *(_aligned(x, self.keys, exact) for x in (bias, keep)),
+            *masks,
             operands_for(operands, (self.batch, heads, self.queries, self.keys)),
             self.batch * heads * self.queries,
             self.key_heads,
@@ -111,7 +133,8 @@ class Problem:
             call.factor,
             self.softcap,
             call.fill,
-            self.band,
+            band,
+            spans,
         )
         self.constants = {
             "STEPS": self.steps(),
@@ -120,7 +143,7 @@ class Problem:
             "FEATURES": features,
             "VALUES": value.shape[-1],
             "PADDED": self.widest,
-            "PRECISION": precision(query.dtype),
+            "PRECISION": how,
         }
 
     def steps(self, *by: str) -> Any:
@@ -133,7 +156,7 @@ class Problem:
 def rows_of(x: Stacked, item: tl.tensor, heads: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Pointers to the starts of these rows."""
     offsets = item.to(tl.int64) * x.item + heads.to(tl.int64) * x.head
-    return x.data + offsets + rows.to(tl.int64) * x.row
+    return x.data + (offsets + rows.to(tl.int64) * x.row) * x.unit
 
 
 @triton.jit
@@ -204,10 +227,16 @@ def masked(
 
 
 @triton.jit
-def widened(band: tl.tuple, suffices: tl.tensor) -> tl.tuple:
-    """The band, or all distances if the flag that `suffices` points to is false."""
-    more = tl.where(tl.load(suffices), 0, _WIDENING)
-    return band[0] - more, band[1] + more
+def widened(bounds: tl.tuple, suffices: tl.tensor) -> tl.tuple:
+    """A band or a span. It has no ends if `suffices` points to a flag that is false."""
+    more = 0 if suffices is None else tl.where(tl.load(suffices), 0, _WIDENING)
+    return bounds[0] - more, bounds[1] + more
+
+
+@triton.jit
+def span_of(starts: tl.tensor, present: tl.tensor) -> tl.tuple:
+    """The span that covers those of some rows."""
+    return tl.min(tl.load(starts, present, _WIDENING)), tl.max(tl.load(starts + 1, present, 0))
 
 
 @triton.jit
@@ -215,6 +244,7 @@ def key_ranges(
     top: tl.tensor,
     keys: tl.tensor,
     band: tl.tuple,
+    span: tl.tuple,
     CAUSAL: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -226,7 +256,12 @@ def key_ranges(
         plain = tl.minimum(top // GROUP + 1, keys)
         end = tl.minimum((top + ROWS - 1) // GROUP + 1, keys)
     if band is not None:
-        end = tl.minimum(tl.maximum((top + ROWS - 1) // GROUP + band[1] + 1, 0), end)
-        start = tl.minimum(tl.maximum(top // GROUP + band[0], 0), end) // KEYS * KEYS
+        start = tl.maximum(top // GROUP + band[0], start)
+        end = tl.minimum((top + ROWS - 1) // GROUP + band[1] + 1, end)
+    if span is not None:
+        start, end = tl.maximum(span[0], start), tl.minimum(span[1], end)
+    if band is not None or span is not None:
+        end = tl.maximum(end, 0)
+        start = tl.minimum(start, end) // KEYS * KEYS
         plain = tl.maximum(tl.minimum(plain, end), start)
     return start, plain // KEYS * KEYS, end

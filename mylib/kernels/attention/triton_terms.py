@@ -49,6 +49,7 @@ def _of_term(
     softcap: tl.tensor,
     fill: tl.tensor,
     band: tl.tuple,
+    spans: Stacked,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,

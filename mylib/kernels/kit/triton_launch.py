@@ -1,6 +1,7 @@
 """The host side of every Triton kernel. Triton modules are imported on a kernel's first call."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,12 +31,18 @@ def power_of_two(at_least: int) -> int:
 
 def has_large_shared_memory(device: torch.device) -> bool:
     """227 kB, on Hopper and data-centre Blackwell. Tiles for other GPUs stay within 99 kB."""
+    return architecture(device) // 10 in (9, 10)
+
+
+def architecture(device: torch.device) -> int:
+    """As in "sm_90", and 0 in the interpreter."""
     if triton.knobs.runtime.interpret:
-        return False
+        return 0
     if torch.cuda.is_initialized() and device.index != torch.cuda.current_device():
-        return torch.cuda.get_device_capability(device)[0] in (9, 10)
+        major, minor = torch.cuda.get_device_capability(device)
+        return 10 * major + minor
     driver = triton.runtime.driver.active
-    return _architecture(driver, driver.get_current_device()) // 10 in (9, 10)
+    return _architecture(driver, driver.get_current_device())
 
 
 @functools.cache
@@ -52,6 +59,11 @@ def precision(dtype: torch.dtype) -> str:
     if dtype == torch.float32:
         return "tf32" if machine.uses_tf32() else "exact"
     return "widened" if triton.knobs.runtime.interpret else "native"
+
+
+def ptx(lines: Sequence[str]) -> Any:
+    """A block for `tl.inline_asm_elementwise`."""
+    return triton.language.constexpr("{" + "; ".join(lines) + ";}")
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""The product in Triton: one kernel for any weight format and steps, gated or with one input."""
+"""The product in Triton: one kernel for any weight format and steps, gated or with one input.
+
+Its tiles are [features, rows]. Tensor cores take their first operand from registers, which is where
+a decoded weight is, and let the second be as narrow as a few rows.
+"""
 
 from __future__ import annotations
 
@@ -7,44 +11,21 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mylib.kernels.kit.formulas import rows as folded
-from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch, precision
-from mylib.kernels.kit.triton_math import dot
+from mylib.kernels.kit.triton_launch import ceil_div, launch, precision
+from mylib.kernels.kit.triton_math import dot, hidden
 from mylib.kernels.kit.triton_operands import load_operands, operands_for
 from mylib.kernels.kit.triton_steps import steps_function
-from mylib.kernels.product import formats
+from mylib.kernels.product import formats, triton_tiles
 from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.syntax import parse
 
 _BAND = tl.constexpr(8)  # row blocks that walk the columns together, and so share the weight in L2
 _module = functools.cache(importlib.import_module)
-
-
-class Tile(NamedTuple):
-    ROWS: int
-    COLS: int
-    DEPTH: int
-    num_warps: int
-    num_stages: int
-
-
-def _tile(x: Tensor, cols: int, gated: bool) -> Tile:
-    """Chosen on an H100. A gated product has two sums and two weights for each column."""
-    rows = len(x)
-    if x.dtype == torch.float32:
-        return Tile(16, 32, 64, 4, 3) if rows <= 16 else Tile(64, 64, 32, 4, 3)
-    if rows <= 16:
-        return Tile(16, 32, 256, 4, 3)
-    if rows * cols < 128 * 128 * 100:
-        return Tile(64, 64, 64, 4, 4)
-    if not has_large_shared_memory(x.device):
-        return Tile(128, 128 >> gated, 64, 8, 3)
-    return Tile(128, 128 if gated or rows * cols < 128 * 256 * 100 else 256, 64, 8, 3)
 
 
 class Layer(NamedTuple):
@@ -69,18 +50,28 @@ def _products(
     x: tl.tuple,
     count: tl.tensor,
     length: tl.tensor,
+    width: tl.tensor,
     layers: tl.tuple,
     STEPS: tl.constexpr,
-    READ: tl.constexpr,
-    FINISH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
+    VALUES: tl.constexpr,
+    SCALES: tl.constexpr,
+    ORDERED: tl.constexpr,
+    KIND: tl.constexpr,
+    UP_KIND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    IS_WHOLE: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """The column blocks of all layers are numbered in one run. `row` counts up to `length`."""
+    """The column blocks of all layers are numbered in one run. `row` counts up to `length`.
+
+    With several `PARTS`, a turn takes so many runs of `DEPTH`, along a first axis that the warps
+    share out. Their sums meet at the end, in a fixed order.
+    """
     GATED: tl.constexpr = len(layers[0].weights) > 1
     row_blocks = tl.cdiv(count, ROWS)
     per_band = tl.num_programs(0) // row_blocks * _BAND
@@ -96,31 +87,101 @@ def _products(
         weight = _either(later, layers[i].weights[0], weight)
 
     rows = ((first + place % height) * ROWS + tl.arange(0, ROWS))[:, None]
-    cols, depths = (block * COLS + tl.arange(0, COLS))[None, :], tl.arange(0, DEPTH)
-    real = cols < features
-    inputs = x[0] + rows.to(tl.int64) * x[1] + depths[None, :].to(tl.int64) * x[2]
-    sums = tl.zeros([ROWS, COLS], tl.float64 if PRECISION == "exact" else tl.float32)
-    ups = sums
-    for k in range(0, WIDTH, DEPTH):
-        left = (depths < WIDTH - k) | (WIDTH % DEPTH == 0)
-        a = tl.load(inputs, (rows < count) & left[None, :], other=0)
-        b = READ(weight, k, cols, left[:, None], real, WIDTH, GROUPS[0], PRECISION)
-        sums = dot(a, b if PRECISION == "widened" else b.to(a.dtype), sums, PRECISION)
-        inputs += tl.cast(x[2], tl.int64) * DEPTH
+    WIDE: tl.constexpr = tl.float64 if PRECISION == "exact" else tl.float32
+    if PARTS > 1:
+        runs, own = tl.arange(0, PARTS)[:, None, None] * DEPTH, rows[None, :, :]
+        sums = tl.zeros([PARTS, COLS, ROWS], WIDE)
+    else:
+        runs, own, sums = 0, rows, tl.zeros([COLS, ROWS], WIDE)
+    ups, depths = sums, tl.arange(0, DEPTH)
+    for turn in tl.range(tl.cdiv(width, PARTS * DEPTH), num_stages=STAGES):
+        starts = turn * (PARTS * DEPTH) + runs
+        inside = own < count if IS_WHOLE else (own < count) & (depths < width - starts)
+        at = own.to(tl.int64) * x[1] + (starts + depths).to(tl.int64) * x[2]
+        inputs = tl.load(x[0] + at, inside, 0)
+        if PARTS > 1 and ORDERED is not None:
+            inputs = ORDERED(inputs)
+        given = inputs, block * COLS, starts, features, width
+        sums = _add(sums, weight, given, VALUES, SCALES, KIND, TRANSPOSED, IS_WHOLE, PRECISION)
         if GATED:
-            b = READ(
-                layers[0].weights[1], k, cols, left[:, None], real, WIDTH, GROUPS[1], PRECISION
-            )
-            ups = dot(a, b if PRECISION == "widened" else b.to(a.dtype), ups, PRECISION)
+            up = layers[0].weights[1]
+            ups = _add(ups, up, given, VALUES, SCALES, UP_KIND, TRANSPOSED, IS_WHOLE, PRECISION)
 
-    sums = FINISH(weight, sums.to(tl.float32), cols, real, GROUPS[0])
+    cols = (block * COLS + tl.arange(0, COLS))[None, :]
+    real = cols < features
+    sums = _total(sums, weight, cols, real, width, SCALES, KIND, TRANSPOSED)
     if GATED:
-        ups = FINISH(layers[0].weights[1], ups.to(tl.float32), cols, real, GROUPS[1])
-    at, inside = rows.to(tl.int64) * features + cols, (rows < count) & real
+        ups = _total(ups, layers[0].weights[1], cols, real, width, SCALES, UP_KIND, TRANSPOSED)
+    else:
+        ups = sums
+    places, exists = rows.to(tl.int64) * features + cols, (rows < count) & real
     for i in tl.static_range(len(layers)):
         if len(layers) == 1 or layer == i:
             operands = load_operands(layers[i].operands, rows, cols, count, features)
-            _store(layers[i].outs, at, STEPS[i](sums, operands, rows % length, cols, ups), inside)
+            results = STEPS[i](sums, operands, rows % length, cols, ups)
+            _store(layers[i].outs, places, results, exists)
+
+
+@triton.jit
+def _add(
+    sums: tl.tensor,
+    weight: tl.tuple,
+    given: tl.tuple,
+    VALUES: tl.constexpr,
+    SCALES: tl.constexpr,
+    KIND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    IS_WHOLE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """One turn's share. Where the sums are fewer than the weights, it is they that are scaled."""
+    x, first, starts, features, width = given
+    SPLIT: tl.constexpr = len(sums.shape) == 3
+    COLS: tl.constexpr = sums.shape[len(sums.shape) - 2]
+    DEPTH: tl.constexpr = x.shape[len(x.shape) - 1]
+    DTYPE: tl.constexpr = x.dtype if PRECISION == "native" else tl.float32
+    if TRANSPOSED:
+        rows, starts, stored = starts + tl.arange(0, DEPTH)[:, None], first, features
+        inside = rows < width
+        tile = VALUES(weight, rows, starts, inside, stored, KIND, COLS, False, DTYPE)
+    else:
+        rows, stored = first + tl.arange(0, COLS)[:, None], width
+        if SPLIT:
+            rows = rows[None, :, :]
+        inside = rows < features if IS_WHOLE else (rows < features) & (starts < width)
+        tile = VALUES(weight, rows, starts, inside, stored, KIND, DEPTH, IS_WHOLE, DTYPE)
+    IS_SCALED: tl.constexpr = TRANSPOSED or KIND[0] is not None
+    LATER: tl.constexpr = IS_SCALED and SPLIT and not TRANSPOSED and tile.dtype == DTYPE
+    if IS_SCALED:
+        scale = SCALES(weight, rows, starts, inside, stored, KIND)
+        if not LATER:
+            tile = tile.to(tl.float32) * scale
+    if PRECISION == "exact" and weight[0].dtype.element_ty != tl.float32:
+        tile = hidden(tile)
+    tile = (tl.trans(tile) if TRANSPOSED else tile).to(DTYPE)
+    if LATER:
+        sums += dot(tile, tl.trans(x), tl.zeros_like(sums), PRECISION) * scale
+    else:
+        sums = dot(tile, tl.trans(x), sums, PRECISION)
+    return sums
+
+
+@triton.jit
+def _total(
+    sums: tl.tensor,
+    weight: tl.tuple,
+    cols: tl.tensor,
+    real: tl.tensor,
+    width: tl.tensor,
+    SCALES: tl.constexpr,
+    KIND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """The product, as float32 [rows, features]."""
+    total = (tl.sum(sums, 0) if len(sums.shape) == 3 else sums).to(tl.float32).T
+    if KIND[0] is None and not TRANSPOSED:
+        total *= SCALES(weight, cols, 0, real, width, KIND)
+    return total
 
 
 @triton.jit
@@ -139,30 +200,30 @@ def _store(outs: tl.tuple, at: tl.tensor, results: tl.tuple, inside: tl.tensor) 
 
 def multiply(x: Tensor, layers: Sequence[Layer], format: str = "float") -> list[Tensor]:
     """Each result of each layer. Only a layer that is alone may be gated."""
-    reader = _module(formats.named(format).triton)
+    declared = formats.named(format)
+    describe, base = _module(declared.triton).describe, format.removesuffix(".T")
     outs: list[Tensor] = []
     # Layers share a launch, and its loop, if their weights are read in the same way.
     launches: dict[Any, list[tuple[_Columns, Any]]] = {}
     for parts, steps, operands in layers:
-        shape = (*x.shape[:-1], parts[0][0].shape[0])
+        shape = (*x.shape[:-1], declared.features(parts[0]))
         own = [x.new_empty(shape, dtype=CASTS.get(y.name, x.dtype)) for y in parse(steps).outputs]
         outs += own
         if own[0].numel() > 0:
-            weights, groups = zip(*map(reader.describe, parts), strict=True)
+            weights, kinds = zip(*(describe(base, each, x.dtype) for each in parts), strict=True)
             columns = _Columns(weights, shape[-1], operands_for(operands, shape), tuple(own))
-            kind = groups, *(part.dtype for part in parts[0])
-            launches.setdefault(kind, []).append((columns, steps_function(steps)))
-    for (groups, *_), together in launches.items():
-        _launch(x, *zip(*together, strict=True), reader=reader, groups=groups)
+            way = kinds, *(part.dtype for part in parts[0])
+            launches.setdefault(way, []).append((columns, steps_function(steps)))
+    for (kinds, *_), together in launches.items():
+        _launch(x, *zip(*together, strict=True), format=format, kinds=kinds)
     return outs
 
 
-def _launch(x: Tensor, layers: Any, functions: Any, *, reader: Any, groups: Any) -> None:
-    matrix = x if x.ndim == 2 else folded(x)
+def _launch(x: Tensor, layers: Any, functions: Any, *, format: str, kinds: Any) -> None:
+    reader, matrix = _module(formats.named(format).triton), x if x.ndim == 2 else folded(x)
     count, width = matrix.shape
-    tile = _tile(matrix, sum(layer.features for layer in layers), len(groups) > 1)
-    for group in filter(None, groups):
-        tile = tile._replace(DEPTH=min(tile.DEPTH, group & -group))
+    features = sum(layer.features for layer in layers)
+    tile = triton_tiles.choose(matrix, features, format, [kind[0] for kind in kinds])
     launch(
         _products,
         x.device,
@@ -170,12 +231,16 @@ def _launch(x: Tensor, layers: Any, functions: Any, *, reader: Any, groups: Any)
         (matrix, *matrix.stride()),
         count,
         x.shape[-2] if x.ndim > 1 else 1,
+        width,
         layers,
         functions,
-        reader.read,
-        reader.finish,
-        width,
-        groups,
+        reader.values,
+        reader.scales,
+        getattr(reader, "ordered", None),
+        kinds[0],
+        kinds[-1],
+        format.endswith(".T"),
+        width % (tile.PARTS * tile.DEPTH) == 0,
         precision(x.dtype),
         **tile._asdict(),
     )

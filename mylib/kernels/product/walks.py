@@ -38,9 +38,12 @@ def qkv_linear(anchor: Term) -> Iterator[Found]:
         siblings = _siblings(first)
         if len(siblings) != 3 or first != siblings[0]:
             continue
-        cuts = [cut for sibling in siblings for cut in _by_column(sibling)[-1:]]
-        if len(cuts) != 3 or len({cut.out.shape[:-1] for cut in cuts}) != 1:
+        # With one key head, a later cut has an axis for it that the queries' lack.
+        longest = [{cut.out.shape[:-1]: cut for cut in _by_column(x)} for x in siblings]
+        shared = [rows for rows in longest[0] if all(rows in own for own in longest)]
+        if not shared:
             continue
+        cuts = [own[shared[-1]] for own in longest]
         arguments: dict[str, Any] = {"x": _input(first, cuts[0]), "format": first.format}
         for name, sibling, cut in zip("qkv", siblings, cuts, strict=True):
             arguments[f"{name}_weight"] = sibling.parts

@@ -1,7 +1,7 @@
 """Cumulative sums in Triton, plain and discounted. In float64, long ones lose nothing."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,11 +11,25 @@ from torch import Tensor
 from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.triton_launch import ceil_div, launch, power_of_two
 
-_TILE = 512
-_RUN = 8
-_WIDEST = 32
 _ENOUGH_PROGRAMS = 256
 _SHORTEST_PART = 8  # in tiles: a split reads the input twice and costs a second launch
+
+
+class _Tile(NamedTuple):
+    RUNS: int
+    RUN: int
+    COLS: int
+    STAGES: int
+    num_warps: int
+
+
+def _tile(outer: int, length: int, inner: int) -> _Tile:
+    cols = min(power_of_two(inner), 32)
+    while cols > 8 and length > 128 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
+        cols //= 2
+    run = 4 if inner == 1 else 8
+    runs = min(512 // cols, (16 if length <= 16 else 128 if length <= 128 else 4096) // run)
+    return _Tile(runs, run, cols, 3, max(runs * cols // 128, 1))
 
 
 @triton.jit
@@ -25,28 +39,72 @@ def _carried(factor: tl.tensor, carry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _compose(
-    factor: tl.tensor, total: tl.tensor, next_factor: tl.tensor, next_total: tl.tensor
+def _add(
+    total: tl.tensor, before: tl.tensor, next_total: tl.tensor, next_before: tl.tensor
 ) -> tl.tuple:
-    # Here and in loops `_carried` is written out, as the interpreter pays dearly for each call.
-    return next_factor * factor, next_total + tl.where(next_factor == 0, 0.0, next_factor * total)
+    """Sums with and without the last member. A difference would lose what a large one hides."""
+    return total + next_total, total + next_before
 
 
 @triton.jit
-def _last(tile: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
-    rows = tl.arange(0, tile.shape[0])[:, None]
-    return tl.sum(
-        tl.where(rows == (0 if REVERSE else tile.shape[0] - 1), tile, 0.0), 0, keep_dims=True
+def _compose(
+    factor: tl.tensor,
+    total: tl.tensor,
+    factor_before: tl.tensor,
+    before: tl.tensor,
+    next_factor: tl.tensor,
+    next_total: tl.tensor,
+    next_factor_before: tl.tensor,
+    next_before: tl.tensor,
+) -> tl.tuple:
+    # Here and in loops `_carried` is written out, as the interpreter pays dearly for each call.
+    return (
+        next_factor * factor,
+        next_total + tl.where(next_factor == 0, 0.0, next_factor * total),
+        next_factor_before * factor,
+        next_before + tl.where(next_factor_before == 0, 0.0, next_factor_before * total),
     )
 
 
 @triton.jit
-def _before(tile: tl.tensor, carry: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
-    """For each row, the one that the scan passed before it."""
-    rows = tl.arange(0, tile.shape[0])[:, None] + (1 if REVERSE else -1)
-    inside = (rows >= 0) & (rows < tile.shape[0])
-    index = tl.broadcast_to(tl.where(inside, rows, 0), tile.shape)
-    return tl.where(inside, tl.gather(tile, index, 0), carry)
+def _last(tile: tl.tensor) -> tl.tensor:
+    rows = tl.arange(0, tile.shape[0])[:, None]
+    return tl.sum(tl.where(rows == tile.shape[0] - 1, tile, 0.0), 0, keep_dims=True)
+
+
+@triton.jit
+def _load_runs(
+    first: tl.tensor,
+    step: tl.tensor,
+    left: tl.tensor,
+    other: tl.constexpr,
+    RUN: tl.constexpr,
+    IS_LINE: tl.constexpr,
+) -> tl.tuple:
+    """A tile for each step of the runs, which have `left` steps. A line is read as vectors."""
+    tiles = ()  # type: tuple[Any, ...]
+    if IS_LINE:
+        steps = tl.arange(0, 4)
+        line = tl.load(first + steps * step, steps < left, other)
+        even, odd = line.reshape(first.shape[0], 1, 2, 2).split()
+        tiles = even.split()[0], odd.split()[0], even.split()[1], odd.split()[1]
+    else:
+        for i in tl.static_range(RUN):
+            tiles += (tl.load(first + i * tl.cast(step, tl.int64), i < left, other),)
+    return tiles
+
+
+@triton.jit
+def _store_runs(
+    first: tl.tensor, step: tl.tensor, left: tl.tensor, tiles: tl.tuple, IS_LINE: tl.constexpr
+) -> None:
+    if IS_LINE:
+        steps = tl.arange(0, 4)
+        line = tl.join(tl.join(tiles[0], tiles[2]), tl.join(tiles[1], tiles[3]))
+        tl.store(first + steps, line.reshape(first.shape[0], 4), steps < left)
+    else:
+        for i in tl.static_range(len(tiles)):
+            tl.store(first + i * tl.cast(step, tl.int64), tiles[i], i < left)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -63,6 +121,7 @@ def _scan(
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
     COLS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program scans one part of a strip of columns of a contiguous [outer, length, inner].
 
@@ -83,44 +142,53 @@ def _scan(
                 summary = summaries + 2 * earlier * inner + cols
                 carry = _carried(tl.load(summary, real), carry) + tl.load(summary + inner, real)
 
-    # Tiles start at multiples of their length in either direction, which keeps loads aligned.
+    # Tiles start at multiples of their length in either direction, which keeps loads aligned. In
+    # reverse it is the runs' addresses that descend, as Triton's reversed scans are slow.
+    IS_LINE: tl.constexpr = COLS == 1
     tiles, runs = tl.cdiv(length, RUNS * RUN), tl.arange(0, RUNS)[:, None]
-    for turn in range(tiles * part // parts, tiles * (part + 1) // parts):
-        top = ((tiles - 1 - turn if REVERSE else turn) * RUNS + runs) * RUN
+    for turn in tl.range(tiles * part // parts, tiles * (part + 1) // parts, num_stages=STAGES):
+        top = (tiles * RUNS - 1 - (turn * RUNS + runs) if REVERSE else turn * RUNS + runs) * RUN
+        if IS_LINE:
+            at, left = outer * length + top, length - top
+        else:
+            at, left = (outer * length + top) * inner + cols, tl.where(real, length - top, 0)
+        values = _load_runs(x + at, inner, left, 0.0, RUN, IS_LINE)
+        if discount is not None:
+            place = discount[0] + outer * discount[1] + top * discount[2] + cols * discount[3]
+            own = _load_runs(place, discount[2], left, 1.0, RUN, IS_LINE)
         steps = ()  # type: tuple[Any, ...]
         sums = tl.zeros([RUNS, COLS], tl.float64)
         factors = sums + 1
         for i in tl.static_range(RUN):
-            rows = top + (RUN - 1 - i if REVERSE else i)
-            at, inside = (outer * length + rows) * inner + cols, (rows < length) & real
-            value = tl.load(x + at, inside, other=0).to(tl.float32)
+            value = values[RUN - 1 - i if REVERSE else i].to(tl.float32)
             if discount is None:
                 factor = value  # unused
                 sums += value
             else:
-                place = outer * discount[1] + rows * discount[2] + cols * discount[3]
-                factor = tl.load(discount[0] + place, inside, other=0)
+                factor = own[RUN - 1 - i if REVERSE else i]
                 factor = factor if factor.dtype == tl.float64 else factor.to(tl.float32)
-                factor = tl.where(inside, factor, 1)
                 sums = value + (tl.where(factor == 0, 0.0, factor * sums) if i else sums)
                 factors *= factor
-            steps += ((at, inside, value, factor),)
+            steps += ((value, factor),)
         if discount is None:
-            sums = tl.cumsum(sums, 0, REVERSE) + carry
+            sums, running = tl.associative_scan((sums, tl.zeros_like(sums)), 0, _add)
+            sums, running = sums + carry, running + carry
         else:
-            factors, sums = tl.associative_scan((factors, sums), 0, _compose, REVERSE)
+            given = factors, sums, tl.zeros_like(sums) + 1, tl.zeros_like(sums)
+            factors, sums, earlier_factors, running = tl.associative_scan(given, 0, _compose)
             sums += _carried(factors, carry)
-            decay = _carried(_last(factors, REVERSE), decay)
-        if out is not None and RUN == 1:
-            tl.store(out + steps[0][0], sums.to(tl.float32), steps[0][1])
-        elif out is not None:
-            running = _before(sums, carry, REVERSE)
+            running += _carried(earlier_factors, carry)
+            decay = _carried(_last(factors), decay)
+        if out is not None:
+            results = ()  # type: tuple[Any, ...]
             for i in tl.static_range(RUN):
                 if discount is not None:
-                    running = tl.where(steps[i][3] == 0, 0.0, steps[i][3] * running)
-                running += steps[i][2]
-                tl.store(out + steps[i][0], running.to(tl.float32), steps[i][1])
-        carry = _last(sums, REVERSE)
+                    running = tl.where(steps[i][1] == 0, 0.0, steps[i][1] * running)
+                running += steps[i][0]
+                result = (running.to(tl.float32),)
+                results = result + results if REVERSE else results + result
+            _store_runs(out + at, inner, left, results, IS_LINE)
+        carry = _last(sums)
     if out is None:
         summary = summaries + 2 * (outer * parts + part) * inner + cols
         tl.store(summary, decay, real)
@@ -144,19 +212,13 @@ def discounted_cumsum(
     if initial is not None:
         initial = wide(initial).expand(shape[:dim] + shape[dim + 1 :]).contiguous()
 
-    cols = min(power_of_two(inner), _WIDEST)
-    while cols > 8 and length > 128 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
-        cols //= 2
-    # Narrow strips have their steps side by side in memory, so a thread gets those anyway.
-    run, tile = (_RUN, _TILE) if cols >= 8 else (1, 2 * _TILE)
-    runs = min(tile // cols, (16 if length <= 16 else 128 if length <= 128 else tile * run) // run)
-    steps, warps = runs * run, max(runs * cols // (128 if run > 1 else 256), 1)
-    programs = outer * ceil_div(inner, cols)
+    tile = _tile(outer, length, inner)
+    programs, steps = outer * ceil_div(inner, tile.COLS), tile.RUNS * tile.RUN
     parts = max(min(_ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)
     summaries = x.new_empty((outer, parts, 2, inner), dtype=torch.float64) if parts > 1 else None
     for result in (None, out) if parts > 1 else (out,):
         given = x, factors, initial, summaries, result, length, inner, parts
-        launch(_scan, x.device, programs * parts, *given, reverse, runs, run, cols, num_warps=warps)
+        launch(_scan, x.device, programs * parts, *given, reverse, **tile._asdict())
     return out
 
 

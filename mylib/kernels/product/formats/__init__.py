@@ -1,7 +1,7 @@
 """The ways in which a weight may be stored. Importing a format's module declares it."""
 
 from mylib.kernels.product.formats import floats  # noqa: I001  (first, so that it is asked last)
-from mylib.kernels.product.formats import activations, bnb, float8, int4, int8, table4
+from mylib.kernels.product.formats import activations, bnb, float8, int4, int8, table4, tiled4
 from mylib.kernels.product.formats.table import (
     Layer,
     anchors,
@@ -28,5 +28,6 @@ __all__ = [
     "parts",
     "stored",
     "table4",
+    "tiled4",
     "why_not_built",
 ]

@@ -18,9 +18,9 @@ from mylib.kernels.product.formats import table4
 from mylib.kernels.product.formats.table import Format, Layer, declare, declare_transposed
 from mylib.registry.matcher import Term, holds
 
-_NESTED_BLOCK = 256
+NESTED_BLOCK = 256
 # fmt: off
-_TABLES = {
+TABLES = {
     "nf4": (
         -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
         -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
@@ -38,9 +38,9 @@ def _decode(name: str, weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     packed, scale, *nested = weight
     if nested:
         outer, table, offset = (part.to(dtype) for part in nested)
-        repeated = outer.repeat_interleave(_NESTED_BLOCK)[: scale.numel()].view(scale.shape)
+        repeated = outer.repeat_interleave(NESTED_BLOCK)[: scale.numel()].view(scale.shape)
         scale = table[scale.int()] * repeated + offset
-    values = torch.tensor(_TABLES[name], dtype=torch.float32, device=packed.device)
+    values = torch.tensor(TABLES[name], dtype=torch.float32, device=packed.device)
     return table4.decode([packed, scale, values], dtype)
 
 
@@ -57,7 +57,7 @@ def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
     outer, table, offset = nested
     return (
         table4.why_not_indices(x, packed, scale, [torch.uint8])
-        or why_not_like("outer scale", outer, (-(-scale.numel() // _NESTED_BLOCK),), *FLOATS)
+        or why_not_like("outer scale", outer, (-(-scale.numel() // NESTED_BLOCK),), *FLOATS)
         or why_not_like("scales' table", table, (256,), *FLOATS)
         or why_not_like("scales' offset", offset, (), *FLOATS)
     )
@@ -110,12 +110,13 @@ def _nested(scale: Term) -> list[Term] | None:
     if not isinstance(call, Term) or not isinstance(offset, Term) or offset.shape != ():
         return None
     is_nested = call.op == "bitsandbytes::dequantize_blockwise" and call.dtype == torch.float32
-    return [*call.args, offset] if is_nested and call.attrs["blocksize"] == _NESTED_BLOCK else None
+    return [*call.args, offset] if is_nested and call.attrs["blocksize"] == NESTED_BLOCK else None
 
 
-for _name in _TABLES:
+for _name in TABLES:
     _multiplying, _finding = functools.partial(_multiply, _name), functools.partial(_find, _name)
     _calls = {"bitsandbytes::gemm_4bit": functools.partial(_library_call, _name)}
-    _format = Format(_name, _multiplying, _finding, _why_not, table4.FORMAT.cpp, calls=_calls)
+    _kernels = table4.FORMAT.cpp, table4.FORMAT.triton
+    _format = Format(_name, _multiplying, _finding, _why_not, *_kernels, _calls)
     declare_transposed(_format, functools.partial(_decode, _name), per_byte=2)
     declare(_format)

@@ -59,7 +59,7 @@ def _find(weight: Term) -> list[Term] | None:
     return None
 
 
-_CPP = Part(Path(__file__).with_suffix(".cpp"))
-_FORMAT = Format("float8", _multiply, _find, _why_not, _CPP, is_by_row=True)
+_CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_bytes"
+_FORMAT = Format("float8", _multiply, _find, _why_not, _CPP, _TRITON, is_by_row=True)
 declare_transposed(_FORMAT, _decode)
 declare(_FORMAT)

@@ -6,7 +6,7 @@ half a block apart. Any other byte has two neighbours. The scales are [groups, f
 """
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -44,9 +44,12 @@ def _codes(packed: Tensor) -> Tensor:
 def _multiply(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
     if len(weight) != 2:
         raise ValueError(f"an int4 weight is two tensors, not {len(weight)}")
-    packed, pairs = weight
+    return multiply_codes(x, _codes(weight[0]), weight[1])
+
+
+def multiply_codes(x: Tensor, codes: Tensor, pairs: Tensor) -> Tensor:
     scale, offset = pairs.to(wide(x).dtype).transpose(0, 1).unsqueeze(-2).unbind(-1)
-    codes = _codes(packed).unflatten(1, (pairs.shape[0], -1)).to(scale.dtype)
+    codes = codes.unflatten(1, (pairs.shape[0], -1)).to(scale.dtype)
     return F.linear(wide(x), ((codes - 8) * scale + offset).flatten(1)).to(x.dtype)
 
 
@@ -62,15 +65,16 @@ def _why_not(x: Tensor, weight: Sequence[Tensor]) -> str | None:
     return unlike or why_not_like("scale", pairs, (groups, features, 2), *FLOATS)
 
 
-def _library_call(call: Term) -> Layer | None:
-    x, packed, pairs = call.args
-    fits = pairs.shape[0] * call.attrs["qGroupSize"] == x.shape[-1]
-    return Layer(call, x, "int4", [packed, pairs]) if fits else None
+def library_call_of(format: str) -> Callable[[Term], Layer | None]:
+    def read(call: Term) -> Layer | None:
+        x, packed, pairs = call.args
+        fits = pairs.shape[0] * call.attrs["qGroupSize"] == x.shape[-1]
+        return Layer(call, x, format, [packed, pairs]) if fits else None
+
+    return read
 
 
-_CPP, _CALLS = (
-    Part(Path(__file__).with_suffix(".cpp")),
-    {"_weight_int4pack_mm_for_cpu": _library_call},
-)
+_CPP = Part(Path(__file__).with_suffix(".cpp"))
+_CALLS = {"_weight_int4pack_mm_for_cpu": library_call_of("int4")}
 FORMAT = Format("int4", _multiply, lambda weight: None, _why_not, _CPP, calls=_CALLS)
 declare(FORMAT)

@@ -110,7 +110,7 @@ def _is_negated(value: Any) -> bool:
     return isinstance(value, Term) and value.op == "mul" and value.args[1] == -1
 
 
-_CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_int8"
+_CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_bytes"
 FORMAT = Format("int8", multiply, _find, why_not, _CPP, _TRITON, is_by_row=True)
 declare_transposed(FORMAT, _decode)  # first, so that it is asked later
 declare(FORMAT)

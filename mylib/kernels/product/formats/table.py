@@ -80,7 +80,8 @@ def declare_transposed(
     def find(weight: Term) -> list[Term] | None:
         return base.find(weight.mT)
 
-    declare(Format(f"{base.name}.T", multiply, find, why_not, base.cpp, features=features))
+    name = f"{base.name}.T"
+    declare(Format(name, multiply, find, why_not, base.cpp, base.triton, features=features))
 
 
 def named(name: str) -> Format:
@@ -124,9 +125,10 @@ def parts() -> list[Part]:
 
 def why_not_built(name: str) -> str | None:
     """A kernel would find that out too late."""
+    if named(name).cpp is None:
+        return None if name == "float" else f"the format {name} has no C++ part"
     try:
-        if named(name).cpp is not None:
-            _opener(name.partition("/")[0].removesuffix(".T"))
+        _opener(name.partition("/")[0].removesuffix(".T"))
     except BuildError as problem:
         warn_once(str(problem))
         return str(problem)

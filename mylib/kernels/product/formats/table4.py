@@ -94,6 +94,7 @@ def _scaled_entries(product: Term) -> tuple[Any, ...] | None:
     return None
 
 
-FORMAT = Format("table4", _multiply, _find, _why_not, Part(Path(__file__).with_suffix(".cpp")))
+_CPP, _TRITON = Part(Path(__file__).with_suffix(".cpp")), f"{__package__}.triton_table4"
+FORMAT = Format("table4", _multiply, _find, _why_not, _CPP, _TRITON)
 declare_transposed(FORMAT, decode, per_byte=2)
 declare(FORMAT)

@@ -3,42 +3,52 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 
-def describe(parts: Sequence[Tensor]) -> tuple[tuple[Any, ...], int | None]:
-    """The weight as a flat tuple of tensors and ints, and its group.
+def describe(format: str, parts: Sequence[Tensor], dtype: torch.dtype) -> tuple[Any, Any]:
+    """The weight as a flat tuple of tensors and ints, and its kind, which is compiled in.
 
-    A group is a run along a row that no tile may cross. It is a multiple of 16, or None.
+    The kind starts with how many values of a row share a scale: a multiple of 16, or None for all.
+    `dtype` is the input's.
     """
-    return (parts[0], *parts[0].stride()), None
+    return (parts[0], *parts[0].stride()), (None,)
 
 
 @triton.jit
-def read(
+def values(
     weight: tl.tuple,
-    first: tl.tensor,
-    cols: tl.tensor,
-    left: tl.tensor,
-    real: tl.tensor,
-    WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
-    PRECISION: tl.constexpr,
+    rows: tl.tensor,
+    starts: tl.tensor,
+    inside: tl.tensor,
+    width: tl.tensor,
+    KIND: tl.constexpr,
+    LENGTH: tl.constexpr,
+    IS_WHOLE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """A [depth, columns] tile from the depth `first` on. It is zero but where `left` and `real`.
+    """Runs of `LENGTH` unscaled values along a new last axis, as `DTYPE` or float32.
 
-    `cols` are output features, and `WIDTH` is the length of a row.
+    `rows`, `starts` and `inside` broadcast, with a last axis of 1. No run crosses a group. A row
+    has `width` values, and with `IS_WHOLE` no run that is `inside` passes its end. What lies
+    outside must be finite.
     """
-    depths = tl.arange(0, left.shape[0])[:, None].to(tl.int64)
-    pointers = weight[0] + cols.to(tl.int64) * weight[1] + depths * weight[2]
-    return tl.load(pointers + tl.cast(first, tl.int64) * weight[2], left & real, other=0)
+    steps = tl.arange(0, LENGTH)
+    at = rows.to(tl.int64) * weight[1] + (starts + steps).to(tl.int64) * weight[2]
+    return tl.load(weight[0] + at, inside if IS_WHOLE else inside & (steps < width - starts), 0.0)
 
 
 @triton.jit
-def finish(
-    weight: tl.tuple, sums: tl.tensor, cols: tl.tensor, real: tl.tensor, GROUP: tl.constexpr
+def scales(
+    weight: tl.tuple,
+    rows: tl.tensor,
+    starts: tl.tensor,
+    inside: tl.tensor,
+    width: tl.tensor,
+    KIND: tl.constexpr,
 ) -> tl.tensor:
-    """The product, from the float32 sums over the tiles."""
-    return sums
+    """The float32 scale of each run."""
+    return 1.0
