@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would slow t
 # Or each new process starts a pool of compilers, and each new cache probes the compiler.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("MYLIB_TRUST_TIMINGS", "1")  # the other worker keeps the machine busy
 
 import pytest
 import torch

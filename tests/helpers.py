@@ -39,7 +39,12 @@ def kernels_that_run(empty=False):
     ran, before = [], len(launches or ())
     with torch.autograd.profiler.profile() as profile:
         yield ran
+    ends = {}
     for event in profile.kineto_results.events():
+        # A kernel's first call loads it, and then enters it again.
+        if event.start_ns() < ends.get(call := (event.name(), event.start_thread_id()), 0):
+            continue
+        ends[call] = event.end_ns()
         op, _, kernel = event.name().replace("__saving", "").partition("__")
         # A kernel whose build failed is entered too, but that warns, which fails any test.
         if kernel and op.startswith(("mylib::", "demo::")):

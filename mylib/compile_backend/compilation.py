@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from mylib.registry.steps import primitives
 
 
 class _Uncacheable(BaseException):
-    """Leaves Inductor before it stores a graph that a failure of ours has shaped.
+    """Leaves Inductor before it stores a graph that a failure of ours or a busy moment has shaped.
 
     Not an `Exception`, which Inductor would wrap.
     """
@@ -56,7 +56,9 @@ class Compilation:
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
         repeatable = _is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
-        self._selector = Selector(self._policy, self._fail)
+        self._name = digest(module.code)
+        self._is_busy = self._policy == "auto" and verdicts.stays_postponed(self._name)
+        self._selector = Selector(self._policy, self._fail, self._is_busy)
         self._floats = torch_private.python_floats(module.graph)
         self._steady = steady_inputs(example_inputs)
         self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
@@ -124,7 +126,9 @@ class Compilation:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
         if self._stage != "inference":
             self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
-        if self._failed and graph is self._lowering:
+        if self._selector.was_disturbed:
+            verdicts.postpone(self._name)
+        if (self._failed or self._selector.was_disturbed) and graph is self._lowering:
             raise _Uncacheable
 
     def _fuse(self, graph: fx.Graph, stage: Stage, ops: list[FusedOp]) -> None:
@@ -133,14 +137,19 @@ class Compilation:
                 if (position := torch_private.input_position(node)) in self._floats:
                     node.meta[PYTHON_FLOAT] = self._floats[position]
         allowed = self._options.allowed() if stage == "inference" else []
+        how = self._choose, self._fail, allowed, self._foresee
         try:
             self.journal.record_pass(
                 graph,
                 stage,
-                lambda: fuse(Rewriter(graph), stage, ops, self._choose, self._fail, allowed),
+                lambda: fuse(Rewriter(graph), stage, ops, *how),
             )
         except Exception as problem:
             self._fail("rewriting a graph", problem)
+
+    def _foresee(self, sites: Collection[Site]) -> None:
+        if not self._overridden and not self._lines:
+            self._selector.foresee(sites)
 
     def _choose(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         if self._overridden:
@@ -177,6 +186,7 @@ class Compilation:
             machine.identity(),
             machine.interpreting(),
             verdicts.epoch() if self._policy == "auto" else None,
+            self._is_busy,
             self._overridden,
             sorted(self._steady),
             self._lines,

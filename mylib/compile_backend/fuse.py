@@ -30,10 +30,12 @@ def fuse(
     choose: Callable[[Site], Choice],
     on_failure: Callable[[str, Exception], None],
     allowed: Collection[str] = (),
+    foresee: Callable[[Collection[Site]], None] = lambda sites: None,
 ) -> list[Decision]:
     """Rewrites the rewriter's graph. A failure of one op leaves the others their sites.
 
-    `allowed` are the approximations that the ops may make.
+    `allowed` are the approximations that the ops may make. `foresee` is shown a site of each op
+    before the first choice.
     """
     graph, form = rewriter.graph, rewriter.form
     found: list[Site] = []
@@ -65,8 +67,10 @@ def fuse(
     def why_illegal(site: Site) -> str | None:
         return sites.why_illegal(site, writes, stage == "forward")
 
+    ordered = precedence.in_order(found, ops, lambda site: not why_illegal(site))
+    foresee(_first_of_each_op(ordered, why_illegal))
     with contextlib.closing(rewriter):
-        for site in precedence.in_order(found, ops, lambda site: not why_illegal(site)):
+        for site in ordered:
             if not taken.isdisjoint(site.work) or (site.yields and site.work <= outrun):
                 continue
             if not gone.isdisjoint(site.nodes_needed()):  # it looked through another's last cast
@@ -98,6 +102,17 @@ def fuse(
             nodes = frozenset([root, culprit])
             log.add(miss.op, nodes, "nearly matched", miss.reason, miss.differences)
     return log.in_graph_order()
+
+
+def _first_of_each_op(ordered: list[Site], why_illegal: Callable[[Site], str | None]) -> list[Site]:
+    """Among those that are left if each site is taken."""
+    taken: set[fx.Node] = set()
+    first: dict[FusedOp, Site] = {}
+    for site in ordered:
+        if taken.isdisjoint(site.work) and not why_illegal(site):
+            taken |= site.work
+            first.setdefault(site.op, site)
+    return list(first.values())
 
 
 def _choice(
@@ -148,6 +163,7 @@ class _Log:
             decision = Decision(
                 file=file,
                 line=line,
+                module=torch_private.module_path(min(work)),
                 op=op.spec.public_name,
                 status=status,
                 reason=reason,

@@ -10,7 +10,7 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
-from mylib.compile_backend.report.decisions import Report
+from mylib.compile_backend.report.decisions import GraphBreak, Report
 from mylib.compile_backend.report.journal import Journal
 
 
@@ -20,6 +20,7 @@ class Recorder(Backend):
     def __init__(self) -> None:
         super().__init__()
         self.journals: list[Journal] = []
+        self.graph_breaks: list[GraphBreak] = []
 
     def compile(
         self,
@@ -33,6 +34,8 @@ class Recorder(Backend):
         with torch_private.uncached(), torch_private.eager_backward():  # a cache hit runs no pass
             compiled = super().compile(compilation, module, example_inputs, config, lower)
         self.journals.append(compilation.journal)
+        if found := torch_private.graph_break(module):
+            self.graph_breaks.append(GraphBreak(where=found[0], reason=found[1]))
         return compiled
 
     def report(self) -> Report:

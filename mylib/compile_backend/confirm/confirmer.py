@@ -223,7 +223,7 @@ def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
             return torch.tensor(scene.number(known), dtype=dtype)
         if dtype == torch.bool:
             return torch.rand(shape, generator=generator) < 0.75
-        if dtype in (torch.int8, torch.uint8):
+        if dtype in (torch.int8, torch.uint8) or libraries.is_tiled(leaf.meta["val"]):
             bounds = torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
             return torch.randint(*bounds, shape, generator=generator, dtype=dtype)
         if dtype.is_complex:

@@ -15,13 +15,12 @@ from torch import Tensor, fx
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
-from mylib.compile_backend.form.normalize import PYTHON_FLOAT, VIEWS, op_name, short_name
+from mylib.compile_backend.form.normalize import GIVEN, PYTHON_FLOAT, VIEWS, op_name, short_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.registry.signature import as_tuple, invoke
 
-_GIVEN = ("input", "constant", "opaque", "rewritten")
 _RESHAPES = ("view", "_unsafe_view", "reshape")
 _FROM_ONE_VALUE = ("cast", "detached", "not", "slice")
 _SCORE_COPIES = 8  # about how many tensors of the scores' size a plain attention makes
@@ -39,6 +38,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "copy": lambda self, src, non_blocking: src.to(self.dtype).expand(self.shape),
     "flip": lambda **given: torch.flip(*given.values()),
     "sdpa": _attention,
+    "_weight_int4pack_mm": libraries.int4_product,
     **dict.fromkeys(_RESHAPES[:2], lambda self, size: self.reshape(size)),
 }
 
@@ -55,14 +55,15 @@ class Scene:
         return guards.value_at(value, self.symbols)
 
     def shape(self, value: Tensor) -> tuple[int, ...]:
-        return tuple(self.resize(self.number(size)) for size in value.shape)
+        shape = tuple(self.resize(self.number(size)) for size in value.shape)
+        return (*shape[:2], *value.shape[2:]) if libraries.is_tiled(value) else shape
 
 
 class Excerpt:
     def __init__(self, site: Site, rewriter: Rewriter) -> None:
         self.site = site
         self._form, self._current = rewriter.form, rewriter.current
-        steps = {node for node in site.inside if op_name(node) not in _GIVEN}
+        steps = {node for node in site.inside if op_name(node) not in GIVEN}
         leaves = self._leaves_of(steps)
         if len(set(map(self._origin, leaves))) < len(leaves):  # a part of the claim, so run too
             while repeats := set(filter(self._repeats_a_value, leaves)):
@@ -136,7 +137,8 @@ class Excerpt:
     def elements(self, scene: Scene) -> int:
         """About how many the nodes hold together."""
         made = [step for step in self.steps if op_name(step) not in VIEWS]
-        total = sum(math.prod(scene.shape(x)) for x in _values([*self.leaves, *made]))
+        values = _values([*self.leaves, *made])
+        total = sum(math.prod(scene.shape(x)) * (8 if libraries.is_tiled(x) else 1) for x in values)
         for call in (step for step in made if op_name(step) == "sdpa"):
             query, key = (scene.shape(x.meta["val"]) for x in call.args[:2])  # type: ignore[union-attr]
             total += _SCORE_COPIES * math.prod(query[:-1]) * key[-2]

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 WITHOUT_FLOAT64 = frozenset(
     {
         "_weight_int4pack_mm_for_cpu",
@@ -11,8 +14,23 @@ WITHOUT_FLOAT64 = frozenset(
         "bitsandbytes::dequantize_blockwise",
     }
 )
-NO_SIZES = frozenset({"blocksize"})
+NO_SIZES = frozenset({"blocksize", "qGroupSize"})
 """Integer parameters that stay as they are when a site is made smaller."""
+
+
+def is_tiled(value: Tensor) -> bool:
+    """Whether it may hold int4 tiles for CUDA: eight values a word, and two axes of fixed sizes."""
+    return value.dtype == torch.int32 and value.ndim == 4 and str(value.shape[2]) == "32"
+
+
+def int4_product(self: Tensor, mat2: Tensor, qGroupSize: int, qScaleAndZeros: Tensor) -> Tensor:
+    """`_weight_int4pack_mm`, which runs on CUDA alone."""
+    blocks, tiles, _, run = mat2.shape
+    feature, depth = torch.arange(8 * blocks)[:, None], torch.arange(32 * run * tiles)
+    lane, nibble = feature % 8 * 4 + depth % 8 // 2, depth % 2 * 4 + depth % 32 // 8
+    codes = mat2[feature // 8, depth // (32 * run), lane, depth // 32 % run] >> 4 * nibble & 15
+    scale, offset = qScaleAndZeros.repeat_interleave(qGroupSize, 0).permute(2, 1, 0)
+    return self @ ((codes - 8) * scale + offset).T
 
 
 def require_sizes(name: str, given: Mapping[str, Any]) -> None:

@@ -25,6 +25,8 @@ from mylib.registry.numbers import Varying
 PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""
 COPIES = rules.COPIES
+GIVEN = ("input", "constant", "opaque", "rewritten")
+"""Nodes of these names compute nothing that a site could replace."""
 VIEWS = frozenset(rules.VIEWS)
 _SYNONYMS = {
     "prims::rev": "flip",

@@ -192,10 +192,9 @@ _PRODUCTS: dict[str, Rule] = dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _p
 def _reduction(function: Callable[[Term, tuple[int, ...]], Term]) -> Rule:
     """`function` keeps the axes that it reduces."""
 
-    def rule(call: Call) -> Term | None:
-        if not (rank := len(call.x.shape)):
-            return None
-        dims = shapes.axes(call.given.get("dim") or range(rank), rank)
+    def rule(call: Call) -> Term:
+        rank = len(call.x.shape)  # a scalar has no axis, though ATen accepts 0 and -1 for it
+        dims = shapes.axes(call.given.get("dim") or range(rank), rank) if rank else ()
         return function(call.x.cast(call.dtype), dims).reshape(call.shape)
 
     return rule

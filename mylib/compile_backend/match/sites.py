@@ -23,10 +23,14 @@ from mylib.registry.signature import Arguments, bind, map_tensors, tensors_in
 PRODUCTS = frozenset(
     {
         *("mm", "addmm", "bmm", "baddbmm", "sdpa", "convolution", "convolution_backward"),
-        *("_int_mm", "_weight_int4pack_mm_for_cpu"),
+        *("_int_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"),
     }
 )
 """Inductor hands these to a library and generates loops for everything else."""
+_SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "int_mm"), "matrix product") | {
+    "sdpa": "attention",
+    "convert_element_type": "cast",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,15 +198,23 @@ def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | No
     for node in sorted(site.work.difference(site.outputs)):
         users = [user for user in node.users if user not in site.work and reads_values(user)]
         if is_forward and any(map(_only_returns, users)):
-            return f"the result of its {op_name(node)} is returned, or kept for the backward pass"
+            return f"the result of its {_spoken(node)} is returned, or kept for the backward pass"
         if any(map(_only_returns, users)):
             advice = site.match.if_returned if site.match else ""
-            return f"the result of its {op_name(node)} is also returned. {advice}".strip(". ")
+            return f"the result of its {_spoken(node)} is also returned. {advice}".strip(". ")
         if users:
-            return f"the result of its {op_name(node)} is also used elsewhere"
+            return f"the result of its {_spoken(node)} is also used elsewhere"
     if bisect.bisect(writes, min(site.work)) != bisect.bisect(writes, max(site.work)):
         return "a tensor is changed in place midway"
     return None
+
+
+def _spoken(node: fx.Node) -> str:
+    """What a user would call the step that gave this value."""
+    while node.all_input_nodes and (op_name(node) == "getitem" or is_view(node)):
+        node = node.all_input_nodes[0]
+    name = op_name(node).removeprefix("prims::").removeprefix("native_").lstrip("_")
+    return _SPOKEN.get(name, name)
 
 
 def _is_detached_maximum(node: fx.Node) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
 from mylib.registry import catalog
-from mylib.registry.text import printable_lines, table
+from mylib.registry.text import printable, printable_lines, table, without_empty_columns
 
 Status = Literal["fused", "declined", "nearly matched"]
 Stage = Literal["inference", "before autograd", "forward", "backward"]
 
-COLUMNS = ("where", "graph", "op", "sites", "result")
+COLUMNS = ("where", "module", "graph", "op", "sites", "result")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = tuple(
     f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parents[1])
@@ -31,6 +31,8 @@ class Decision(BaseModel):
 
     file: str
     line: int
+    module: str = ""
+    """The submodule's name, such as `layers.3.mlp`."""
     op: str
     status: Status
     reason: str
@@ -42,6 +44,20 @@ class Decision(BaseModel):
     @property
     def where(self) -> str:
         return f"{Path(self.file).name}:{self.line}"
+
+
+class GraphBreak(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    where: str
+    reason: str
+
+
+def describe_breaks(breaks: Collection[GraphBreak]) -> list[str]:
+    """A paragraph, or none."""
+    lines = [printable(f"{x.where}: {x.reason}") for x in dict.fromkeys(breaks)]
+    head = f"{len(breaks)} graph break(s), across which nothing is fused:"
+    return ["\n    ".join([head, *lines])] if breaks else []
 
 
 class Report:
@@ -72,18 +88,33 @@ class Report:
         if not self.decisions:
             return "No registered op was found."
         # A compiler's message follows the table, in its own lines.
-        rows = [(*row[:-1], row[-1].partition("\n")[0]) for row in self.rows()]
+        rows = [(*row[:-1], row[-1].partition("\n")[0]) for row in self.rows(modules=True)]
         longer = dict.fromkeys(d.reason for d in self.decisions if "\n" in d.reason.strip())
         notes = [printable_lines(reason, indent="    ") for reason in longer]
-        return "\n\n".join([table([COLUMNS, *rows]), *notes])
+        return "\n\n".join([table(without_empty_columns([COLUMNS, *rows])), *notes])
 
-    def rows(self) -> list[tuple[str, ...]]:
+    def rows(self, modules: bool = False) -> list[tuple[str, ...]]:
         """Equal layers make one row. Near misses come last."""
-        ordered = [d for d in self.decisions if d.status != "nearly matched"] + self.near_misses()
-        rows = Counter((d.where, d.stage, d.op, f"{d.status}: {d.reason}") for d in ordered)
-        return [(*row[:3], str(count), row[3]) for row, count in rows.items()]
+        groups = defaultdict(list)
+        for d in [d for d in self.decisions if d.status != "nearly matched"] + self.near_misses():
+            place = (d.where * (d.line > 0), any_layer(d.module)) if modules else (d.where,)
+            groups[(*place, d.stage, d.op, f"{d.status}: {d.reason}")].append(d.module)
+        return [
+            (where, *[one_name(names)] * modules, stage, op, str(len(names)), result)
+            for (where, *_, stage, op, result), names in groups.items()
+        ]
 
     __repr__ = __str__
+
+
+def any_layer(module: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in module.split("."))
+
+
+def one_name(modules: Collection[str]) -> str:
+    """For modules that differ in their numbers alone."""
+    parts = zip(*(module.split(".") for module in modules), strict=True)
+    return ".".join(own[0] if len(set(own)) == 1 else "*" for own in parts)
 
 
 def source_line(node: fx.Node) -> tuple[str, int]:

@@ -25,6 +25,7 @@ class Node:
     value: str
     where: str
     inputs: tuple[str, ...]
+    module: str
 
 
 @dataclass(frozen=True)
@@ -68,4 +69,6 @@ def _node(node: fx.Node) -> Node:
     shown = f"{dtype_name(value.dtype)}{list(value.shape)}" if isinstance(value, Tensor) else ""
     op = "output" if node.op == "output" else op_name(node)
     where = "{}:{}".format(*source_line(node)) if node.meta.get("stack_trace") else ""
-    return Node(node.name, op, shown, where, tuple(x.name for x in node.all_input_nodes))
+    inputs = tuple(x.name for x in node.all_input_nodes)
+    module = torch_private.module_path(node) if node.op == "call_function" else ""
+    return Node(node.name, op, shown, where, inputs, module)

@@ -22,6 +22,7 @@ from mylib.registry.signature import as_tuple, invoke
 
 aten = torch.ops.aten
 
+_MODULES = ("nn_module_stack", "fwd_nn_module_stack")
 # Where a node came from, and how checkpointing and streams treat it.
 _INHERITED = (
     "stack_trace",
@@ -102,6 +103,8 @@ class Rewriter:
             result = call(deferred.overload, *packed)
         else:
             result = call(self.target(site, choice.kernel), *args)
+        first = min(site.work).meta  # reports name the module in which a site starts
+        result.meta.update({key: first[key] for key in _MODULES if key in first})
         if site.op.sets_layout:
             self._any_layout.add(result)
         if count == 1 and not is_deferred:

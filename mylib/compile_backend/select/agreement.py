@@ -60,9 +60,8 @@ def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
     outputs = as_tuple(ours(*args))
     tensors = [x for x in torch_private.tensors_within((args, outputs)) if x.is_floating_point()]
     rounded = [x.dtype for x in tensors if x.element_size() > 1]  # nothing is computed in 8 bits
+    rounded += [machine.product_dtype(x.device) for x in tensors if x.dtype == torch.float32]
     tolerance = max((torch.finfo(dtype).eps ** 0.5 / 2 for dtype in rounded), default=0.0)
-    if any(x.is_cuda for x in tensors) and machine.uses_tf32():
-        tolerance = max(tolerance, torch.finfo(torch.float16).eps ** 0.5 / 2)
     widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))
     for got, want in zip(outputs, as_tuple(reference(*widened.values())), strict=True):
         if got.shape != want.shape:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,16 @@ import torch
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
-from mylib.compile_backend.select import agreement, timing, verdicts
+from mylib.compile_backend.select import agreement, builds, load, timing, verdicts
 from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.steps import primitives
+
+_LIKELY_SIZE = 512
+_MOST_GROWTH = 32 << 20  # in bytes. A batch of 512 images is unlikely, and slow to time
+_BUSY = "the machine was too busy to time it"
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,37 @@ class Choice:
 
 
 class Selector:
-    def __init__(self, policy: str, on_failure: Callable[[str, Exception], None]) -> None:
+    def __init__(
+        self, policy: str, on_failure: Callable[[str, Exception], None], is_busy: bool = False
+    ) -> None:
+        """On a machine that `is_busy`, a site that has no verdict follows its rule."""
         self._policy = policy
         self._on_failure = on_failure
         self._choices: dict[Any, Choice] = {}
+        self._is_busy = is_busy
+        self.was_disturbed = False
+        """Whether it turned out to be so midway."""
+
+    def foresee(self, sites: Iterable[Site]) -> None:
+        """Builds what these sites will need, side by side."""
+        needed: list[Kernel] = []
+        for site in sites:
+            with (
+                contextlib.suppress(Exception),  # choosing will meet it again, and report it
+                torch_private.fake_mode_of(site.work),
+                torch.no_grad(),
+                guards.no_guards(),
+            ):
+                fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
+                needed += [k for k in site.op.kernels if self._will_run(site, k, fakes)]
+        builds.together(needed)
+
+    def _will_run(self, site: Site, kernel: Kernel, fakes: Arguments) -> bool:
+        if not kernel.serves(tensors_in(fakes)[0].device) or kernel.why_unsupported(fakes):
+            return False
+        if self._policy == "always" or site.direct:
+            return self._policy == "always" or not site.op.is_inlined(fakes)
+        return self._times(site, kernel) or not _why_unprofitable(kernel, fakes)
 
     def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         """With `needs_grad`, for the op and its backward. Equal layers share one choice."""
@@ -65,24 +97,27 @@ class Selector:
             reasons = {k: k.why_unsupported(arguments) for k in member.kernels if k.serves(device)}
             kernel = next((k for k, reason in reasons.items() if reason is None), None)
             if kernel is not None:
-                kernels.append((kernel, map_tensors(torch_private.at_hint, arguments)))
+                kernels.append((kernel, arguments))
             elif reasons:
                 return Choice(None, "; ".join(filter(None, reasons.values())))
         if not kernels:
             return Choice(None, f"it has no {device.type} kernel")
-        for kernel, hinted in kernels if self._policy != "always" else ():
-            if reason := kernel.why_unprofitable(hinted):
+        for kernel, arguments in kernels if self._policy != "always" else ():
+            if reason := _why_unprofitable(kernel, arguments):
                 return Choice(None, reason)
+        builds.together(kernel for kernel, _ in kernels)
         for kernel, _ in kernels:
             kernel.prepare()
         used, hinted = [kernel for kernel, _ in kernels], map_tensors(torch_private.at_hint, fakes)
         if self._policy != "auto" or any(kernel.profitable for kernel in used):
             return self._untimed(site, used, hinted, needs_grad)
         first = used[0]
-        step = timing.Step(op, first, hinted, needs_grad)
-        verdict = verdicts.recall_or_measure(step.key(), step.measure)
-        reason = f"with its backward, kernel {first.spec.name} {verdict}"
-        return Choice(first if verdict.wins else None, reason)
+        timed = self._timed(
+            first, fakes, lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad)
+        )
+        if timed is None:
+            return _as_busy(self._untimed(site, used, hinted, needs_grad))
+        return Choice(timed[0].kernel, f"with its backward, {timed[0].reason}")
 
     def _choose(self, site: Site, fakes: Arguments) -> Choice:
         if site.direct and self._policy != "always" and site.op.is_inlined(fakes):
@@ -120,20 +155,56 @@ class Selector:
             if reason := kernel.why_unsupported(fakes):
                 return Choice(None, reason), None
         hinted = map_tensors(torch_private.at_hint, fakes)
-        policy = "always" if site.direct else self._policy
-        timed = policy == "auto" and (kernel.profitable is None or timing.library_calls(site))
-        if policy != "always" and not timed and (reason := kernel.why_unprofitable(hinted)):
-            return Choice(None, reason), None
-        kernel.prepare()
-        seconds = None
+        choice, seconds, timed = None, None, not site.direct and self._times(site, kernel)
         if timed:
-            trial = timing.Trial(site, kernel, timing.as_they_arrive(site, hinted))
-            verdict = verdicts.recall_or_measure(trial.key(), trial.measure)
-            reason, seconds = f"kernel {kernel.spec.name} {verdict}", verdict.kernel_seconds
-            choice = Choice(kernel if verdict.wins else None, reason, lost=not verdict.wins)
-        else:
-            choice = self._untimed(site, [kernel], hinted, None)
+            kernel.prepare()
+
+            def trial(at: timing.Sizing) -> timing.Trial:
+                arriving = timing.as_they_arrive(site, map_tensors(at, fakes))
+                return timing.Trial(site, kernel, arriving, at)
+
+            choice, seconds = self._timed(kernel, fakes, trial) or (None, None)
+        if choice is None:
+            is_forced = site.direct or self._policy == "always"
+            if not is_forced and (reason := _why_unprofitable(kernel, fakes)):
+                choice = Choice(None, reason)
+            else:
+                kernel.prepare()
+                choice = self._untimed(site, [kernel], hinted, None)
+            choice = _as_busy(choice) if timed else choice
         return replace(choice, deferred=bool(undecided)), seconds
+
+    def _times(self, site: Site, kernel: Kernel) -> bool:
+        has_baseline = kernel.profitable is None or bool(timing.library_calls(site))
+        return self._policy == "auto" and has_baseline
+
+    def _timed(
+        self,
+        kernel: Kernel,
+        fakes: Arguments,
+        trial_at: Callable[[timing.Sizing], timing.Trial | timing.Step],
+    ) -> tuple[Choice, float] | None:
+        """With the time at the first call's sizes. A gain at larger ones may outweigh a loss."""
+        first = self._verdict(trial_at(torch_private.at_hint))
+        if first is None:
+            return None
+        wins, reason = first.wins, f"kernel {kernel.spec.name} {first}"
+        for larger in _sizes_to_time(kernel, fakes) if first.correct and not wins else ():
+            if (later := self._verdict(trial_at(larger))) is None:
+                return None
+            if later.wins and later.gain + first.gain > 0:
+                wins, reason = True, f"{reason}; at a larger size it {later}"
+                break
+        return Choice(kernel if wins else None, reason, lost=not wins), first.kernel_seconds
+
+    def _verdict(self, trial: timing.Trial | timing.Step) -> verdicts.Verdict | None:
+        if self._is_busy or self.was_disturbed:
+            return verdicts.recall(trial.key())
+        try:
+            return verdicts.recall_or_measure(trial.key(), trial.measure)
+        except load.Disturbed:
+            self.was_disturbed = True
+            return None
 
     def _untimed(
         self, site: Site, used: list[Kernel], fakes: Arguments, needs_grad: list[bool] | None
@@ -152,6 +223,27 @@ class Selector:
         op = kernel.op.public_name
         warn_once(f"{op}: {reason}, so Inductor runs those sites. `mylib check {op}` says more.")
         return Choice(None, reason)
+
+
+def _why_unprofitable(kernel: Kernel, fakes: Arguments) -> str | None:
+    """A dynamic graph may come to larger sizes, where the gain outweighs a small call's loss."""
+    reason = kernel.why_unprofitable(map_tensors(torch_private.at_hint, fakes))
+    for larger in torch_private.at_larger_sizes(tensors_in(fakes), _LIKELY_SIZE) if reason else ():
+        if not kernel.why_unprofitable(map_tensors(larger, fakes)):
+            return None
+    return reason
+
+
+def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[timing.Sizing]:
+    tensors = tensors_in(fakes)
+    for larger in torch_private.at_larger_sizes(tensors, _LIKELY_SIZE):
+        growth = sum(larger(x).nbytes - torch_private.at_hint(x).nbytes for x in tensors)
+        if growth <= _MOST_GROWTH and not kernel.why_unsupported(map_tensors(larger, fakes)):
+            yield larger
+
+
+def _as_busy(choice: Choice) -> Choice:
+    return replace(choice, reason=f"{choice.reason}; {_BUSY}")
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -9,12 +9,18 @@ from typing import Any
 
 import torch
 
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.select import load
+
+_ATTEMPTS = 3
 _ROUNDS = 21
 _ROUND_SECONDS = 0.001
 _CLEAR_RATIO = 1.5
 _CLOSE_RATIO = 1.15
 _BUDGET_SECONDS = 0.15
 _WARM_UP_SECONDS = 0.02
+_MOST_QUEUED = 16
+_CYCLES_A_SECOND = 3e9  # more than any GPU has
 
 Call = Callable[[], Any]
 
@@ -46,11 +52,30 @@ def rounds(
 
 
 def race(contenders: list[Call], device: torch.device) -> list[float]:
-    """Median seconds per call, and measured for longer where the result is close."""
+    """Median seconds per call, and measured for longer where the result is close. Ours is first.
+
+    On a GPU it is the device's time. Without CUDA graphs a model may be bound by the host, where
+    Inductor's launches cost a fraction of ours, so ours is charged its time there if that is more.
+    On the CPU it may raise `load.Disturbed`.
+    """
+    for call in contenders:  # which may compile
+        call()
     if device.type != "cuda":
-        return _medians(contenders, _on_host)
+        return _undisturbed([functools.partial(_on_host, call) for call in contenders])
+    charged = [] if torch_private.uses_cuda_graphs() else contenders[:1]
     with torch.cuda.device(device):
-        return _medians(contenders, _on_device)
+        return _medians([functools.partial(_on_device, x, x in charged) for x in contenders])
+
+
+def _undisturbed(clocks: list[Callable[[int], float]]) -> list[float]:
+    for turn in range(_ATTEMPTS):
+        if turn > 0 and not load.calms_down():
+            break
+        is_disturbed = load.watch()
+        medians = _medians(clocks)
+        if not is_disturbed():
+            return medians
+    raise load.Disturbed
 
 
 def _on_host(call: Call, repeats: int) -> float:
@@ -60,28 +85,27 @@ def _on_host(call: Call, repeats: int) -> float:
     return timed(with_freeing, repeats)[0]
 
 
-def _on_device(call: Call, repeats: int) -> float:
-    """Each call starts on an idle GPU, so its launch counts too: a model may be bound by either."""
+def _on_device(call: Call, with_host: bool, repeats: int) -> float:
+    """The calls queue up while the GPU is kept busy, so that it never waits for a launch."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    milliseconds = 0.0
-    for _ in range(repeats):
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        milliseconds += start.elapsed_time(end)
-    return milliseconds / 1e3 / repeats
+    repeats = min(repeats, _MOST_QUEUED)
+    launching = _on_host(call, repeats)
+    torch_private.keep_gpu_busy(int(min(launching, _ROUND_SECONDS) * repeats * _CYCLES_A_SECOND))
+    start.record()
+    _on_host(call, repeats)
+    end.record()
+    end.synchronize()
+    return max(start.elapsed_time(end) / 1e3 / repeats, launching * with_host)
 
 
-def _medians(contenders: list[Call], clock: Callable[[Call, int], float]) -> list[float]:
-    for call in contenders:  # which may compile
-        clock(call, 1)
+def _medians(clocks: list[Callable[[int], float]]) -> list[float]:
+    """Each clock gives the seconds per call, for a number of calls."""
     start = time.perf_counter()
-    first = [clock(call, 1) for call in contenders]
+    first = [clock(1) for clock in clocks]
     while time.perf_counter() - start < _WARM_UP_SECONDS:  # sleeping threads and cores wake slowly
-        first = [clock(call, 1) for call in contenders]
+        first = [clock(1) for clock in clocks]
     repeats = max(1, round(_ROUND_SECONDS / max(first)))
-    samplers = [functools.partial(clock, call, repeats) for call in contenders]
+    samplers = [functools.partial(clock, repeats) for clock in clocks]
     for done, times in enumerate(itertools.islice(rounds(samplers), _ROUNDS), 1):
         medians = [statistics.median(own) for own in times]
         spent, ratio = time.perf_counter() - start, max(medians) / min(medians)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import PRODUCTS, Site, is_view
-from mylib.compile_backend.select import agreement
+from mylib.compile_backend.select import agreement, rival
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.stopwatch import Call, race
-from mylib.compile_backend.select.verdicts import Verdict
+from mylib.compile_backend.select.verdicts import MARGIN, Verdict
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
@@ -29,7 +29,11 @@ from mylib.registry.steps import primitives
 # In a loop on the CPU, each of these costs as much as a sigmoid at least.
 _SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
 _REDUCTIONS = frozenset({"amax", "amin", "sum"})
-_COLD_BYTES = 64 << 20  # more than a core's share of the last cache level
+# More than a core's share of the last cache level, or than twice a GPU's.
+_COLD_BYTES, _COLD_BYTES_ON_CUDA = 64 << 20, 256 << 20
+
+Sizing = Callable[[Any], Any]
+"""Gives a fake tensor plain sizes, or a symbol its number."""
 
 
 def library_calls(site: Site) -> list[fx.Node]:
@@ -42,33 +46,48 @@ class Trial:
     kernel: Kernel
     fakes: Arguments
     """With plain sizes."""
+    sized: Sizing
+    """What made them so."""
 
     def key(self) -> str:
-        calls = [(str(node.target), _describe(_fake_args(node))) for node in self._baseline_calls()]
-        return digest(_identity(self.site.op, self.fakes), self.kernel.spec.name, calls)
+        calls = [(str(x.target), _describe(self._plain(x.args))) for x in self._baseline_calls()]
+        nodes = [str(x.target) for x in sorted(self.site.work)] if _is_on_cuda(self.fakes) else []
+        return digest(_identity(self.site.op, self.fakes), self.kernel.spec.name, calls + nodes)
 
     def measure(self) -> Verdict:
-        calls = [
-            (n.target, _as_inductor_passes(n), _fake_kwargs(n), self._cold(n.args))
-            for n in self._baseline_calls()
-        ]
-        cold, made = self._cold(self.site.recipes.values()), list(map(_hinted, _made(self.site)))
+        calls = [(n.target, *self._passed(n), self._cold(n.args)) for n in self._baseline_calls()]
+        cold, made = self._cold(self.site.recipes.values()), self._plain(_made(self.site))
+        own = None
+        if calls and _is_on_cuda(self.fakes):
+            function, leaves = rival.nodes_of(self.site)
+            own = function, self._plain(leaves), self._cold(leaves)
         with torch_private.outside_tracing(), torch.no_grad():
-            correct, seconds = self._measure(cold, calls, made)
+            correct, seconds = self._measure(cold, calls, made, own)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _baseline_calls(self) -> list[fx.Node]:
         return library_calls(self.site) + _reductions(self.site) if self.kernel.profitable else []
+
+    def _plain(self, args: Iterable[Any]) -> list[Any]:
+        return [self.sized(arg.meta["val"] if isinstance(arg, fx.Node) else arg) for arg in args]
+
+    def _passed(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        """Inductor keeps images with their channels last. The library then converts the weight."""
+        args = self._plain(node.args)
+        images = {"convolution": 1, "convolution_backward": 2}.get(op_name(node), 0)
+        args[:images] = [_channels_last(x) if x.ndim == 4 else x for x in args[:images]]
+        return args, dict(zip(node.kwargs, self._plain(node.kwargs.values()), strict=True))
 
     def _cold(self, recipes: Any) -> list[int]:
         """For each argument, through how many bytes of copies to cycle. Weights arrive cold."""
         placeholders = max(self.site.outputs).graph.find_nodes(op="placeholder")
         values = [node.meta.get("val") for node in placeholders]
         model = sum(_bytes(value) for value in values if isinstance(value, Tensor))
-        return [min(model, _COLD_BYTES) if _is_graph_input(recipe) else 0 for recipe in recipes]
+        most = _COLD_BYTES_ON_CUDA if _is_on_cuda(self.fakes) else _COLD_BYTES
+        return [min(model, most) if _is_graph_input(recipe) else 0 for recipe in recipes]
 
     def _measure(
-        self, cold: list[int], calls: list[Any], made: list[Tensor]
+        self, cold: list[int], calls: list[Any], made: list[Tensor], own: Any
     ) -> tuple[bool, list[float]]:
         op, pool = self.site.op, Pool(self.site.op, self.fakes)
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
@@ -82,6 +101,12 @@ class Trial:
             fills = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in made]
             baseline = functools.partial(_run_baseline, fills, parts, _passes(self.site, device))
             seconds = race([ours, baseline], device)
+            # On CUDA, Inductor may decode a weight within a product, or turn the nodes into SDPA.
+            if own is not None and seconds[0] < MARGIN * seconds[1]:
+                function, fakes, their_cold = own
+                theirs = pool.call(function, fakes, {}, their_cold)
+                compiled = torch_private.compile_with_inductor(function, theirs.args())
+                seconds = race([ours, replace(theirs, function=compiled)], device)
         elif correct:
             compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
             seconds = race([ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], device)
@@ -114,7 +139,12 @@ class Step:
 
 def _identity(op: FusedOp, fakes: Arguments) -> tuple[str, ...]:
     called = primitives.digest(primitives.of_users(fakes.values()))
-    return op.fingerprint(), _describe_all(fakes), called
+    how = (*torch_private.tuning(), torch_private.uses_cuda_graphs()) if _is_on_cuda(fakes) else ()
+    return op.fingerprint(), _describe_all(fakes), called, *map(str, how)
+
+
+def _is_on_cuda(fakes: Arguments) -> bool:
+    return tensors_in(fakes)[0].is_cuda
 
 
 def _verdict(
@@ -189,22 +219,6 @@ def _is_graph_input(recipe: Any) -> bool:
     return node is not None and node.op == "placeholder"
 
 
-def _hinted(arg: Any) -> Any:
-    value = arg.meta["val"] if isinstance(arg, fx.Node) else arg
-    return torch_private.at_hint(value) if isinstance(value, Tensor) else torch_private.hint(value)
-
-
-def _fake_args(node: fx.Node) -> list[Any]:
-    return [_hinted(arg) for arg in node.args]
-
-
-def _as_inductor_passes(node: fx.Node) -> list[Any]:
-    """It keeps images with their channels last. The library then converts the weight."""
-    args = _fake_args(node)
-    images = {"convolution": 1, "convolution_backward": 2}.get(op_name(node), 0)
-    return [_channels_last(x) if i < images and x.ndim == 4 else x for i, x in enumerate(args)]
-
-
 def as_they_arrive(site: Site, fakes: Arguments) -> Arguments:
     """For an op that sets the layout, what the graph computes will have its channels last."""
     if not site.op.sets_layout:
@@ -220,10 +234,6 @@ def _channels_last(x: Tensor) -> Tensor:
     order = 0, *range(2, x.ndim), 1
     with torch_private.fresh_fake_mode():
         return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
-
-
-def _fake_kwargs(node: fx.Node) -> dict[str, Any]:
-    return {name: _hinted(arg) for name, arg in node.kwargs.items()}
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -16,11 +16,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.select import load
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 
 UNWRITABLE = "unwritable"
-_MARGIN = 0.98  # a tie goes to Inductor, which can also fuse the site with its neighbours
+MARGIN = 0.98  # a tie goes to Inductor, which can also fuse the site with its neighbours
 _LARGEST_FILE = 1 << 16
 
 
@@ -40,7 +42,11 @@ class Verdict(BaseModel):
 
     @property
     def wins(self) -> bool:
-        return self.correct and self.kernel_seconds < _MARGIN * self.inductor_seconds
+        return self.correct and self.kernel_seconds < MARGIN * self.inductor_seconds
+
+    @property
+    def gain(self) -> float:
+        return self.inductor_seconds - self.kernel_seconds
 
     def __str__(self) -> str:
         if not self.correct:
@@ -50,15 +56,41 @@ class Verdict(BaseModel):
 
 
 def epoch() -> str:
-    """Names the present set of verdicts. Deleting their folder starts a new one."""
+    """Names the present set of verdicts. Deleting their folder starts a new one.
+
+    The first that Inductor's cache meets has no name, so that equal machines can share graphs.
+    """
     try:
-        return _write_once(_folder() / "epoch", os.urandom(8).hex()).decode(errors="replace")
+        name = _write_once(_folder() / "epoch", os.urandom(8).hex()).decode(errors="replace")
+        first = _write_once(torch_private.inductor_cache_folder() / "mylib" / "first_epoch", name)
     except OSError:
         return UNWRITABLE
+    return "" if first == name.encode() else name
+
+
+def postpone(graph: str) -> None:
+    """Notes that the machine was too busy to time the sites of the graph with this digest."""
+    with contextlib.suppress(OSError):
+        _write_once(_folder() / "postponed" / graph, "")
+
+
+def stays_postponed(graph: str) -> bool:
+    note = _folder() / "postponed" / graph
+    if not os.path.exists(note):
+        return False
+    if load.is_busy():
+        return True
+    with contextlib.suppress(OSError):
+        note.unlink()
+    return False
+
+
+def recall(key: str) -> Verdict | None:
+    return _recall(_file(key, machine.identity()))
 
 
 def recall_or_measure(key: str, measure: Callable[[], Verdict]) -> Verdict:
-    if verdict := _recall(_file(key, machine.identity())):
+    if verdict := recall(key):
         return verdict
     verdict = measure()
     with contextlib.suppress(OSError):  # a read-only cache only costs time

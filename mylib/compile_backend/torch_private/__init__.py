@@ -5,6 +5,7 @@
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,
     forget_compiled,
+    graph_break,
     has_traced_overrides,
     is_restart,
     python_floats,
@@ -17,21 +18,26 @@ from mylib.compile_backend.torch_private.graphs import (
     is_joint,
     is_of_backward,
     is_tangent,
+    module_path,
     written_inputs,
 )
 from mylib.compile_backend.torch_private.inductor import (
     compile_graph,
     compile_with_inductor,
     eager_backward,
+    inductor_cache_folder,
     inductor_has_compiler,
     inductor_setting,
     inductor_settings,
     is_deterministic,
     is_freezing,
+    keep_gpu_busy,
     lower_to_python,
     lower_with_inductor,
     pass_after_users,
+    tuning,
     uncached,
+    uses_cuda_graphs,
 )
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,
@@ -43,6 +49,7 @@ from mylib.compile_backend.torch_private.schemas import (
 )
 from mylib.compile_backend.torch_private.symbols import (
     at_hint,
+    at_larger_sizes,
     expression,
     has_hints,
     hint,

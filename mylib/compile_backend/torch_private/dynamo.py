@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -38,6 +39,15 @@ def code_being_compiled() -> CodeType | None:
         return InstructionTranslator.current_tx().f_code
     except AttributeError:  # called outside Dynamo
         return None
+
+
+def graph_break(module: fx.GraphModule) -> tuple[str, str] | None:
+    """Where Dynamo had to end this graph, and why."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    if ending is None or not ending.graph_break:
+        return None
+    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in ending.user_stack]
+    return "".join(places[-1:]), ending.reason.strip().partition("\n")[0]
 
 
 def has_traced_overrides() -> bool:

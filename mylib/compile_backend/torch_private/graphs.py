@@ -42,6 +42,14 @@ def input_position(placeholder: fx.Node) -> int | None:
     return origin.idx if isinstance(origin, PlainAOTInput) else None
 
 
+def module_path(node: fx.Node) -> str:
+    """The submodule in which a node runs, such as `layers.3.mlp`, or else nothing."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    path = str(next(reversed(stack.values()))[0]) if stack else ""
+    path = path.replace("._modules['", ".").replace("']", "")
+    return path.partition(".")[2].removeprefix("__self__").lstrip(".")  # that of a bound method
+
+
 def drop_dead_nodes(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
     if graph.owning_module is not None:

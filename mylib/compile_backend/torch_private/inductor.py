@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +17,19 @@ from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from mylib.compile_backend.torch_private.values import overrides_functions
 
 _HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_pre_pass")
+_TUNING = (
+    "max_autotune",
+    "max_autotune_gemm",
+    "max_autotune_pointwise",
+    "coordinate_descent_tuning",
+)
 
 
 class _Pass(CustomGraphPass):
@@ -70,6 +78,23 @@ def inductor_setting(name: str, config: dict[str, Any]) -> Any:
 def is_deterministic(config: dict[str, Any]) -> bool:
     asked = inductor_setting("deterministic", config)
     return bool(asked) or torch.are_deterministic_algorithms_enabled()
+
+
+def tuning() -> dict[str, bool]:
+    """The settings, among those that are on, that make Inductor search for faster kernels."""
+    return {name: True for name in _TUNING if getattr(inductor_config, name)}
+
+
+def uses_cuda_graphs() -> bool:
+    return bool(inductor_config.triton.cudagraphs)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def inductor_cache_folder() -> Path:
+    return Path(cache_dir())
 
 
 def is_freezing() -> bool:
@@ -128,11 +153,10 @@ def compile_with_inductor(function: Callable[..., Any], args: Sequence[Any]) -> 
 
     tensors = [args[index].detach() for index in places]
 
+    settings = dict.fromkeys(_HOOKS) | tuning() | {"triton.cudagraphs": False}
+
     def build() -> Any:
-        with (
-            torch.no_grad(),
-            inductor_config.patch(dict.fromkeys(_HOOKS)),
-        ):
+        with torch.no_grad(), inductor_config.patch(settings):
             return inductor.compile_fx(make_fx(of_tensors, tracing_mode="fake")(*tensors), tensors)
 
     # The state of the compile that is under way is thread-local.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +34,33 @@ def has_hints(values: Iterable[Any]) -> bool:
     return all(None not in hint(x.shape + x.stride()) for x in values if isinstance(x, Tensor))
 
 
-def at_hint(fake: Tensor) -> Tensor:
+def at_hint(fake: Any) -> Any:
+    """A tensor with plain sizes, or the `hint` of anything else."""
+    if not isinstance(fake, Tensor):
+        return hint(fake)
     shape, strides = hint(fake.shape), hint(fake.stride())
+    return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+
+
+def at_larger_sizes(fakes: Iterable[Tensor], wanted: int) -> Iterator[Callable[[Any], Any]]:
+    """For each symbol below `wanted`, an `at_hint` in which it alone is about that, if it may be.
+
+    It takes a multiple of its hint, so that what divides it still does.
+    """
+    sizes: list[Any] = [size for x in fakes for size in x.shape if is_symbolic(size)]
+    for symbol in sorted({own for size in sizes for own in size.node.expr.free_symbols}, key=str):
+        shapes = sizes[0].node.shape_env
+        hints = shapes.backed_var_to_val
+        highest = int(min(shapes.var_to_range[symbol].upper, wanted))
+        if 0 < 2 * hints.get(symbol, 0) <= highest:
+            larger = highest // hints[symbol] * hints[symbol]
+            yield functools.partial(_at, hints | {symbol: larger})
+
+
+def _at(values: dict[Any, Any], fake: Any) -> Any:
+    if isinstance(fake, torch.SymInt):
+        return int(fake.node.expr.xreplace(values))
+    if not isinstance(fake, Tensor):
+        return hint(fake)
+    shape, strides = ([_at(values, x) for x in sizes] for sizes in (fake.shape, fake.stride()))
     return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)

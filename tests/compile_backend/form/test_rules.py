@@ -9,7 +9,7 @@ from torch import Tensor, randn
 
 import mylib
 from mylib.kernels.kit.formulas import wide
-from tests.helpers import fused, trained
+from tests.helpers import ALWAYS, fused, trained
 
 sdpa = F.scaled_dot_product_attention
 NORM = [(2, 5, 24), (24,), (24,)]
@@ -204,3 +204,32 @@ def test_a_reference_that_picks_by_index_matches_on_a_split_axis():
     area.kernel("cpu")(area.reference)
     report = fused(lambda x: area.reference(x.view(3, 4, 2)), randn(3, 8))
     assert report.counts() == {"demo::area": 1}
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        torch.sum,
+        torch.mean,
+        torch.amax,
+        lambda x: x.sum(0),
+        lambda x: x.sum(dtype=torch.float64),
+        lambda x: x.amin(-1, keepdim=True),
+        lambda x: x.var(correction=0),
+    ],
+)
+def test_a_scalar_is_reduced_beside_a_site(reduce):
+    def function(x, w, b, scalar):
+        return by_variance(x, w, b), reduce(scalar) * 0.15
+
+    report = trained(function, *map(randn, NORM), randn(()))
+    assert "mylib::layer_norm_backward" in report.counts()
+
+
+def test_the_smoothed_loss_of_one_sample_compiles():
+    def loss(logits, label):
+        return F.cross_entropy(logits, label, reduction="sum", label_smoothing=0.15)
+
+    args = randn(3), torch.tensor(1)
+    compiled = torch.compile(loss, backend="mylib", options=ALWAYS)
+    torch.testing.assert_close(compiled(*args), loss(args[0].double(), args[1]).float())

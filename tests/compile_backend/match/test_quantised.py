@@ -99,6 +99,17 @@ def test_a_block(format, dtype):
         torch.compiler.reset()
 
 
+def test_one_token_and_one_key_head():
+    layers = quantised("float8").all[:3]
+
+    def heads(x):
+        return [layer(x).view(2, 1, -1, 64) for layer in layers]
+
+    error, ops = run(heads, [randn(2, 1, 128)])
+    assert ops == ["qkv_linear"]
+    assert error < 2e-6
+
+
 @each_format
 def test_through_inductor_with_dynamic_lengths(format):
     model, args = quantised(format), [randn(2, 19, 128) for _ in range(3)]

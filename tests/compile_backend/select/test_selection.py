@@ -52,6 +52,25 @@ def test_measured_once_per_shape_and_remembered(clock):
     assert clock.count == 2
 
 
+def test_a_reference_that_may_round_its_products_does_not_make_the_kernel_wrong(clock, monkeypatch):
+    linear = torch.nn.functional.linear
+
+    def rounding(x, weight, bias=None):
+        """As oneDNN then does, on processors that have bfloat16."""
+        if x.dtype == torch.float32 and type(x) is Tensor:
+            x = x.bfloat16().float()
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", rounding)
+    with torch.no_grad():
+        assert "wrong result" in str(mylib.explain(layers, args(), options=AUTO))
+        torch.set_float32_matmul_precision("medium")
+        try:
+            assert mylib.explain(layers, args(), options=AUTO).counts() == {"mylib::linear": 2}
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+
 def test_a_tie_goes_to_inductor(clock):
     clock.seconds = [0.99e-3, 1e-3]
     report = fused(layers, *args(), options=AUTO)

@@ -1,0 +1,39 @@
+"""Building a graph's C++ kernels side by side, with each other and with Inductor's preparations."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Iterable
+from concurrent import futures
+
+import torch
+
+from mylib.compile_backend import torch_private
+from mylib.registry.cpp.library import CppFunction
+from mylib.registry.kernel import Kernel
+from mylib.registry.text import printable
+
+_LOOKUP_SECONDS = 1  # a build that takes longer was not in the cache
+
+
+def together(kernels: Iterable[Kernel]) -> None:
+    """A kernel that does not build raises later, when it is prepared."""
+    files = {k.body.path: k.body for k in kernels if isinstance(k.body, CppFunction)}
+    start = time.monotonic()
+    with futures.ThreadPoolExecutor() as pool:
+        names = {pool.submit(body.try_to_build): path.name for path, body in files.items()}
+        running = futures.wait(names, _LOOKUP_SECONDS).not_done
+        if running:
+            _prepare_inductor()
+        for done, build in enumerate(futures.as_completed(running), 1):
+            progress = f"{done} of {len(running)}, after {time.monotonic() - start:.0f} s"
+            if build.result():
+                print(f"mylib: {printable(names[build])} is built ({progress})", file=sys.stderr)
+
+
+@functools.cache
+def _prepare_inductor() -> None:
+    """Its first kernel in a new cache probes the compiler and precompiles a header."""
+    with contextlib.suppress(Exception), torch_private.outside_tracing():  # or it does so later
+        torch_private.compile_with_inductor(torch.neg, [torch.zeros(64, device="cpu")])
