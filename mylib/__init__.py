@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mylib.tools.bench import bench
     from mylib.tools.check import check
     from mylib.tools.explain import explain
+    from mylib.tools.profile import profile
     from mylib.tools.verify import verify
 
 __all__ = [
@@ -28,11 +29,12 @@ __all__ = [
     "fused_op",
     "kit",
     "ops",
+    "profile",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("bench", "check", "explain", "verify"):  # these import Inductor, which is slow
+    if name in ("bench", "check", "explain", "profile", "verify"):  # they import Inductor
         return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
     raise AttributeError(f"module 'mylib' has no attribute {name!r}")

@@ -18,6 +18,7 @@ _COLOURS = {"nearly matched": "#d9c2ff", "declined": "#ffd98a", "fused": "#9be9a
 _WIDTH, _HEIGHT = 170, 34  # of a node
 _ACROSS, _DOWN = 200, 58  # from one node to the next
 _MARGIN = 30
+_FRAME = "#0969da"
 
 Places = dict[str, tuple[float, float]]
 
@@ -36,7 +37,7 @@ def svg(snapshots: list[Snapshot]) -> Markup:
         parts.append(element("text", title, x=_MARGIN, y=top + 15, font_size=16, font_weight=600))
         parts += _graph(snapshot, places)
         top = max(y for _, y in places.values()) + _DOWN
-        width = max(width, *(x + _ACROSS for x, _ in places.values()))
+        width = max(width, *(x + 2 * _ACROSS for x, _ in places.values()))
     return element(
         "svg",
         element("rect", width="100%", height="100%", fill="white"),
@@ -77,6 +78,7 @@ def _graph(snapshot: Snapshot, places: Places) -> Iterator[Markup]:
     edges = {
         n.name: {x: _curve(places[x], places[n.name]) for x in n.inputs} for n in snapshot.nodes
     }
+    yield from _modules(snapshot.nodes, places)
     decisions = sorted(snapshot.decisions, key=lambda d: list(_COLOURS).index(d.status))
     for decision in decisions:
         yield _region(decision, places, edges)
@@ -92,6 +94,26 @@ def _graph(snapshot: Snapshot, places: Places) -> Iterator[Markup]:
     for name, op in labels.items():
         x, y = places[name]
         yield element("text", op, x=x + 6, y=y + _HEIGHT / 2 + 12, font_weight=600)
+
+
+def _modules(nodes: list[Node], places: Places) -> Iterator[Markup]:
+    """A frame round each module's nodes, with those of its submodules."""
+    members = defaultdict(list)
+    for node in nodes:
+        for module in itertools.accumulate(filter(None, node.module.split(".")), "{}.{}".format):
+            members[module].append(node)
+    for module, own in members.items():
+        if any(node.module == module for node in own):  # a mere container gets none
+            depth = max(node.module.count(".") for node in own) - module.count(".")
+            xs, ys = zip(*(places[node.name] for node in own), strict=True)
+            across, down = _WIDTH / 2 + 10 + 4 * depth, _HEIGHT / 2 + min(9 + depth, 12)
+            left, top = min(xs) - across, min(ys) - down
+            size = {"width": max(xs) + across - left, "height": max(ys) + down - top}
+            frame = element("rect", x=left, y=top, **size, rx=9, fill_opacity=0.05, stroke=_FRAME)
+            end = {"x": left + size["width"] + 3, "y": top + 11 + 11 * depth}
+            yield element(
+                "g", frame, element("text", module, **end), fill=_FRAME, data_module=module
+            )
 
 
 def _region(decision: Decision, places: Places, edges: dict[str, dict[str, str]]) -> Markup:

@@ -7,26 +7,31 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend import torch_private
-from mylib.compile_backend.options import split
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.report.decisions import COLUMNS, Report
+from mylib.compile_backend.report.decisions import COLUMNS, GraphBreak, Report, describe_breaks
 from mylib.compile_backend.report.journal import Journal
-from mylib.tools import drawing, markup
+from mylib.tools import calls, drawing, markup, torch_private
+from mylib.tools.errors import BadInput
 
 
 class Explanation(Report):
     """A report that can draw its graphs."""
 
-    def __init__(self, journals: list[Journal]) -> None:
+    def __init__(self, journals: list[Journal], graph_breaks: Sequence[GraphBreak] = ()) -> None:
         super().__init__(d for journal in journals for d in journal.decisions)
         self._snapshots = [snapshot for journal in journals for snapshot in journal.snapshots]
+        self.graph_breaks = list(graph_breaks)
+
+    def __str__(self) -> str:
+        return "\n\n".join([super().__str__(), *describe_breaks(self.graph_breaks)])
+
+    __repr__ = __str__
 
     def draw(self, file: str | PathLike[str]) -> None:
         """Writes the graphs, with each site marked, to an .svg file or with the table to .html."""
         text = drawing.svg(self._snapshots)
         if drawing.format_of(file) == ".html":
-            sites = markup.table(COLUMNS, self.rows())
+            sites = markup.table(COLUMNS, self.rows(modules=True))
             text = markup.page("What mylib fused", sites, markup.element("figure", text))
         Path(file).write_text(text, "utf-8")
 
@@ -41,12 +46,12 @@ def explain(
 
     The model runs once. Where gradients are needed, the report covers the backward graphs too.
     """
-    split(options)  # a bad option should not reach the user wrapped in Dynamo's error
-    recorder = Recorder()
-    compiled = torch.compile(model, backend=recorder, options=dict(options or {}), dynamic=False)
-    try:
-        with torch_private.unlimited_recompiles():
-            compiled(*((args,) if isinstance(args, torch.Tensor) else args), **(kwargs or {}))
-    finally:
-        recorder.forget()
-    return Explanation(recorder.journals)
+    args, recorder = calls.positional(model, args), Recorder()
+    with (
+        calls.uncompiled(model, options) as (plain, options),
+        torch_private.compiled_aside(plain, recorder, options) as compiled,
+    ):
+        compiled(*args, **(kwargs or {}))
+    if not recorder.journals:
+        raise BadInput(calls.NO_GRAPH)
+    return Explanation(recorder.journals, recorder.graph_breaks)

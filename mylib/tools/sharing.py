@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import http.client
 import json
+import re
+import shutil
+import textwrap
 import threading
 import urllib.request
+from collections import defaultdict
 from concurrent import futures
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +19,12 @@ from pydantic import BaseModel, Field, ValidationError
 from mylib.compile_backend.select import verdicts
 from mylib.compile_backend.select.verdicts import Verdict
 from mylib.registry import machine
-from mylib.registry.text import table
+from mylib.registry.text import printable, table
 from mylib.tools.errors import BadInput
 
 COLUMNS = ("op", "kernel", "choice", "result", "site", "machine")
+_SHORT_COLUMNS = ("op", "kernel", "choice", "ms", "Inductor", "operands")
+_TENSOR = re.compile(r"torch\.(\w+\[[\d, ]*\])")
 LARGEST = 16 << 20
 _LARGEST_VERDICT = 1 << 15
 _MOST_BRACKETS = LARGEST // 16  # parsed, each takes up to 200 bytes; exports have 1 in 40 bytes
@@ -46,7 +52,20 @@ class Bundle(BaseModel):
         ]
 
     def __str__(self) -> str:
-        return table([COLUMNS, *self.rows()]) if self.verdicts else "Nothing has been measured."
+        """A table for each machine, cut to the terminal's width."""
+        rows: dict[tuple[str, ...], list[Any]] = defaultdict(lambda: [_SHORT_COLUMNS])
+        for v in sorted(self.verdicts, key=lambda v: (v.op, v.site)):
+            choice = "taken" if v.wins else "declined" if v.correct else "wrong"
+            times = (f"{1e3 * t:.3g}" for t in (v.kernel_seconds, v.inductor_seconds))
+            shapes = " ".join(_TENSOR.findall(v.site)).replace(", ", ",")
+            rows[v.machine].append((v.op, v.kernel, choice, *times, shapes or v.site))
+        width, lines = shutil.get_terminal_size().columns, []
+        for identity, own in rows.items():
+            lines += ["", *textwrap.wrap(printable(f"On {', '.join(identity)}:"), width)]
+            lines += [
+                x if len(x) <= width else f"{x[: width - 1]}…" for x in table(own).split("\n")
+            ]
+        return "\n".join(lines[1:]) or "Nothing has been measured."
 
 
 class Imported(BaseModel):

@@ -18,10 +18,13 @@ from mylib_entry.cli.options import (
     Jobs,
     Length,
     Ops,
+    Options,
     Precision,
     Target,
+    Train,
     compile_options,
     find_ops,
+    has_users_ops,
     require_packages,
     show,
     users_code,
@@ -82,9 +85,12 @@ def explain(
     draw: Annotated[
         Path | None, Option(help="Draw the graphs to an .svg or .html file.", callback=writable)
     ] = None,
+    train: Train = False,
+    option: Options = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what is fused in a model, what is not, and why."""
+    options = compile_options(option)
     with users_code(imports):
         import torch
 
@@ -93,12 +99,15 @@ def explain(
 
         if draw:
             drawing.format_of(draw)
-        work = workloads.load(target, batch, length, dtype.torch())
-        with torch.no_grad():
-            report = mylib.explain(work.model, work.args, work.kwargs)
+        work = workloads.load(target, batch, length, dtype.torch(), train)
+        with torch.set_grad_enabled(train):
+            report = mylib.explain(work.model, work.args, work.kwargs, options)
     decisions = [decision.model_dump() for decision in report.decisions]
     data = {"format": 1, "counts": report.counts(), "decisions": decisions}
+    data["graph_breaks"] = [found.model_dump() for found in report.graph_breaks]
     print(json.dumps(data, indent=2) if as_json else report)
+    if ".py:" in (target or "") and not as_json and not has_users_ops():
+        print("\nOnly built-in ops were looked for. To declare your own, pass --import FILE.")
     if draw:
         report.draw(draw)
 
@@ -110,17 +119,12 @@ def verify(
     batch: Batch = 1,
     length: Length = 128,
     dtype: Precision = Dtype.float32,
-    train: Annotated[
-        bool, Option("--train", help="Use training mode, and compare gradients too.")
-    ] = False,
-    option: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=VALUE", help="An option of torch.compile. VALUE is JSON, or text."),
-    ] = None,
+    train: Train = False,
+    option: Options = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a compiled model with eager, and name the site at fault."""
-    options = compile_options(option) if option else None
+    options = compile_options(option)
     with users_code(imports):
         import torch
 
@@ -180,11 +184,14 @@ def bench(
         Path | None, Option(help="Plot the op's times to this file.", callback=writable)
     ] = None,
     seconds: Annotated[float, Option(min=0, help="How long to time for.")] = 10.0,
+    train: Train = False,
+    option: Options = None,
     as_json: AsJson = False,
 ) -> None:
     """Time eager, Inductor and mylib side by side."""
-    if (op and target) or (not op and (plot or fix or cuda)):
+    if (op and (target or train or option)) or (not op and (plot or fix or cuda)):
         raise typer.BadParameter("give a model, or --op with --sizes, --fix, --cuda and --plot.")
+    options = compile_options(option)
     steps = _numbers("--sizes", sizes, r"[1-9]\d*(,[1-9]\d*)*", "64,256")
     fixed = [_numbers("--fix", pair, r"\d+=[1-9]\d*", "24=64") for pair in fix or ()]
     with users_code(imports):
@@ -195,8 +202,9 @@ def bench(
         if plot:
             require_packages("bench", "matplotlib")
         if op is None:
-            work = workloads.load(target, batch, length, dtype.torch())
-            result = mylib.bench(work.model, work.args, work.kwargs, seconds=seconds)
+            work = workloads.load(target, batch, length, dtype.torch(), train)
+            given = work.model, work.args, work.kwargs
+            result = mylib.bench(*given, options=options, seconds=seconds, train=train)
             result.name = target or "built-in transformer"
         else:
             how = {pair[0]: pair[1] for pair in fixed}, dtype.torch(), "cuda" if cuda else "cpu"
@@ -204,6 +212,40 @@ def bench(
     show(result if op is None else swept, as_json)
     if plot:
         swept.plot(plot)
+
+
+@app.command()
+def profile(
+    target: Target = None,
+    imports: Imports = None,
+    batch: Batch = 1,
+    length: Length = 128,
+    dtype: Precision = Dtype.float32,
+    scaffold: Annotated[
+        Path | None, Option(metavar="DIR", help="Write an unfused region there, as an op.")
+    ] = None,
+    region: Annotated[int, Option(min=1, help="With --scaffold: the region's number.")] = 1,
+    seconds: Annotated[float, Option(min=0, help="How long to profile for.")] = 2.0,
+    train: Train = False,
+    option: Options = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where a compiled model's time goes, and which regions are left to fuse."""
+    options = compile_options(option)
+    if scaffold and scaffold.exists() and not scaffold.is_dir():
+        raise typer.BadParameter(f"{scaffold} is no folder.", param_hint="--scaffold")
+    with users_code(imports):
+        import mylib
+        from mylib.registry.text import printable
+        from mylib.tools import workloads
+
+        work = workloads.load(target, batch, length, dtype.torch(), train)
+        given = work.model, work.args, work.kwargs
+        result = mylib.profile(*given, options=options, seconds=seconds, train=train)
+    show(result, as_json)
+    if scaffold:
+        files = result.scaffold(scaffold, region)
+        typer.echo(printable(f"Wrote {files[0]} and {files[1]}."), err=True)
 
 
 @app.command()

@@ -45,6 +45,11 @@ Imports = Annotated[
 Batch = Annotated[int, typer.Option(min=1, help="For a Hugging Face model: the batch size.")]
 Length = Annotated[int, typer.Option(min=1, help="For a Hugging Face model: tokens per row.")]
 Precision = Annotated[Dtype, typer.Option(help="For a Hugging Face model or an op: its dtype.")]
+Train = Annotated[bool, typer.Option("--train", help="Use training mode, with a backward pass.")]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="An option of torch.compile. VALUE is JSON, or text."),
+]
 Jobs = Annotated[int, typer.Option(min=1, help="How many compilers run at once.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
@@ -73,10 +78,16 @@ def find_ops(names: list[str] | None) -> list[FusedOp]:
         raise typer.BadParameter(str(problem)) from None
 
 
-def compile_options(pairs: list[str]) -> dict[str, Any]:
+def has_users_ops() -> bool:
+    from mylib.registry import catalog
+
+    return any(op.spec.namespace != catalog.BUILT_IN for op in catalog.ops())
+
+
+def compile_options(pairs: list[str] | None) -> dict[str, Any] | None:
     """A list of ops may be written with commas, and grows if its key comes again."""
     options: dict[str, Any] = {}
-    for pair in pairs:
+    for pair in pairs or ():
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise typer.BadParameter(
@@ -90,7 +101,7 @@ def compile_options(pairs: list[str]) -> dict[str, Any]:
             names = value if isinstance(value, list) else str(value).split(",")
             value = [*options.get(key, ()), *filter(None, names)]
         options[key] = value
-    return options
+    return options or None
 
 
 def require_packages(extra: str, *packages: str) -> None:

@@ -11,12 +11,18 @@ app = typer.Typer()
 
 
 @app.callback(invoke_without_command=True)
-def list_verdicts(context: typer.Context, as_json: AsJson = False) -> None:
+def by_default(context: typer.Context, as_json: AsJson = False) -> None:
     """List, export, import or clear what was measured."""
     if context.invoked_subcommand is None:
-        with users_code(None):
-            from mylib.tools import sharing
-        show(sharing.export(), as_json)
+        list_verdicts(as_json)
+
+
+@app.command("list")
+def list_verdicts(as_json: AsJson = False) -> None:
+    """List every verdict in the cache."""
+    with users_code(None):
+        from mylib.tools import sharing
+    show(sharing.export(), as_json)
 
 
 @app.command()

@@ -55,6 +55,7 @@ def test_help_imports_no_torch():
         "explain",
         "check",
         "bench",
+        "profile",
         "doctor",
         "build",
         "verdicts",
@@ -78,6 +79,18 @@ def test_bench_command(command):
 def test_explain_command(command):
     code, out = command("explain", "model.py:make", "--json")
     assert (code, json.loads(out)["decisions"][0]["op"]) == (0, "mylib::linear")
+    out = command("explain", "model.py:make", "--train", "--option", "mylib.select=always")[1]
+    assert re.search("backward +mylib::linear +1 +fused: kernel cpp\n", out)
+    assert "pass --import" in out
+    assert "--import" not in command("explain", "model.py:make", "--import", "mine.py")[1]
+
+
+def test_verdicts_fit_the_terminal(command, verdict_folder, monkeypatch):
+    command("explain", "model.py:make")
+    monkeypatch.setenv("COLUMNS", "70")
+    out = command("verdicts", "list")[1]
+    assert re.search(r"\nmylib::linear +cpp +(taken|declined) .* float32\[4,8\]", out)
+    assert max(map(len, out.splitlines())) <= 70
 
 
 def test_the_catalogue_fits_its_schema(command):
@@ -135,6 +148,9 @@ def test_doctor_without_a_compiler(command, monkeypatch):
         ("check glu --arch sm_12", "Unknown architecture"),
         ("check glu --dtype float16", "it needs --arch"),
         ("serve --port 99999", "--port"),
+        ("check demo::wave", "that is --import"),
+        ("profile model.py:make --scaffold model.py", "model.py is no folder"),
+        ("profile model.py:make --option max_autotun=true", "max_autotun"),
         ("lst", "No such command"),
     ],
 )
@@ -156,11 +172,12 @@ def test_the_guide(command, tmp_path, verdict_folder):
                 outputs.append(out)
             else:
                 subprocess.run([sys.executable, *words], check=True)
-    checked, explained, model, sweep = outputs
-    assert checked.startswith("demo::drawdown: ok")
-    assert re.search(r"model.py:\d+ +inference +demo::drawdown +4 .*kernel cpp took", explained)
+    profiled, checked, explained, model, sweep = outputs
+    assert re.search(r"\n1 +model.py:\d+ +\* +cummax, tanh", profiled)
+    assert checked.startswith("mine::fused_cummax: ok")
+    assert re.search(r"model.py:\d+ +\* +inference +mine::fused_cummax +4 .*cpp took", explained)
     assert "vs Inductor" in model
-    assert "x=float32[2, 512, 512]" in sweep
+    assert "x=float32[3, 512, 512]" in sweep
     assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
 
 

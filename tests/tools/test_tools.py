@@ -13,7 +13,7 @@ from torch import Tensor, nn, randn
 import mylib
 from mylib.registry.text import printable
 from mylib.tools.errors import Mismatch
-from tests.helpers import ALWAYS
+from tests.helpers import ALWAYS, kernels_that_run
 
 
 class Layer(nn.Module):
@@ -34,8 +34,9 @@ def test_equal_layers_make_one_row_at_the_users_line():
     assert report.counts() == {"mylib::linear": 30}
     _, row = str(report).splitlines()
     line = inspect.getsourcelines(Layer.forward)[1] + 1
-    assert row.split()[:5] == [
+    assert row.split()[:6] == [
         f"test_tools.py:{line}",
+        "*.linear",
         "inference",
         "mylib::linear",
         "30",
@@ -55,6 +56,45 @@ def test_explain_covers_backward_graphs_and_graph_breaks_every_time():
         report = mylib.explain(model, (randn(3, 24),), options=ALWAYS)
         stages = [d.stage for d in report.decisions if d.status == "fused"]
         assert (stages.count("forward"), stages.count("backward")) == (2, 3)
+        assert "1 graph break(s)" in str(report)
+
+
+COMPILES = {
+    "wrapper": lambda model, **how: torch.compile(model, **how),
+    "in place": lambda model, **how: model.compile(**how) or model,
+    "forward": lambda x, **how: setattr(x, "forward", torch.compile(x.forward, **how)) or x,
+    "submodule": lambda model, **how: model[0].compile(**how) or model,
+}
+
+
+@pytest.mark.parametrize("way", COMPILES)
+def test_tools_see_through_a_compiled_model(way, monkeypatch):
+    def race(name, calls, *_, **__):
+        with kernels_that_run() as ran:
+            calls["eager"]()
+        return ran
+
+    model, x = COMPILES[way](nn.Sequential(Layer()), backend="mylib", options=ALWAYS), randn(3, 24)
+    before = [dict(vars(module)) for module in model.modules()]
+    with torch.no_grad():
+        (decision,) = mylib.explain(model, x).decisions
+    assert (decision.module, decision.reason) == ("0.linear", "kernel cpp")
+    monkeypatch.setattr("mylib.tools.bench.race", race)
+    assert mylib.bench(model, x) == []
+    assert [vars(module) for module in model.modules()] == before
+
+
+def test_bench_of_a_training_step_compares_gradients():
+    @mylib.fused_op("demo::wave")
+    def wave(x: Tensor) -> Tensor:
+        return x.sin().cos()
+
+    wave.backward(lambda grads, *_: -grads[0]).kernel("cpu")(lambda grads, *_: -grads[0])
+    x = randn(9, requires_grad=True)
+    with pytest.raises(Mismatch):
+        mylib.bench(lambda x: x.sin().cos(), x, options=ALWAYS, seconds=0, train=True)
+    with pytest.raises(ValueError, match="no training step"):
+        mylib.bench(torch.sin, x.detach(), seconds=0, train=True)
 
 
 def test_near_misses_are_ranked_and_in_the_users_terms():
@@ -89,15 +129,17 @@ def test_drawing_marks_the_sites_and_keeps_text_as_text(tmp_path):
         return x.sin().cos()
 
     wave.kernel("cpu", supports=lambda x: "<script>\x1b&")(lambda x: x)
-    layer = Layer()
+    model = nn.Sequential()
+    model.add_module("<script>", Layer())
     with torch.no_grad():
-        report = mylib.explain(lambda x: layer(x).sin().cos(), randn(3, 24), options=ALWAYS)
+        report = mylib.explain(lambda x: model(x).sin().cos(), randn(3, 24), options=ALWAYS)
     for name in ("graph.svg", "graph.html"):
         report.draw(tmp_path / name)
         assert "<script>" not in (tmp_path / name).read_text()
     root = ElementTree.parse(tmp_path / "graph.svg").getroot()
     regions = {(g.get("data-op"), g.get("data-status")) for g in root if g.get("data-op")}
     assert regions == {("mylib::linear", "fused"), ("demo::wave", "declined")}
+    assert {g.get("data-module") for g in root} == {None, "<script>", "<script>.linear"}
     assert "declined: <script>\\x1b&" in "".join(root.itertext())
     with pytest.raises(ValueError, match=r"\.svg or \.html"):
         report.draw(tmp_path / "graph.png")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from mylib.compile_backend import backend, torch_private
 from mylib.compile_backend.options import split
+from mylib.tools import calls
 from mylib.tools.bench.race import race
 from mylib.tools.bench.results import Benchmark
 
@@ -21,14 +21,17 @@ def bench(
     *,
     options: Mapping[str, Any] | None = None,
     seconds: float = 10.0,
+    train: bool = False,
 ) -> Benchmark:
-    """Times `model(*args, **kwargs)` without gradients, for about `seconds` after compiling.
+    """Times `model(*args, **kwargs)` for about `seconds` after compiling.
 
-    `options` are those of `torch.compile`. Inductor gets the ones that are not ours.
+    It runs without gradients, or with `train` with a backward pass. `options` are those of
+    `torch.compile`. Inductor gets the ones that are not ours.
     """
-    given = (args,) if isinstance(args, torch.Tensor) else args
-    name = getattr(model, "__name__", type(model).__name__)
-    return compare(name, model, model, given, kwargs or {}, dict(options or {}), seconds)
+    args = calls.positional(model, args)
+    with calls.uncompiled(model, options) as (plain, options):
+        name = getattr(plain, "__name__", type(plain).__name__)
+        return compare(name, plain, plain, args, kwargs or {}, options, seconds, train)
 
 
 def compare(
@@ -39,6 +42,7 @@ def compare(
     kwargs: Mapping[str, Any],
     options: dict[str, Any],
     seconds: float,
+    train: bool = False,
 ) -> Benchmark:
     """`baseline` in eager mode and under Inductor, and `contender` under mylib."""
     ours, theirs = split(options)
@@ -48,6 +52,7 @@ def compare(
         "inductor": torch.compile(baseline, options=config, dynamic=False),
         "mylib": torch.compile(contender, backend=backend, options=options, dynamic=False),
     }
-    calls = {who: functools.partial(f, *args, **kwargs) for who, f in models.items()}
-    with torch.no_grad():
-        return race(name, calls, seconds)
+    leaves = calls.trainable(baseline, args, kwargs) if train else None
+    steps = {who: calls.as_call(model, args, kwargs, leaves) for who, model in models.items()}
+    # A gradient that should be zero, as of the keys' bias, is all noise.
+    return race(name, steps, seconds, least_scale=0.01 * train)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mylib.compile_backend import torch_private
+from mylib.compile_backend.select import load
 from mylib.compile_backend.select.stopwatch import Call, rounds, timed
 from mylib.tools.bench.results import Benchmark, Timing
 from mylib.tools.errors import Mismatch
@@ -21,12 +22,18 @@ _SHORTEST_SAMPLE = 0.005
 
 
 def race(
-    name: str, calls: Mapping[str, Call], seconds: float, pause: float = 0.0, fewest_rounds: int = 7
+    name: str,
+    calls: Mapping[str, Call],
+    seconds: float,
+    pause: float = 0.0,
+    fewest_rounds: int = 7,
+    least_scale: float = 0.0,
 ) -> Benchmark:
     """The first call is the one whose outputs the others must give.
 
     `pause` seconds pass before each sample, so that one runtime's spinning threads fall asleep
-    before the next is timed.
+    before the next is timed. An output's error is judged at no less than `least_scale` of the
+    largest output.
     """
     console = Console(stderr=True)
     # Drawing from a second thread would take time from the contenders.
@@ -44,12 +51,12 @@ def race(
             first_call[who], result = timed(call, wait_for_gpu=True)
             outputs = [y.detach().clone() for y in torch_private.tensors_within(result)]
             expected = outputs if expected is None else expected
-            errors[who] = _error(outputs, expected)
+            errors[who] = _error(outputs, expected, least_scale)
             progress.advance(task)
         _require_agreement(errors, expected or [])
 
         samplers = [_sampler(call, pause) for call in calls.values()]
-        start = time.perf_counter()
+        start, is_disturbed = time.perf_counter(), load.watch()
         progress.update(task, description="timing", refresh=True)
         for done, samples in enumerate(rounds(samplers, rotate=True), 1):
             spent = time.perf_counter() - start
@@ -60,7 +67,7 @@ def race(
                 }
                 break
             progress.update(task, completed=len(calls) + spent, refresh=True)
-    return Benchmark(name=name, rounds=done, timings=timings)
+    return Benchmark(name=name, rounds=done, timings=timings, was_busy=is_disturbed())
 
 
 def _sampler(call: Call, pause: float) -> Callable[[], float]:
@@ -78,19 +85,17 @@ def _summary(samples: list[float], first_call: float, error: float) -> Timing:
     return Timing(median_ms=median, low_ms=low, high_ms=high, first_call_s=first_call, error=error)
 
 
-def _error(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+def _error(outputs: list[torch.Tensor], expected: list[torch.Tensor], least_scale: float) -> float:
     """The largest difference in any output, as a share of that output's largest value."""
     if [y.shape for y in outputs] != [y.shape for y in expected]:
         return math.inf
-    worst = 0.0
-    for got, want in zip(outputs, expected, strict=True):
-        if want.numel():
-            got, want = got.float(), want.float()
-            same = (got == want) | (got.isnan() & want.isnan())
-            difference = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
-            worst = max(
-                worst, difference.max().item() / (want.nan_to_num(0, 0, 0).abs().max().item() or 1)
-            )
+    pairs = [(a.float(), b.float()) for a, b in zip(outputs, expected, strict=True) if b.numel()]
+    scales = [want.nan_to_num(0, 0, 0).abs().max().item() for _, want in pairs]
+    worst, least = 0.0, least_scale * max(scales, default=0)
+    for (got, want), scale in zip(pairs, scales, strict=True):
+        same = (got == want) | (got.isnan() & want.isnan())
+        difference = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+        worst = max(worst, difference.max().item() / (max(scale, least) or 1))
     return worst
 
 

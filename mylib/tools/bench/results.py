@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field, computed_field
 from mylib.registry import machine
 from mylib.registry.text import printable, table
 
+BUSY = "Other programs kept the processor busy, so these times say little."
+
 
 class Timing(BaseModel):
     median_ms: float
@@ -39,6 +41,7 @@ class Benchmark(BaseModel):
     machine: Machine = Field(default_factory=Machine)
     rounds: int
     timings: dict[str, Timing]
+    was_busy: bool = False
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -60,4 +63,5 @@ class Benchmark(BaseModel):
             )
             for who, t in self.timings.items()
         ]
-        return f"{printable(self.name)}: {self.rounds} rounds on {self.machine}\n{table(rows)}"
+        head = f"{printable(self.name)}: {self.rounds} rounds on {self.machine}"
+        return "\n".join([head, table(rows), *[BUSY] * self.was_busy])

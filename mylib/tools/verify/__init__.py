@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.options import OptionError, split
-from mylib.compile_backend.torch_private import inductor_settings
-from mylib.tools.errors import BadInput
+from mylib.tools.calls import positional, validated
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
 from mylib.tools.verify.judge import Judge
 from mylib.tools.verify.results import Verification
@@ -29,16 +27,8 @@ def verify(
     It covers outputs, mutated tensors and, where they are needed, gradients. On a difference it
     names the sites at fault. The model and its inputs are left as they were.
     """
-    if not callable(model):
-        raise BadInput(f"The model must be a module or a function, not {type(model).__name__}.")
-    if not isinstance(args, torch.Tensor | tuple | list):
-        raise BadInput(
-            f"`args` must be a tensor, a tuple or a list, not {type(args).__name__}. "
-            "Pass named inputs as `kwargs`."
-        )
-    call = Call(model, (args,) if isinstance(args, torch.Tensor) else args, kwargs or {})
-    options = dict(call.options if options is None else options)
-    _validate(options)
+    call = Call(model, positional(model, args), kwargs or {})
+    options = validated(call.options if options is None else options)
     judge = Judge(call)
     trials = Trials(call, judge)
     trial = trials.compiled(options)
@@ -66,12 +56,3 @@ def verify(
             "Call `model.eval()`, or set dropout to 0, and verify again."
         )
     return result
-
-
-def _validate(options: dict[str, Any]) -> None:
-    """Or a bad option would count as an error of the compiled model."""
-    ours, theirs = split(options)
-    try:
-        inductor_settings(ours.mode, theirs)
-    except RuntimeError as problem:
-        raise OptionError(str(problem).partition(", known options")[0]) from None

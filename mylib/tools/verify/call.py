@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from mylib.registry.signature import Arguments
+from mylib.tools import torch_private
+from mylib.tools.calls import compiled_within
 from mylib.tools.check.accuracy import is_inexact
-from mylib.tools.verify import torch_private
+from mylib.tools.reach import Reach
 from mylib.tools.verify.copies import Copier
 from mylib.tools.verify.randomness import Generators
-from mylib.tools.verify.reach import Reach
 
 OUTPUT, MUTATED, GRADIENT = "output", "mutated ", "gradient of "
 """How the names of a call's results start."""
@@ -42,17 +43,10 @@ class Call:
         self._copier = Copier(self._reach.tensors())
         self.memory = self._copier.memory
         self.generators = Generators(self._reach.objects.values())
-        self.options: dict[str, Any] = {}
-        """Those with which the model was compiled already."""
+        # The options are those with which the model was compiled already.
+        self._uncompiled, self.options = compiled_within(self._reach)
         self._has_own_backward: bool | None = None
         """A whole training step has, and leaves no graph to differentiate."""
-        self._uncompiled: dict[int, Any] = {}
-        for key, value in self._reach.objects.items():
-            if found := torch_private.behind_compile(value):
-                # After `module.compile()`, the module calls this unless it is None.
-                in_place = getattr(found[0], "__name__", None) == "_call_impl"
-                self._uncompiled[key] = None if in_place else found[0]
-                self.options = self.options or found[1]
 
     def run(self, memory: Arguments, wrap: Wrap = contextlib.nullcontext) -> Results:
         """Calls what `wrap` makes of the model, with its tensors holding `memory`."""

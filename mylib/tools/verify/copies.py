@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mylib.registry.signature import Arguments
 from mylib.registry.torch_private import is_plain
+from mylib.tools import torch_private
 from mylib.tools.errors import BadInput
-from mylib.tools.verify import torch_private
 
 _ALIGNMENT = 64  # elements: a kernel may take another path for data that is not aligned
 

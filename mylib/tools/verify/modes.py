@@ -14,8 +14,8 @@ from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import as_tuple, bind, invoke
 from mylib.registry.torch_private import overload_for
+from mylib.tools import torch_private
 from mylib.tools.check.oracle import NARROW
-from mylib.tools.verify import torch_private
 
 
 class References(TorchFunctionMode):

@@ -21,11 +21,12 @@ from mylib.compile_backend.torch_private import (
     eager_backward,
     inductor_settings,
     lower_with_inductor,
+    module_path,
     uncached,
 )
 from mylib.registry.op import FusedOp
+from mylib.tools import torch_private
 from mylib.tools.check.results import summary
-from mylib.tools.verify import torch_private
 from mylib.tools.verify.call import Call, Wrap
 from mylib.tools.verify.judge import Judge
 from mylib.tools.verify.modes import References, eagerly
@@ -82,7 +83,7 @@ class _Limited(Backend):
 
     def _veto(self, site: Site, stage: Stage) -> bool:
         first = min(site.work)
-        use = Use(site.op, *source_line(first), stage, torch_private.module_path(first))
+        use = Use(site.op, *source_line(first), stage, module_path(first))
         return not self._trial.admits(use)
 
 

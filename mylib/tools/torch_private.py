@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces that only `verify` has."""
+"""Every use of torch's private interfaces that only the tools have."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from mylib.compile_backend.torch_private import forget_compiled, unlimited_recompiles
 
@@ -35,13 +35,15 @@ def behind_compile(value: Any) -> tuple[Any, dict[str, Any]] | None:
 
 
 @contextlib.contextmanager
-def compiled_aside(function: Any, backend: Any, options: dict[str, Any]) -> Iterator[Any]:
-    """`torch.compile` with static shapes. Afterwards Dynamo has what it had compiled before."""
+def compiled_aside(
+    function: Any, backend: Any, options: dict[str, Any], dynamic: bool | None = False
+) -> Iterator[Any]:
+    """`torch.compile`, after which Dynamo has what it had compiled before."""
     dynamo, frames = torch._dynamo, torch._C._dynamo.eval_frame
     isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     keywords: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
     compiled: Any = torch.compile(
-        function, backend=backend, options=options, dynamic=False, **keywords
+        function, backend=backend, options=options, dynamic=dynamic, **keywords
     )
 
     def entries() -> dict[int, tuple[CodeType, list[Any]]]:
@@ -62,7 +64,7 @@ def compiled_aside(function: Any, backend: Any, options: dict[str, Any]) -> Iter
                 continue
             for guards in added:  # torch can empty one entry, but remove only all of them
                 if getattr(guards, "extra_state", None) is not None:
-                    deleted = dynamo.guards.DeletedGuardManagerWrapper("mylib.verify is done")
+                    deleted = dynamo.guards.DeletedGuardManagerWrapper("the tool of mylib is done")
                     guards.extra_state.invalidate(guards.cache_entry, deleted)
 
 
@@ -98,17 +100,18 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-def module_path(node: fx.Node) -> str:
-    """The submodule in which a node runs, such as `layers.3.mlp`, or else nothing."""
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    path = str(next(reversed(stack.values()))[0]) if stack else ""
-    path = path.replace("._modules['", ".").replace("']", "")
-    return path.partition(".")[2]
-
-
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor itself, unless it is a view in the dtype and the grad mode of its base."""
     base = tensor._base
     if base is None or (base.dtype, base.requires_grad) != (tensor.dtype, tensor.requires_grad):
         return tensor
     return base
+
+
+def parameter_kinds(op: Any) -> list[str]:
+    """As the op's schema spells them, such as `SymInt[]?`."""
+    return [formal.real_type.str() for formal in op._schema.arguments]
+
+
+def returns_a_list(op: Any) -> bool:
+    return len(op._schema.returns) == 1

@@ -1,0 +1,102 @@
+"""`mylib.profile`: where a compiled model's time goes."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mylib.compile_backend import torch_private as backend_private
+from mylib.compile_backend.recorder import Recorder
+from mylib.compile_backend.select import load
+from mylib.compile_backend.select.stopwatch import timed
+from mylib.tools import calls, torch_private
+from mylib.tools.errors import BadInput
+from mylib.tools.profile import marks, tables
+from mylib.tools.profile.results import Profile
+
+_MOST_WARM_UPS = 5
+_FEWEST_CALLS, _MOST_CALLS = 3, 30  # the profiler takes long to sort its events
+# Steps are marked in Inductor's Python wrapper, which a CUDA graph or a C++ wrapper would not run.
+_VISIBLE = {"triton.cudagraphs": False, "cpp_wrapper": False}
+
+
+class _Marking(Recorder):
+    """The real backend, with a range in the profiler for each step of its code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[marks.Step] = []
+        self.functions: list[Any] = []
+
+    def compile(self, compilation: Any, module: Any, inputs: Any, config: Any, *_: Any) -> Any:
+        self.functions.append(backend_private.code_being_compiled())
+        lower = backend_private.lower_with_inductor
+        with marks.marking(self.steps):
+            return super().compile(compilation, module, inputs, config | _VISIBLE, lower)
+
+    def recompiles(self) -> dict[str, int]:
+        counts = Counter(filter(None, self.functions))
+        return {code.co_name: count - 1 for code, count in counts.items() if count > 1}
+
+
+def profile(
+    model: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    seconds: float = 2.0,
+    train: bool = False,
+) -> Profile:
+    """Compiles `model` with mylib, and profiles `model(*args, **kwargs)` for about `seconds`.
+
+    It runs without gradients, or with `train` with a backward pass.
+    """
+    args, kwargs, backend = calls.positional(model, args), kwargs or {}, _Marking()
+    with (
+        calls.uncompiled(model, options) as (plain, options),
+        torch_private.compiled_aside(plain, backend, options, dynamic=None) as compiled,
+    ):
+        leaves = calls.trainable(plain, args, kwargs) if train else None
+        call = functools.partial(timed, calls.as_call(compiled, args, kwargs, leaves), 1, True)
+        _settle(call, backend)
+        graphs = len(backend.journals)
+        spent: list[float] = []
+        with torch.profiler.profile() as profiler:
+            start, is_disturbed = time.perf_counter(), load.watch()
+            while len(spent) < _FEWEST_CALLS or (
+                len(spent) < _MOST_CALLS and time.perf_counter() - start < seconds
+            ):
+                spent.append(call()[0])
+            was_busy = is_disturbed()
+    if len(backend.journals) > graphs:
+        raise _never_settles(backend)
+    result = tables.summarise(backend.steps, profiler.events(), spent)
+    result.was_busy = was_busy
+    result.graph_breaks, result.recompiles = backend.graph_breaks, backend.recompiles()
+    return result
+
+
+def _settle(call: Callable[[], Any], backend: _Marking) -> None:
+    """Calls until a call compiles nothing."""
+    for _ in range(_MOST_WARM_UPS):
+        graphs = len(backend.journals)
+        call()
+        if not backend.journals:
+            raise BadInput(calls.NO_GRAPH)
+        if len(backend.journals) == graphs:
+            return
+    raise _never_settles(backend)
+
+
+def _never_settles(backend: _Marking) -> BadInput:
+    names = ", ".join(f"`{name}`" for name in backend.recompiles()) or "The model"
+    return BadInput(
+        f"{names} keeps compiling again on the same inputs, so no steady call can be profiled. "
+        "TORCH_LOGS=recompiles says what changes."
+    )
