@@ -13,8 +13,13 @@ from benchmarks.memory import peak_bytes
 from benchmarks.peers import PEERS
 from mylib.tools.bench.race import race
 
-CASES = ops.CASES | models.CASES | training.CASES
-GROUPS = {"ops": list(ops.CASES), "models": list(models.CASES), "training": list(training.CASES)}
+GROUPS = {
+    "ops": ops.CASES,
+    "models": models.CASES,
+    "families": models.FAMILIES,
+    "training": training.CASES,
+}
+CASES = {name: case for cases in GROUPS.values() for name, case in cases.items()}
 
 
 def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import mylib
+from benchmarks.models import FAMILIES
 from benchmarks.unet import UNet
 from mylib.compile_backend.recorder import Recorder
 
@@ -80,12 +81,6 @@ def _encoder(kind: str, **settings: Any) -> Callable[[], Model]:
     return partial(from_transformers, kind, "MaskedLM", **_TEXT | settings)
 
 
-# They train with frozen batch norms. Their last maps have one pixel, and through a norm of two
-# values even eager's float32 gradients are far from float64's.
-_DEEP = (
-    *("resnet10t", "mobilenetv3_small_050", "tf_efficientnet_lite0", "regnety_002"),
-    *("ghostnet_050", "repvgg_a0", "cs3darknet_s", "ese_vovnet19b_slim_dw"),
-)
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 1, "num_heads": 4}
 MODELS: dict[str, Callable[[], Model]] = {
     **{
@@ -126,7 +121,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "timm convnext": partial(
         from_timm, "convnext_tiny", depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)
     ),
-    **{f"timm {name}": partial(from_timm, name) for name in _DEEP},
+    **{f"timm {name}": partial(from_timm, name) for name in FAMILIES},
     "u-net": lambda: (UNet(), {"x": torch.randn(2, 3, 32, 32)}),
     "wav2vec2": speech_model,
     "timm mixer": partial(from_timm, "mixer_s16_224", img_size=32),
@@ -166,7 +161,9 @@ def try_model(name: str, quick: bool) -> list[str]:
         torch.manual_seed(0)
         try:
             model, inputs = MODELS[name]()
-            model.train(trains and name.removeprefix("timm ") not in _DEEP)
+            # Those keep their batch norms frozen. Their last maps have one pixel, and through a
+            # norm of two values even eager's float32 gradients are far from float64's.
+            model.train(trains and name.removeprefix("timm ") not in FAMILIES)
             row.append(_compare(model, inputs, trains, quick))
         except Exception as problem:
             traceback.print_exc(limit=-8)

@@ -27,3 +27,5 @@ class Case:
     """What must be read and written at least. A copy that moves as much is timed too."""
     trains: bool = False
     """Whether peak memory is measured too."""
+    replays: bool = False
+    """Whether it is compiled with CUDA graphs."""

@@ -17,28 +17,32 @@ from pathlib import Path
 
 import torch
 
-import mylib
 from benchmarks import models, training
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Selector
 from mylib.registry import catalog
-from mylib.tools.demo import Block
+from mylib.tools import demo, prebuild
 
 
 def build() -> dict[str, float]:
     start = time.perf_counter()
-    for op in (mylib.ops.linear, mylib.ops.attention):
-        op.kernels[0].prepare()
+    prebuild.build(list(catalog.ops()), os.cpu_count())
     return {"seconds": time.perf_counter() - start}
 
 
 def prime() -> dict[str, float]:
-    """Inductor probes the compiler once per cache, and a first compile counts no build of ours."""
-    mylib.ops.attention.gradient.kernels[0].prepare()
+    """Inductor probes the compiler once per cache."""
     torch.compile(lambda x: x.sin().cos())(torch.randn(64))
     return {}
+
+
+def new_machine(backend: str) -> dict[str, float]:
+    model, args = demo.transformer()
+    start = time.perf_counter()
+    torch.compile(model, backend=backend)(*args)
+    return {"seconds": time.perf_counter() - start}
 
 
 def first_call(backend: str, mode: str) -> dict[str, float]:
@@ -66,7 +70,7 @@ def matching() -> dict[str, float]:
     seconds = {}
     for layers in (1, 30, 300):  # the first pays for tracing the patterns
         with torch_private.fresh_fake_mode():
-            model, x = torch.nn.Sequential(*[Block(64, 4)] * layers), torch.randn(2, 16, 64)
+            model, x = torch.nn.Sequential(*[demo.Block(64, 4)] * layers), torch.randn(2, 16, 64)
             module = torch_private.trace_to_aten(model, [x])
         start = time.perf_counter()
         fuse(Rewriter(module.graph), "inference", catalog.ops(), Selector("rules", fail), fail)
@@ -77,9 +81,9 @@ def matching() -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
 
-        def run(label: str, cache: str, *words: str) -> None:
+        def run(label: str, cache: str, *words: str, ours: str = "ours") -> None:
             caches = {
-                "MYLIB_CACHE_DIR": f"{folder}/ours",
+                "MYLIB_CACHE_DIR": f"{folder}/{ours}",
                 "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{cache}",
             }
             command = [sys.executable, "-m", "benchmarks.costs", *words]
@@ -92,7 +96,9 @@ def main() -> None:
                 flush=True,
             )
 
-        run("first build:", "primed", "build")
+        for backend in ("inductor", "mylib"):
+            run(f"a new machine, {backend}:", f"new-{backend}", "new_machine", backend, ours="new")
+        run("every kernel built:", "primed", "build")
         run("priming:", "primed", "prime")
         for backend in ("inductor", "mylib"):
             shutil.copytree(f"{folder}/primed", f"{folder}/{backend}")

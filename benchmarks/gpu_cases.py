@@ -1,75 +1,70 @@
-"""The rows of the GPU suite. Models have random weights, so nothing is downloaded."""
+"""The GPU suite's single ops, with the least known first."""
 
-import importlib.util
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import mylib
 from benchmarks import training
 from benchmarks.case import Case
-from mylib.tools.demo import Block
+from benchmarks.gpu_models import Models
+
+_WINDOW, _DOCUMENT = 512, 500
 
 
-class Suite:
-    """`tiny` shrinks every size, for Triton's interpreter."""
-
-    def __init__(self, tiny: bool) -> None:
-        self.tiny = tiny
-        self.dtype = torch.float32 if tiny else torch.bfloat16
-        self.liger: Any = None
-        if not tiny and importlib.util.find_spec("liger_kernel"):
-            self.liger = importlib.import_module("liger_kernel.transformers.functional")
-
+class Suite(Models):
     def ops(self) -> dict[str, Callable[[], Case]]:
+        attention = {
+            "causal": partial(self.attention, _causal),
+            "soft-cap": partial(self.attention, _soft_capped, _capped),
+            "window": partial(self.attention, _windowed, _sloped, _is_near),
+            "documents": self.documents,
+        }
         return {
-            "rms_norm": self.rms_norm,
-            "rms_norm-train": lambda: self.with_backward(self.rms_norm(), passes=2.5),
-            "add_layer_norm": self.add_layer_norm,
-            "glu": self.glu,
-            "glu-train": lambda: self.with_backward(self.glu(), passes=8 / 3),
-            "rope": self.rope,
+            "loss-8192x2048x128256": partial(self.loss, 8192, 2048, 128256),
+            "loss-4096x576x49152": partial(self.loss, 4096, 576, 49152),
+            "cross_entropy-train": self.cross_entropy,
+            **{f"attention-{name}": make for name, make in attention.items()},
+            **{
+                f"attention-{name}-train": partial(self.trained, x) for name, x in attention.items()
+            },
+            **{f"attention-decode-{n}": partial(self.decoding_attention, n) for n in (1, 8)},
+            **{f"mlp-{x}-{n}": partial(self.mlp, x, n) for x in self.formats for n in (1, 8)},
+            "linear-gelu": self.linear,
+            "gated_linear": self.gated_linear,
             "scan-first-axis": partial(self.scan, (2048, 1024), 0),
             "scan-last-axis": partial(self.scan, (1024, 2048), 1),
             "scan-large": partial(self.scan, (8192, 8192), 0),
             "discounted": self.discounted,
-            "linear-gelu": self.linear,
-            "gated_linear": self.gated_linear,
-            "int8_linear-8-rows": self.int8_linear,
-            "attention-causal": partial(self.attention, _causal),
-            "attention-soft-cap": partial(self.attention, _soft_capped),
-            "attention-soft-cap-train": lambda: self.with_backward(self.attention(_soft_capped)),
-            "cross_entropy-train": self.cross_entropy,
-            "loss-4096x576x49152": partial(self.loss, 4096, 576, 49152),
-            "loss-16384x2048x128256": partial(self.loss, 16384, 2048, 128256),
+            "rms_norm": self.rms_norm,
+            "rms_norm-train": partial(self.trained, self.rms_norm, passes=2.5),
+            "add_layer_norm": self.add_layer_norm,
+            "glu": self.glu,
+            "glu-train": partial(self.trained, self.glu, passes=8 / 3),
+            "rope": self.rope,
         }
 
-    def models(self) -> dict[str, Callable[[], Case]]:
-        return {
-            "transformer": self.transformer,
-            "llama": partial(self.language_model, "Llama", train=False),
-            "llama-step": partial(self.language_model, "Llama", train=True),
-            "gemma2-step": partial(self.language_model, "Gemma2", train=True),
-        }
+    def liger(self, name: str, **settings: Any) -> dict[str, Any]:
+        if self.tiny or not find_spec("liger_kernel"):
+            return {}
+        functions = importlib.import_module("liger_kernel.transformers.functional")
+        return {"liger": partial(getattr(functions, f"liger_{name}"), **settings)}
 
-    def size(self, full: int) -> int:
-        return full if not self.tiny else 16 if full >= 64 else min(full, 2)
-
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn([self.size(n) for n in shape], dtype=self.dtype)
-
-    def streaming(self, function: Any, args: tuple[Any, ...], passes: int, liger: str = "") -> Case:
+    def streaming(self, function: Any, args: tuple[Any, ...], passes: int) -> Case:
         """A case that reads or writes its first argument's size `passes` times."""
-        rivals = {"liger": getattr(self.liger, liger)} if liger and self.liger else {}
-        return Case(function, args, moved_bytes=passes * args[0].nbytes, rivals=rivals)
+        return Case(function, args, moved_bytes=passes * args[0].nbytes)
 
-    def with_backward(self, case: Case, passes: float = 0) -> Case:
-        upstream = torch.randn_like(case.function(*case.args))
+    def trained(self, make: Callable[[], Case], passes: float = 0) -> Case:
+        case = make()
+        upstream = torch.randn_like(case.args[0])
 
         def driver(function: Any, args: tuple[Tensor, ...]) -> Callable[[], Any]:
             @torch.enable_grad()
@@ -84,9 +79,7 @@ class Suite:
     def rms_norm(self) -> Case:
         args = self.randn(16384, 4096), self.randn(4096)
         case = self.streaming(lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), args, 2)
-        if self.liger:
-            case.rivals["liger"] = partial(self.liger.liger_rms_norm, eps=1e-6, in_place=False)
-        return case
+        return replace(case, rivals=self.liger("rms_norm", eps=1e-6, in_place=False))
 
     def add_layer_norm(self) -> Case:
         args = self.randn(16384, 4096), self.randn(16384, 4096), self.randn(4096), self.randn(4096)
@@ -120,14 +113,47 @@ class Suite:
         args = self.randn(4096, 2048), self.randn(5632, 2048) / 45, self.randn(5632, 2048) / 45
         return Case(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), args)
 
-    def int8_linear(self) -> Case:
-        weight = self.randn(16384, 8192).mul(30).char()
-        args = self.randn(8, 8192), weight, self.randn(16384) / 3000
-        case = Case(lambda x, w, scale: F.linear(x, w.to(x.dtype)) * scale, args)
-        return replace(case, moved_bytes=weight.nbytes)
+    def mlp(self, format: str, rows: int) -> Case:
+        """Llama 3 8B's. Its weights are more than the cache holds."""
+        width, hidden = self.size(4096), self.size(14336)
+        sizes = (width, hidden), (width, hidden), (hidden, width)
+        layers = nn.ModuleList(nn.Linear(*own, bias=False, dtype=self.dtype) for own in sizes)
+        self.quantise(layers.eval(), format)
+        gate, up, down = layers
+        moved = 3 * width * hidden * (0.5 if "4" in format else 1)
+        x = self.randn(rows, 4096)
+        return Case(lambda x: x + down(F.silu(gate(x)) * up(x)), (x,), moved_bytes=moved)
 
-    def attention(self, function: Callable[..., Tensor]) -> Case:
-        return Case(function, tuple(self.randn(4, 16, 2048, 128) for _ in range(3)))
+    def attention(self, function: Any, scores: Any = None, is_seen: Any = None) -> Case:
+        """The last two are FlexAttention's spelling."""
+        args, rivals = tuple(self.randn(4, 16, 2048, 128) for _ in range(3)), {}
+        if (scores or is_seen) and not self.tiny:
+            blocks = is_seen and create_block_mask(is_seen, None, None, 2048, 2048)
+            flex = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs", dynamic=False)
+            rivals["flex"] = partial(flex, score_mod=scores, block_mask=blocks)
+        return Case(function, args, rivals=rivals)
+
+    def documents(self) -> Case:
+        """Packed sequences, under a mask that is a tensor."""
+        places = torch.arange(self.size(2048))
+        keep = _is_earlier_in_document(0, 0, places[:, None], places)
+
+        def function(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return F.scaled_dot_product_attention(q, k, v, keep)
+
+        return self.attention(function, None, _is_earlier_in_document)
+
+    def decoding_attention(self, batch: int) -> Case:
+        """As transformers spells it for a static cache, which is half full."""
+
+        def function(query: Tensor, key: Tensor, value: Tensor, keep: Tensor) -> Tensor:
+            repeated = (x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (key, value))
+            return F.scaled_dot_product_attention(query, *repeated, keep)
+
+        key, value = self.randn(2, batch, 8, 8192, 128)
+        query = self.randn(batch, 8, 1, 128).repeat(1, 4, 1, 1)
+        keep = (torch.arange(key.shape[2]) < key.shape[2] // 2).repeat(len(key), 1, 1, 1)
+        return Case(function, (query, key.clone(), value.clone(), keep))
 
     def cross_entropy(self) -> Case:
         logits = self.randn(4096, 49152).requires_grad_()
@@ -137,35 +163,9 @@ class Suite:
 
     def loss(self, *sizes: int) -> Case:
         args = training.loss_inputs(*map(self.size, sizes), dtype=self.dtype)
-        rivals = {"liger": self.liger.liger_fused_linear_cross_entropy} if self.liger else {}
+        rivals = self.liger("fused_linear_cross_entropy")
         driver = partial(training.step, args[:2])
         return Case(training.head_loss, args, driver=driver, rivals=rivals, trains=True)
-
-    def transformer(self) -> Case:
-        width = self.size(768)
-        blocks = [Block(width, max(width // 64, 1)) for _ in range(1 if self.tiny else 6)]
-        x = self.randn(16, 512, 768)
-        return Case(torch.nn.Sequential(*blocks).to(self.dtype).eval(), (x,))
-
-    def language_model(self, family: str, train: bool) -> Case:
-        import transformers
-
-        config = getattr(transformers, f"{family}Config")(
-            num_hidden_layers=1 if self.tiny else 2,
-            hidden_size=self.size(2048),
-            intermediate_size=self.size(5632),
-            vocab_size=self.size(49152),
-            num_attention_heads=2 if self.tiny else 16,
-            num_key_value_heads=1 if self.tiny else 4,
-            head_dim=self.size(128),
-        )
-        # With SDPA, transformers leaves out Gemma 2's soft cap.
-        attention = "eager" if family == "Gemma2" else "sdpa"
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-        case = training.language_model(model.to(self.dtype), self.size(4), self.size(2048))
-        if train:
-            return case
-        return Case(lambda tokens: model.model(tokens, use_cache=False)[0], case.args)
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -174,3 +174,26 @@ def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _soft_capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (30 * torch.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30)).softmax(-1) @ v
+
+
+def _capped(score: Tensor, item: Any, head: Any, row: Tensor, col: Tensor) -> Tensor:
+    return 30 * torch.tanh(score / 30)
+
+
+def _windowed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    places = torch.arange(q.shape[-2], device=q.device)
+    scores = _sloped((q @ k.mT * q.shape[-1] ** -0.5).float(), 0, 0, places[:, None], places)
+    weights = scores.masked_fill(~_is_near(0, 0, places[:, None], places), -torch.inf).softmax(-1)
+    return weights.to(v.dtype) @ v
+
+
+def _sloped(score: Tensor, item: Any, head: Any, row: Tensor, col: Tensor) -> Tensor:
+    return score + (col - row) * 0.01
+
+
+def _is_near(item: Any, head: Any, row: Tensor, col: Tensor) -> Tensor:
+    return (col <= row) & (col > row - _WINDOW)
+
+
+def _is_earlier_in_document(item: Any, head: Any, row: Tensor, col: Tensor) -> Tensor:
+    return (col <= row) & (col // _DOCUMENT == row // _DOCUMENT)

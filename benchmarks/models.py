@@ -134,3 +134,11 @@ CASES: dict[str, Callable[[], Case]] = {
     "resnet50-bf16": partial(image_model, "resnet50.a1_in1k", torch.bfloat16),
     "tiny": tiny,
 }
+FAMILIES: dict[str, Callable[[], Case]] = {
+    name: partial(image_model, name)
+    for name in (
+        *("resnet10t", "mobilenetv3_small_050", "tf_efficientnet_lite0", "regnety_002"),
+        *("ghostnet_050", "repvgg_a0", "cs3darknet_s", "ese_vovnet19b_slim_dw"),
+    )
+}
+"""The deep convolutional models of the architecture sweep."""
