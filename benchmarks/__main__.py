@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,13 @@ GROUPS = {
     "training": training.CASES,
 }
 CASES = {name: case for cases in GROUPS.values() for name, case in cases.items()}
+
+
+def _without_result(call: Callable[[], Any]) -> Callable[[], None]:
+    def run() -> None:
+        call()
+
+    return run
 
 
 def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
@@ -44,6 +52,8 @@ def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
             print(f"{peer} is left out: {' '.join(str(problem).split())[:200]}", file=sys.stderr)
     has_own_threads = calls.keys() & {"onnxruntime", "openvino"}
     measured = dict(calls) if case.trains else {}
+    if case.is_random:
+        calls = {who: _without_result(call) for who, call in calls.items()}
     calls |= ceilings.contenders(with_memory=case.weight_bytes > 0)
     result = race(name, calls, seconds, pause=0.05 if has_own_threads else 0.0)
     limits = ceilings.take_from(result.timings)

@@ -27,5 +27,7 @@ class Case:
     """What must be read and written at least. A copy that moves as much is timed too."""
     trains: bool = False
     """Whether peak memory is measured too."""
+    is_random: bool = False
+    """Whether each contender draws its own masks, so that their outputs cannot be compared."""
     replays: bool = False
     """Whether it is compiled with CUDA graphs."""

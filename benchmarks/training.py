@@ -59,6 +59,25 @@ def smollm2(lora: bool = False) -> Case:
     return language_model(model, 1, 256)
 
 
+def distilbert(batch: int = 8, length: int = 128) -> Case:
+    """Fine-tuning a classifier, with dropout."""
+    from transformers import AutoModelForSequenceClassification
+
+    name = "distilbert/distilbert-base-uncased"
+    model = AutoModelForSequenceClassification.from_pretrained(name).train()
+    tokens = torch.randint(model.config.vocab_size, (batch, length))
+    args = tokens, torch.ones_like(tokens), torch.randint(2, (batch,))
+    layers = model.distilbert.transformer.parameters()
+    attention = 2 * model.config.n_layers * length * model.config.dim
+    flops = 6 * batch * length * (sum(p.numel() for p in layers) + attention)
+
+    def function(tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+        return model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+
+    driver = partial(step, [*model.parameters()])
+    return Case(function, args, flops, driver=driver, trains=True, is_random=True)
+
+
 def classifier(name: str, batch: int) -> Case:
     case = image_model(name)
     model: Any = case.function
@@ -99,6 +118,7 @@ def loss(tokens: int) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "smollm2-step": smollm2,
     "smollm2-lora-step": partial(smollm2, lora=True),
+    "distilbert-step": distilbert,
     "resnet18-step": partial(classifier, "resnet18.a1_in1k", 8),
     "loss-512": partial(loss, 512),
     "loss-4096": partial(loss, 4096),

@@ -22,6 +22,7 @@ from mylib.compile_backend.select import verdicts
 from mylib.compile_backend.select.selector import Choice, Selector
 from mylib.compile_backend.training.before_autograd import BeforeAutograd
 from mylib.compile_backend.training.convolutions import has_convolutions, split_gradients
+from mylib.compile_backend.training.dropout import draw_masks_again, spell_out_draws
 from mylib.compile_backend.training.recompute import decode_weights_again
 from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
@@ -64,9 +65,18 @@ class Compilation:
         self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
         # Inductor's caches take equal graphs from different lines for one.
         self._lines = _source_lines(module) if options.names_places() else None
+        self._seeded = self._devices_with_own_dropout(config)
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
+
+    def _devices_with_own_dropout(self, config: dict[str, Any]) -> tuple[str, ...]:
+        """On CUDA, Inductor would no longer turn hand-written attention into SDPA."""
+        takes_steps = any(walk.yields for op in self._ops for walk in op.matchers)
+        as_eager = torch_private.inductor_setting("fallback_random", config)
+        if as_eager or self._overridden or not takes_steps:
+            return ()
+        return ("cpu", "cuda") if self._policy == "always" else ("cpu",)
 
     def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, with our pass after any that the user set."""
@@ -99,7 +109,8 @@ class Compilation:
         if graph is not self._module.graph:  # the stage finds the subgraphs that it takes
             return
         try:
-            stage = BeforeAutograd(self._ops, self._choose, self._fail, self._policy == "always")
+            forced = self._policy == "always"
+            stage = BeforeAutograd(self._ops, self._choose, self._fail, forced, self._seeded)
             self.journal.record(stage.run(self._module, self._steady))
         except Exception as problem:
             self._fail("rewriting a graph before autograd", problem)
@@ -112,6 +123,7 @@ class Compilation:
                 _warn_of_late_pass()
         elif self._ops:
             decode_weights_again(graph, self._steady)
+            draw_masks_again(graph)
             self._fuse_both_passes(graph)
 
     def _fuse_both_passes(self, graph: fx.Graph) -> None:
@@ -126,6 +138,7 @@ class Compilation:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
         if self._stage != "inference":
             self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
+        spell_out_draws(graph)
         if self._selector.was_disturbed:
             verdicts.postpone(self._name)
         if (self._failed or self._selector.was_disturbed) and graph is self._lowering:

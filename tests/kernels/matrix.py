@@ -148,6 +148,15 @@ MAKERS = {
         "steps": "where(col - row > 20, -inf, x / (1 + abs(x) / 8) + a0 * (col / 32))",
         "operands[0]": randn(*rows[-1:], 37),
     },
+    "attention.steps/dropout": lambda rows, width: {
+        **MAKERS["attention"](rows, width),
+        **dict.fromkeys(("keep", "scale")),
+        "causal": False,
+        "steps": "x",
+        "operands": (),
+        "seeds": torch.rand(*(rows or (1,)), 2),
+        "dropout": 0.3,
+    },
     "conv/dense": lambda rows, width: convolution(
         images(rows, min(width, 2100)), 37, min(width, 2100), 3, 3, padding=(1, 1)
     ),
@@ -258,7 +267,7 @@ def floats_in(arguments):
 
 def trainable_in(arguments):
     """The kernels have no gradient for these: eager has none, or the reference serves."""
-    fixed = ("class_weight", "cos", "sin")
+    fixed = ("class_weight", "cos", "sin", "seeds")
     return [key for key in floats_in(arguments) if key not in fixed]
 
 

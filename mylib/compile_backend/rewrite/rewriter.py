@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class Rewriter:
         last_input = max(self._inputs(site))
         late = early_users(site.outputs, last_input, site.work)
         position = max(min(site.outputs), last_input.next)
-        call = functools.partial(self._insert, position, max(site.outputs))
+        call = functools.partial(_insert, position, max(site.outputs))
         results = self._call(site, choice, call)
         for index, shape in site.shapes.items():
             sizes = operands.evaluate(shape, self.current, call)
@@ -121,22 +122,14 @@ class Rewriter:
 
         def reference(*values: Any) -> Any:
             arguments = gathered(recipes | dict(zip(given, values, strict=True)))
-            return as_tuple(invoke(op.reference, op.spec, arguments))
+            return invoke(op.reference, op.spec, arguments)
 
-        with torch_private.fake_mode_of(site.work):
-            steps = torch_private.trace_to_aten(reference, [x.meta["val"] for x in given.values()])
-        if steps.graph.find_nodes(op="get_attr"):
+        results = spell_out(old, reference, [*map(self.current, given.values())])
+        if not results:
             return False
-        call = functools.partial(self._insert, old, old)
-        placeholders = steps.graph.find_nodes(op="placeholder")
-        copies = dict(zip(placeholders, map(self.current, given.values()), strict=True))
-        for step in steps.graph.nodes:
-            if step.op == "call_function":
-                args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
-                copies[step] = call(step.target, *args, **kwargs)
-        results: Any = steps.graph.output_node().args[0]
+        call = functools.partial(_insert, old, old)
         for part in [*old.users] if op.spec.outputs > 1 else [old]:
-            new = copies[results[0 if part is old else part.args[1]]]
+            new = results[0 if part is old else part.args[1]]
             self._replacements[part] = _laid_out_as(part, new, call)
             part.replace_all_uses_with(self._replacements[part])
         return True
@@ -145,24 +138,40 @@ class Rewriter:
         if self._replacements:
             torch_private.drop_dead_nodes(self.graph)
         if self._any_layout:
-            layouts.pass_on(self.graph, self._copies, self._any_layout, self._insert)
+            layouts.pass_on(self.graph, self._copies, self._any_layout, _insert)
             torch_private.drop_dead_nodes(self.graph)
 
     def current(self, node: fx.Node) -> fx.Node:
         return self._replacements.get(node, node)
 
-    def _insert(
-        self, position: fx.Node, origin: fx.Node, target: Any, /, *args: Any, **kwargs: Any
-    ) -> fx.Node:
-        with self.graph.inserting_before(position):
-            node = self.graph.call_function(target, args, kwargs)
-        node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
-        with torch_private.fake_mode_of([origin]):  # a constant has no input to take it from
-            torch_private.propagate(node)
-        return node
-
     def _inputs(self, site: Site) -> list[fx.Node]:
         return [self.current(node) for node in site.nodes_needed()]
+
+
+def spell_out(old: fx.Node, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Inserts the function's steps before `old`. Gives their results, or none for a constant."""
+    with torch_private.fake_mode_of([old]):
+        values = [x.meta["val"] for x in inputs]
+        steps = torch_private.trace_to_aten(lambda *x: as_tuple(function(*x)), values).graph
+    if steps.find_nodes(op="get_attr"):
+        return ()
+    copies = dict(zip(steps.find_nodes(op="placeholder"), inputs, strict=True))
+    for step in steps.nodes:
+        if step.op == "call_function":
+            args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+            copies[step] = _insert(old, old, step.target, *args, **kwargs)
+    return fx.map_arg(steps.output_node().args[0], copies.__getitem__)
+
+
+def _insert(
+    position: fx.Node, origin: fx.Node, target: Any, /, *args: Any, **kwargs: Any
+) -> fx.Node:
+    with position.graph.inserting_before(position):
+        node = position.graph.call_function(target, args, kwargs)
+    node.meta.update({key: origin.meta[key] for key in _INHERITED if key in origin.meta})
+    with torch_private.fake_mode_of([origin]):  # a constant has no input to take it from
+        torch_private.propagate(node)
+    return node
 
 
 def _laid_out_as(old: fx.Node, new: fx.Node, call: Any) -> fx.Node:

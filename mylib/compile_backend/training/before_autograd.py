@@ -13,6 +13,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import Decision
 from mylib.compile_backend.select.selector import Choice
 from mylib.compile_backend.training import dynamo_nodes
+from mylib.compile_backend.training.dropout import seed_dropout
 from mylib.compile_backend.training.lift import Lifter
 from mylib.compile_backend.training.shadow import Shadow
 from mylib.compile_backend.training.unfold import unfold_layers
@@ -32,7 +33,9 @@ class BeforeAutograd:
         choose: Callable[[Site, list[bool]], Choice],
         on_failure: Callable[[str, Exception], None],
         forced: bool,
+        seeded_devices: Collection[str],
     ) -> None:
+        self._seeded_devices = seeded_devices
         self._largest_copy = math.inf if forced else _LARGEST_COPY
         self._ops = [op for op in ops if op.gradient is not None]
         self._has_ops = bool(ops)
@@ -46,6 +49,7 @@ class BeforeAutograd:
         """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
         if self._has_ops:
             unfold_layers(module)
+            seed_dropout(module, self._seeded_devices)
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
         if not self._ops or not any(map(dynamo_nodes.needs_gradient, calls)):

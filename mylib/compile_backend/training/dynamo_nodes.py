@@ -140,6 +140,13 @@ def has_subclass(node: fx.Node) -> bool:
     return any(type(x) is not FakeTensor for x in torch_private.tensors_within(values))
 
 
+def is_plain(node: fx.Node, restyled: set[int]) -> bool:
+    """Whether its inputs are ordinary tensors, and were as Dynamo's records show them."""
+    return not has_subclass(node) and all(
+        id(example(x)) not in restyled for x in node.all_input_nodes
+    )
+
+
 def cuts_gradient(node: fx.Node) -> bool:
     """Grad mode aside: a view that is made without gradients still says that it requires them."""
     results = torch_private.tensors_within(example(node))

@@ -122,7 +122,8 @@ class Lifter(Rewriter):
             return True
         if self._follows_from_symbols(node):
             return True
-        cheap = op_name(node) in _CHEAP or torch_private.is_symbolic(node.meta["val"])
+        is_seed = op_name(node) == "rand" and site.inside.issuperset(node.users)
+        cheap = is_seed or op_name(node) in _CHEAP or torch_private.is_symbolic(node.meta["val"])
         return cheap and all(self._is_cheap(source, site) for source in node.all_input_nodes)
 
     def target(self, site: Site, kernel: Kernel) -> Any:
@@ -197,6 +198,10 @@ class Lifter(Rewriter):
             return self._size(torch_private.expression(node.meta["val"]), place.graph)
         if node in self._lifted:
             return self._held(node)
+
+        if op_name(node) == "rand" and place is not (origin := self._shadow.origin[node]):
+            with place.graph.inserting_before(origin):  # draws keep their order
+                return self._lift(node, origin)
 
         target: Any = _WITH_GRADIENT.get(op_name(node), node.target)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._lift(x, place))

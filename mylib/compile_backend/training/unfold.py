@@ -6,6 +6,7 @@ A site can then start and end between those steps.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -43,19 +44,20 @@ def unfold_layers(module: fx.GraphModule) -> None:
 
 
 def _is_layer(node: fx.Node) -> bool:
-    """AOTAutograd unfolds a Python function itself, which is early enough without gradients."""
+    """AOTAutograd unfolds a Python function itself: early enough, but for gradients or dropout."""
     if node.op != "call_function" or (layer := _LAYERS.get(node.target)) is None:
         return False
-    return dynamo_nodes.needs_gradient(node) == (layer is node.target)
+    if layer is not node.target:
+        return not dynamo_nodes.needs_gradient(node)
+    given = inspect.signature(layer).bind(*node.args, **node.kwargs).arguments
+    drops = given["dropout_p"] and given.get("training", True)
+    return bool(drops) or dynamo_nodes.needs_gradient(node)
 
 
 def _is_plain(node: fx.Node, restyled: set[int]) -> bool:
     has_pieces = not isinstance(dynamo_nodes.example(node), torch.Tensor)
-    return (
-        not dynamo_nodes.has_subclass(node)
-        and all(id(dynamo_nodes.example(x)) not in restyled for x in node.all_input_nodes)
-        and all(user.target is operator.getitem or not has_pieces for user in node.users)
-    )
+    is_taken_apart = all(user.target is operator.getitem or not has_pieces for user in node.users)
+    return is_taken_apart and dynamo_nodes.is_plain(node, restyled)
 
 
 def _steps(node: fx.Node) -> tuple[fx.Graph, dict[fx.Node, Any]] | None:

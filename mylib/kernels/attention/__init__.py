@@ -33,6 +33,7 @@ def _examples_with_steps() -> list[Any]:
     return [
         (query, key, value, None, None, False, 0.2, window, [randn(4, 1, 1) / 4], -math.inf),
         (query, key, value, *masks, True, None, "x / (1 + abs(x)) * a0", [randn(19, 21)]),
+        (query, key, value, None, None, True, None, "x", [], None, torch.rand(2, 4, 19, 2), 0.25),
     ]
 
 
@@ -79,12 +80,16 @@ def with_steps(
     steps: str = "x",
     operands: Sequence[Tensor] = (),
     fill: float | None = None,
+    seeds: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """As `attention`, with any `steps` of `x = scale * query @ key.mT` in the soft cap's place.
 
-    `row` counts the queries and `col` the keys. The operands broadcast to the scores.
+    `row` counts the queries and `col` the keys. The operands broadcast to the scores. With `seeds`,
+    two numbers from `torch.rand` for each query, a share `dropout` of the weights is dropped.
     """
-    return formulas.attend(query, key, value, bias, keep, causal, scale, steps, operands, fill)
+    scoring = bias, keep, causal, scale, steps, operands, fill
+    return formulas.attend(query, key, value, *scoring, seeds, dropout)
 
 
 def _declare(op: FusedOp) -> tuple[FusedOp, FusedOp]:
@@ -110,7 +115,8 @@ def _declare(op: FusedOp) -> tuple[FusedOp, FusedOp]:
         def blank(x: Any) -> Any:
             return heads_like(x) if isinstance(x, Tensor) else [a.new_empty(a.shape) for a in x]
 
-        return [blank(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
+        needs = zip(inputs._fields, inputs, needs_grad, strict=True)
+        return [blank(x) if needed and name != "seeds" else None for name, x, needed in needs]
 
     return saving, backward
 
@@ -121,6 +127,7 @@ saving_with_steps, backward_with_steps = _declare(with_steps)
 attention.matcher(anchor="sdpa")(matchers.library_call)
 for _softmax in matchers.SOFTMAXES:
     attention.matcher(anchor=_softmax)(matchers.by_hand)
+    with_steps.matcher(anchor=_softmax)(matchers.with_dropout)
 with_steps.matcher(anchor="sdpa", yields=True)(walks.library_call)
 with_steps.matcher(anchor="matmul", yields=True)(walks.by_hand)
 

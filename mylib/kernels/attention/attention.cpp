@@ -70,7 +70,7 @@ at::Tensor attend(const at::Tensor& query, const Operands& in, float* statistics
   if (out.tensor.numel() == 0) return out.tensor;
   const int64_t threads = threads_for(in.batch() * in.heads() * std::max(in.queries(), kFewRows) *
                                       in.keys() * in.key.sizes[3]);
-  if (in.queries() < kLanes / 2 && !statistics) {
+  if (in.queries() < kLanes / 2 && !statistics && !in.seeds.tensor.defined()) {
     decode(in, out, threads);
   } else {
     prefill(in, out, statistics, threads);
@@ -110,10 +110,11 @@ mylib::Tensors<2> attention_saving(const at::Tensor& query, const at::Tensor& ke
 at::Tensor attention_steps(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const mylib::Optional& bias, const mylib::Optional& keep, bool causal,
                            std::optional<double> scale, std::string_view steps,
-                           at::TensorList operands, std::optional<double> fill) {
+                           at::TensorList operands, std::optional<double> fill,
+                           const mylib::Optional& seeds, double dropout) {
   using namespace mylib;
-  const auto in =
-      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  const auto in = Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps,
+                                    operands, seeds, dropout);
   return attend(query, in, nullptr);
 }
 
@@ -121,9 +122,10 @@ mylib::Tensors<2> attention_saving_steps(const at::Tensor& query, const at::Tens
                                          const at::Tensor& value, const mylib::Optional& bias,
                                          const mylib::Optional& keep, bool causal,
                                          std::optional<double> scale, std::string_view steps,
-                                         at::TensorList operands, std::optional<double> fill) {
+                                         at::TensorList operands, std::optional<double> fill,
+                                         const mylib::Optional& seeds, double dropout) {
   using namespace mylib;
-  const auto in =
-      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  const auto in = Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps,
+                                    operands, seeds, dropout);
   return attend_and_save(query, in);
 }

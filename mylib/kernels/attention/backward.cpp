@@ -9,6 +9,7 @@
 #include <mylib/blocks.h>
 #include <mylib/tasks.h>
 
+#include "dropout.h"
 #include "operands.h"
 #include "parts.h"
 #include "term_gradient.h"
@@ -154,8 +155,10 @@ class HeadBackward {
     if (head_.steps) apply_steps(first, count);
     const int64_t live = to_weights(first, count);
     if (is_finite_) count = live;
-    if (count > 0 && needs_scores())
+    if (count > 0 && needs_scores()) {
       against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_weights);
+      apply_dropout(first, count, of_weights);
+    }
     for (int64_t q = 0; q < rows_; q += kLanes) {
       Vec total(0.f), mean(0.f);
       for (int64_t start = 0; start < count; start += 8) {  // in levels, to bound the rounding
@@ -177,6 +180,7 @@ class HeadBackward {
     const Block weights = weights_.from(first), of_scores = of_scores_.from(first);
     to_score_gradients(first, count);
     if (to_.value.data) {
+      apply_dropout(first, count, weights);
       multiply(weights.matrix(count, rows_), upstream_, values_, to_.value.from(first), true);
     }
     if (to_.query.data) {
@@ -190,6 +194,11 @@ class HeadBackward {
     if (to_.key.data) {
       multiply(of_scores.matrix(count, rows_), query_, features_, to_.key.from(first), true);
     }
+  }
+
+  void apply_dropout(int64_t first, int64_t count, Block block) const {
+    if (head_.seeds.data)
+      drop(head_, scoring_.dropout, queries(), {first, first + count}, block.data, block.stride);
   }
 
   void apply_steps(int64_t first, int64_t count) const {
@@ -288,7 +297,7 @@ at::Tensor packed(std::span<const TermGradient> gradients) {
   return at::cat(parts);
 }
 
-Tensors<6> gradients(const at::Tensor& grad, const at::Tensor& query, const at::Tensor& key,
+Tensors<7> gradients(const at::Tensor& grad, const at::Tensor& query, const at::Tensor& key,
                      const at::Tensor& value, Operands in, const at::Tensor& output,
                      const Optional& statistics, Needs needs) {
   const int64_t stacks = in.batch() * in.heads(), queries = in.queries(), keys = in.keys();
@@ -339,7 +348,8 @@ Tensors<6> gradients(const at::Tensor& grad, const at::Tensor& query, const at::
           of_value.total(in.group() * parts),
           of_bias ? of_terms[0].total() : absent(),
           absent(),
-          packed(of_list)};
+          packed(of_list),
+          absent()};
 }
 
 }  // namespace
@@ -354,20 +364,21 @@ mylib::Tensors<5> attention_backward(const at::Tensor& grad, const at::Tensor& q
                                      int64_t needs_grad) {
   using namespace mylib;
   auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
-  const auto [of_query, of_key, of_value, of_bias, of_keep, none] =
+  const auto [of_query, of_key, of_value, of_bias, of_keep, of_operands, of_seeds] =
       gradients(grad, query, key, value, std::move(in), output, statistics, needs_grad);
   return {of_query, of_key, of_value, of_bias, of_keep};
 }
 
-mylib::Tensors<6> attention_backward_steps(const at::Tensor& grad, const at::Tensor& query,
+mylib::Tensors<7> attention_backward_steps(const at::Tensor& grad, const at::Tensor& query,
                                            const at::Tensor& key, const at::Tensor& value,
                                            const mylib::Optional& bias, const mylib::Optional& keep,
                                            bool causal, std::optional<double> scale,
                                            std::string_view steps, at::TensorList operands,
-                                           std::optional<double> fill, const at::Tensor& output,
+                                           std::optional<double> fill, const mylib::Optional& seeds,
+                                           double dropout, const at::Tensor& output,
                                            const mylib::Optional& statistics, int64_t needs_grad) {
   using namespace mylib;
-  auto in =
-      Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps, operands);
+  auto in = Operands::checked(query, key, value, bias, keep, causal, scale, {}, fill, steps,
+                              operands, seeds, dropout);
   return gradients(grad, query, key, value, std::move(in), output, statistics, needs_grad);
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.formulas import like, wide
+from mylib.registry import draws
 
 
 class Call(NamedTuple):
@@ -24,6 +25,8 @@ class Call(NamedTuple):
     steps: str
     operands: Sequence[Tensor]
     fill: float | None
+    seeds: Tensor | None
+    dropout: float
 
     @staticmethod
     def of(arguments: Sequence[Any]) -> "Call":
@@ -31,11 +34,14 @@ class Call(NamedTuple):
         if len(arguments) == len(Call._fields):
             return Call(*arguments)
         *others, softcap, fill = arguments
-        return Call._make([*others, *kit.soft_cap(softcap, others[0]), fill])
+        return Call._make([*others, *kit.soft_cap(softcap, others[0]), fill, None, 0.0])
 
     @property
     def factor(self) -> float:
         return 1 / torch.sym_sqrt(self.query.shape[-1]) if self.scale is None else self.scale
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        return weights if self.seeds is None else draws.dropped(weights, self.seeds, self.dropout)
 
 
 def per_query_head(x: Tensor, query: Tensor) -> Tensor:
@@ -46,7 +52,7 @@ def per_query_head(x: Tensor, query: Tensor) -> Tensor:
 
 def attend(*arguments: Any) -> Tensor:
     call = Call.of(arguments)
-    weights = weights_of(scores_of(call, products_of(call)), call.fill)
+    weights = call.dropped(weights_of(scores_of(call, products_of(call)), call.fill))
     return (weights @ per_query_head(call.value, call.query)).to(call.query.dtype)
 
 
@@ -94,7 +100,7 @@ def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
     products = products_of(call)
     scores = scores_of(call, products)
     weights, upstream = weights_of(scores, inputs.fill), wide(grads[0])
-    of_weights = upstream @ per_query_head(value, query).mT
+    of_weights = call.dropped(upstream @ per_query_head(value, query).mT)
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
     if keep is not None and inputs.fill is not None:
         of_scores = of_scores.masked_fill(~keep, 0)
@@ -108,7 +114,7 @@ def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
     found = (
         like(raw @ per_query_head(key, query), query) if needs_grad.query else None,
         _per_key_head(raw.mT @ wide(query), key) if needs_grad.key else None,
-        _per_key_head(weights.mT @ upstream, value) if needs_grad.value else None,
+        _per_key_head(call.dropped(weights).mT @ upstream, value) if needs_grad.value else None,
         like(of_scores, bias) if bias is not None and needs_grad.bias else None,
     )
     return (*found, None, None, None, None, of_operands) if learned else found

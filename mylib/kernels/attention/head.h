@@ -33,6 +33,7 @@ class ScoreSteps;
 struct Head {
   Matrix query, key, value;
   Matrix bias, keep;  // [queries, keys], or without data
+  Matrix seeds;       // [queries, 2] for dropout, or without data
   Matrix out;
   float* statistics;        // each query's peak and the inverse of its total, or null
   const ScoreSteps* steps;  // or null
@@ -47,6 +48,7 @@ struct Scoring {
   bool causal;
   float before, after;  // the scale applies before any steps, and otherwise as late as it can
   std::optional<float> fill;
+  double dropout;
   // Unless first <= key - query <= last, no score is above the ceiling.
   int64_t first = -kUnbounded, last = kUnbounded;
   float ceiling = -kInfinity;

@@ -5,9 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from mylib.kernels.attention import readings
+from mylib.kernels.attention import dropout, readings
 from mylib.registry.matcher import Found, Term, holds
 
 SOFTMAXES = ("softmax", "_safe_softmax")
@@ -15,7 +13,7 @@ SOFTMAXES = ("softmax", "_safe_softmax")
 
 def library_call(call: Term) -> Iterator[Found | str]:
     if call.attrs["dropout_p"]:
-        yield "it has dropout"
+        yield "it has dropout, which PyTorch's own kernel draws"
         return
     if any(user.attrs["1"] != 0 for user in call.users):
         yield "the backward pass needs its row statistics"
@@ -41,8 +39,20 @@ def library_call(call: Term) -> Iterator[Found | str]:
 
 
 def by_hand(softmax: Term) -> Iterator[Found | str]:
-    if _feeds_dropout(softmax):
-        yield "it has dropout"
+    if dropout.is_inductors(softmax):
+        yield "it has dropout, which Inductor draws"
+    if dropout.after(softmax) is None:
+        yield from _without_steps(softmax)
+
+
+def with_dropout(softmax: Term) -> Iterator[Found | str]:
+    """The same scores, for the overload that can drop weights."""
+    for found in _without_steps(softmax) if dropout.after(softmax) else ():
+        if isinstance(found, str) or "softcap" not in found.arguments:  # that takes steps
+            yield found
+
+
+def _without_steps(softmax: Term) -> Iterator[Found | str]:
     arguments = scoring_of(softmax)
     if arguments is None or not _results_of(softmax):
         return
@@ -59,9 +69,11 @@ def scoring_of(softmax: Term) -> dict[str, Any] | None:
 
 
 def _results_of(softmax: Term) -> list[tuple[Term, Term]]:
+    dropped = dropout.after(softmax)
+    start = (dropped.out, dropped.dtypes) if dropped else (softmax, ())
     return [
         (out, value)
-        for weights, dtypes in _casts_of(softmax)
+        for weights, dtypes in readings.casts_of(*start)
         for out, value in _products_with(weights)
         if all(holds(dtype, out.dtype) for dtype in dtypes)
     ]
@@ -69,6 +81,8 @@ def _results_of(softmax: Term) -> list[tuple[Term, Term]]:
 
 def with_values(softmax: Term, arguments: dict[str, Any]) -> Iterator[Found]:
     """Each way to complete the arguments that give its scores."""
+    if dropped := dropout.after(softmax):
+        arguments = arguments | {"seeds": dropped.seeds, "dropout": dropped.rate}
     outs = _results_of(softmax)
     for (product, value), scaled in itertools.product(outs, readings.unscaled(arguments)):
         for out, reading in readings.unwidened(product, scaled | {"value": value}):
@@ -87,30 +101,6 @@ def before_alignment(mask: Term) -> Term:
         only_at_the_end = len(pad) == 2 and pad[0] == 0 and mask.attrs["dim"] == len(mask.shape) - 1
         return source if source.shape == mask.shape and only_at_the_end else mask
     return mask
-
-
-def _feeds_dropout(term: Term, steps: int = 4) -> bool:
-    """Whether the weights are multiplied by a random mask."""
-    for user in term.users:
-        if user.op == "native_dropout" or (user.op == "mul" and _is_random(user.other(term))):
-            return True
-        if steps and user.op in ("cast", "where") and _feeds_dropout(user, steps - 1):
-            return True
-    return False
-
-
-def _is_random(term: Any) -> bool:
-    while isinstance(term, Term) and term.op in ("cast", "gt"):
-        term = term.args[0]
-    return isinstance(term, Term) and "rand" in term.op
-
-
-def _casts_of(term: Term, *earlier: torch.dtype) -> Iterator[tuple[Term, tuple[torch.dtype, ...]]]:
-    """Each with the dtypes that it has passed through."""
-    yield term, (*earlier, term.dtype)
-    for user in term.users:
-        if user.op == "cast":
-            yield from _casts_of(user, *earlier, term.dtype)
 
 
 def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:

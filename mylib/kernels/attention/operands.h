@@ -6,7 +6,7 @@
 namespace mylib {
 
 struct Operands {
-  Stacked query, key, value, bias, keep;
+  Stacked query, key, value, bias, keep, seeds;
   Scoring scoring;
   std::optional<ScoreSteps> steps;
 
@@ -15,7 +15,8 @@ struct Operands {
                           const Optional& bias, const Optional& keep, bool causal,
                           std::optional<double> scale, std::optional<double> softcap,
                           std::optional<double> fill, std::optional<std::string_view> steps = {},
-                          at::TensorList operands = {}) {
+                          at::TensorList operands = {}, const Optional& seeds = {},
+                          double dropout = 0) {
     TORCH_CHECK(is_float(query.scalar_type()) && key.dtype() == query.dtype() &&
                     value.dtype() == query.dtype(),
                 "query, key and value must all be float32, bfloat16 or float16");
@@ -25,13 +26,16 @@ struct Operands {
     TORCH_CHECK(
         (!bias || is_float(bias->scalar_type())) && (!keep || keep->scalar_type() == at::kBool),
         "`bias` must hold floats and `keep` booleans");
+    TORCH_CHECK(!seeds || (is_float(seeds->scalar_type()) && dropout >= 0 && dropout <= 1),
+                "`seeds` must hold floats, and `dropout` must lie between 0 and 1");
     const float factor = scale.value_or(1 / std::sqrt(query.size(-1)));
     Operands in{Stacked::with_contiguous_rows(query),
                 Stacked::with_contiguous_rows(key),
                 Stacked::with_contiguous_rows(value),
                 Stacked(bias),
                 Stacked(keep),
-                {causal, 1, factor, fill}};
+                Stacked(seeds),
+                {causal, 1, factor, fill, dropout}};
     if (softcap) {
       in.steps.emplace(SoftCap{*softcap, factor});
       in.scoring.after = 1;
@@ -57,6 +61,7 @@ struct Operands {
             value.at(item, index / group()),
             bias.at(item, index),
             keep.at(item, index),
+            seeds.at(item, index),
             out.at(item, index),
             statistics ? statistics + (item * heads() + index) * queries() * 2 : nullptr,
             steps ? &*steps : nullptr,
@@ -73,6 +78,10 @@ struct Operands {
                 "the shapes of query, key and value do not fit");
     TORCH_CHECK(bias.broadcasts_to(scores) && keep.broadcasts_to(scores),
                 "a mask does not broadcast to the scores");
+    TORCH_CHECK(
+        !seeds.tensor.defined() ||
+            std::ranges::equal(seeds.sizes, std::array<int64_t, 4>{batch(), heads(), queries(), 2}),
+        "there must be two seeds for each query");
     for (size_t i = 0; steps && i < steps->operands().size(); ++i)
       TORCH_CHECK(steps->operands()[i].broadcasts_to(scores), "an operand does not broadcast");
   }

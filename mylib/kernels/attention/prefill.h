@@ -6,6 +6,7 @@
 
 #include <mylib/tile.h>
 
+#include "dropout.h"
 #include "keys.h"
 #include "score_steps.h"
 
@@ -86,6 +87,8 @@ class Panel {
       head_.steps->apply({head_, {top_, top_ + rows_}, {first, last}}, scores_, width_);
     with_constant<kTileVectors>(
         vectors_, [&](auto v) { to_weights<v.value>(first, last - first, unmasked); });
+    if (head_.seeds.data)
+      drop(head_, scoring_.dropout, {top_, top_ + rows_}, {first, last}, scores_, width_);
     add_values(first, last);
     has_sums_ = true;
   }

@@ -57,6 +57,16 @@ def unwidened(out: Term, reading: Reading) -> Iterator[tuple[Term, Reading]]:
             yield user, reading | narrow
 
 
+def casts_of(
+    term: Term, earlier: tuple[torch.dtype, ...] = ()
+) -> Iterator[tuple[Term, tuple[torch.dtype, ...]]]:
+    """Itself too. Each comes with the dtypes that it has passed through."""
+    yield term, (*earlier, term.dtype)
+    for user in term.users:
+        if user.op == "cast":
+            yield from casts_of(user, (*earlier, term.dtype))
+
+
 def _before_cast(term: Term) -> Term | None:
     if term.op == "cast":
         return term.args[0]

@@ -60,9 +60,14 @@ def why_unfit(*arguments: Any) -> str | None:
             return f"a mask is {mask.dtype}"
         if mask is not None and not broadcasts_to(mask, _shape_of_scores(arguments)):
             return "a mask is larger than the scores"
-    if _has_steps(arguments):
-        return kit.why_unfit(arguments[7], _shape_of_scores(arguments), arguments[8])
-    return None
+    if not _has_steps(arguments):
+        return None
+    steps, operands, _, seeds, dropout = arguments[7:]
+    if seeds is not None and (seeds.dtype not in FLOATS or seeds.shape != (*query.shape[:-1], 2)):
+        return "the seeds are not two floats for each query"
+    if not 0 <= dropout <= 1:
+        return "the rate of dropout is not between 0 and 1"
+    return kit.why_unfit(steps, _shape_of_scores(arguments), operands)
 
 
 def profitable(*arguments: Any) -> bool | str:

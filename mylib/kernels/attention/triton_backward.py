@@ -17,6 +17,7 @@ from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
     Tile,
+    dropped,
     inputs_of,
     key_ranges,
     load_rows,
@@ -68,6 +69,8 @@ def _of_queries(
     fill: tl.tensor,
     band: tl.tuple,
     spans: Stacked,
+    seeds: Stacked,
+    dropout: tl.tuple,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,
@@ -132,6 +135,7 @@ def _of_queries(
                 if EDGE:  # a key with all the weight has no gradient, where this would leave noise
                     live &= inverse[:, None] != 1
                 of_weights = dot(upstream, v.T, zeros, PRECISION)
+                of_weights = dropped(of_weights, place, exists, seeds, dropout)
                 of_scores = tl.where(live, weights * (of_weights - mean[:, None]), 0.0)
                 if grad_bias is not None:
                     starts = rows_of(grad_bias, item, heads, own)
@@ -159,6 +163,8 @@ def _of_keys(
     fill: tl.tensor,
     band: tl.tuple,
     spans: Stacked,
+    seeds: Stacked,
+    dropout: tl.tuple,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,
@@ -221,13 +227,14 @@ def _of_keys(
             scores, live = masked(scores, place, exists, keys, bias, keep, fill, CAUSAL, PART != 1)
             peak, inverse = load(three, present), load(three + length, present)
             weights = exp(scores - peak[None, :]) * inverse[None, :]
+            kept = dropped(tl.full([1, 1], 1, tl.float32), place, exists, seeds, dropout)
             if grad_value is not None:
-                value_sums = dot(weights.to(v.dtype), upstream, value_sums, PRECISION)
+                value_sums = dot((weights * kept).to(v.dtype), upstream, value_sums, PRECISION)
             if grad_key is not None:
                 mean = load(three + 2 * length, present)
                 if PART != 1:
                     live &= inverse[None, :] != 1
-                of_weights = dot(v, upstream.T, zeros, PRECISION)
+                of_weights = dot(v, upstream.T, zeros, PRECISION) * kept
                 of_scores = weights * (of_weights - mean[None, :])
                 of_x = tl.where(live, GRADIENT(x, values, row, col, g=of_scores)[1], 0.0)
                 key_sums = dot((of_x * scale).to(k.dtype), q, key_sums, PRECISION)

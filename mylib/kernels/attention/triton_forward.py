@@ -12,6 +12,7 @@ from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
     Tile,
+    dropped,
     inputs_of,
     key_ranges,
     load_rows,
@@ -59,6 +60,8 @@ def _attend(
     fill: tl.tensor,
     band: tl.tuple,
     spans: Stacked,
+    seeds: Stacked,
+    dropout: tl.tuple,
     out: Stacked,
     statistics: tl.tensor,
     floor: tl.tensor,
@@ -117,6 +120,7 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = exp(scores - higher[:, None]), exp(peak - higher)
             peak, total = higher, total * decay + tl.sum(weights, 1)
+            weights = dropped(weights, place, exists, seeds, dropout)
             v = load_rows(rows_of(value, item, key_head, cols), real, VALUES, PADDED)
             sums = dot(weights.to(v.dtype), v, sums * decay[:, None], PRECISION)
 

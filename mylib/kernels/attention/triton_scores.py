@@ -15,7 +15,7 @@ from mylib.kernels.attention.band import ERASING, band_of, is_tame
 from mylib.kernels.attention.formulas import Call
 from mylib.kernels.attention.triton_spans import FEWEST_KEYS, HIDING, find_spans
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
-from mylib.kernels.kit.triton_math import INFINITY, load
+from mylib.kernels.kit.triton_math import INFINITY, load, uniform
 from mylib.kernels.kit.triton_operands import load_operands, operands_for
 from mylib.kernels.kit.triton_steps import soft_cap, steps_function
 from mylib.registry.steps.expression import LONGEST_AXIS
@@ -101,8 +101,8 @@ class Problem:
         *tensors, causal, scale = arguments[:7]
         # A soft cap's numbers stay off the device.
         self.softcap = None if isinstance(arguments[7], str) else arguments[7]
-        steps = arguments[7:9] if isinstance(arguments[7], str) else ("x", ())
-        self.call = call = Call._make([*tensors, causal, scale, *steps, arguments[-1]])
+        rest = arguments[7:] if isinstance(arguments[7], str) else ("x", (), arguments[8], None, 0)
+        self.call = call = Call._make([*tensors, causal, scale, *rest])
         query, key, value, bias, keep = tensors
         self.batch, heads, self.queries, features = (1, 1, *query.shape)[-4:]
         self.key_heads, self.keys = (1, *key.shape)[-3:-1]
@@ -135,6 +135,8 @@ class Problem:
             call.fill,
             band,
             spans,
+            None if call.seeds is None else matrices(call.seeds.float()),
+            (float(call.dropout), 1 / (1 - call.dropout) if call.dropout < 1 else 0.0),
         )
         self.constants = {
             "STEPS": self.steps(),
@@ -224,6 +226,19 @@ def masked(
             inside &= keys <= queries
         scores, live = tl.where(inside, scores, -INFINITY), live & inside
     return scores, live
+
+
+@triton.jit
+def dropped(
+    tile: tl.tensor, place: tl.tuple, present: tl.tensor, seeds: Stacked, dropout: tl.tuple
+) -> tl.tensor:
+    """Of weights, or of their gradients. `dropout` is the rate, and the factor of what is kept."""
+    if seeds is not None:
+        item, heads, queries, keys = place
+        own = rows_of(seeds, item, heads, queries)
+        drawn = uniform(load(own, present), load(own + 1, present), keys)
+        tile *= tl.where(drawn >= tl.cast(dropout[0], tl.float32), dropout[1], 0.0).to(tl.float32)
+    return tile
 
 
 @triton.jit

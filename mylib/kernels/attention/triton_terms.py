@@ -16,6 +16,7 @@ from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
     Tile,
+    dropped,
     inputs_of,
     load_rows,
     masked,
@@ -50,6 +51,8 @@ def _of_term(
     fill: tl.tensor,
     band: tl.tuple,
     spans: Stacked,
+    seeds: Stacked,
+    dropout: tl.tuple,
     grad: Stacked,
     packed: tl.tensor,
     suffices: tl.tensor,
@@ -116,6 +119,7 @@ def _of_term(
                 scores, live = masked(scores, place, exists, keys, bias, keep, fill, CAUSAL, True)
                 weights = exp(scores - peak) * inverse
                 of_weights = dot(upstream, v.T, zeros, PRECISION)
+                of_weights = dropped(of_weights, place, exists, seeds, dropout)
                 share = weights * (of_weights - mean)
                 if GRADIENT is not None:
                     share = GRADIENT(x, values, row, col, g=share)[1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mylib.kernels.attention import matchers
+from mylib.kernels.attention import dropout, matchers
 from mylib.kernels.attention.peeling import is_as_fast_as_masks, peeled
 from mylib.kernels.kit import steps as kit
 from mylib.registry.matcher import Cut, Found, Term
@@ -69,10 +69,10 @@ def _around(softmax: Term, product: Term, scale: float, cut: Cut) -> Iterator[Fo
     scoring = peeled(_by_distance(cut, query), softmax.op == "_safe_softmax")
     if scoring is None:
         return
-    if matchers.scoring_of(softmax) is not None and not (
-        kit.has_positions(cut.steps) and is_as_fast_as_masks(scoring["steps"])
-    ):
-        return  # the op without steps does this as well
+    gains = kit.has_positions(cut.steps) and is_as_fast_as_masks(scoring["steps"])
+    if (plain := matchers.scoring_of(softmax)) is not None and not gains:
+        if "softcap" not in plain or dropout.after(softmax) is None:
+            return  # the matchers without steps find this as well
     scoring |= {"query": query, "key": key, "scale": scale * scoring.get("scale", 1.0)}
     yield from matchers.with_values(softmax, scoring)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mylib.registry import draws
 from mylib.registry.kernel import dtype_name
 from mylib.registry.steps.primitives import Primitive, declare
 
@@ -133,6 +134,15 @@ declare(
             "tanh_slope(out, b, g * where(b, a / b, 0))",
         ],
         arity=3,
+    ),
+    Primitive(
+        "uniform",
+        draws.uniform,
+        "uniform(a, b, c)",
+        "uniform(a, b, c)",
+        ["0", "0", "0"],
+        arity=3,
+        terms=[draws.TERM],
     ),
     # These serve the gradients above.
     Primitive(

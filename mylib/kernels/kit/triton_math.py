@@ -7,7 +7,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 INFINITY = tl.constexpr(float("inf"))
 FOR_PRIMITIVES = (
     *("exp", "expm1", "log1p", "sigmoid", "tanh"),
-    *("normal_cdf", "gated_slope", "to_bfloat16"),
+    *("normal_cdf", "gated_slope", "to_bfloat16", "uniform"),
 )
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -106,3 +106,23 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
     fit = (((fit * a + 0.00706342096) * a - 0.0524961799) * a - 0.45920819) * a - 1.15110517
     tail = tl.exp2(fit * a - 1)
     return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def uniform(first: tl.tensor, second: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """As in registry/draws.py."""
+    bits = _mixed(_word(counter) ^ _word(first * 16777216.0))
+    bits = _mixed(tl.add(bits, _word(second * 16777216.0), sanitize_overflow=False))
+    return (bits >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@triton.jit
+def _word(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 1073741824, x, 0).to(tl.int32).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _mixed(word: tl.tensor) -> tl.tensor:
+    word = tl.mul(word ^ (word >> 16), 0x85EBCA6B, sanitize_overflow=False)
+    word = tl.mul(word ^ (word >> 13), 0xC2B2AE35, sanitize_overflow=False)
+    return word ^ (word >> 16)

@@ -116,7 +116,7 @@ def test_dropout_stays_in_an_unfolded_layer():
     compiled, x = torch.compile(module, backend=recorder, options=ALWAYS), randn(11, 2, 32)
     first, second = (compiled(x, x, x, need_weights=False)[0] for _ in range(2))
     assert not torch.equal(first, second)
-    assert "it has dropout" in str(recorder.report())
+    assert recorder.report().counts().keys() >= TRAINED
 
 
 @pytest.mark.parametrize("region", ["autocast", "checkpoint"])

@@ -197,15 +197,6 @@ def test_a_call_that_may_change_a_gradient_ends_the_site(function):
     assert not [d for d in report.decisions if d.stage == "before autograd"]
 
 
-def test_attention_with_dropout_says_so():
-    def function(q):
-        return F.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
-
-    report = mylib.explain(function, QKV()[0].requires_grad_(), options=ALWAYS)
-    assert "mylib::attention" not in report.counts()
-    assert "dropout" in reasons(report, "attention")
-
-
 def widened(logits):
     return logits.float() if logits.itemsize < 4 else logits
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mylib/math.h>
+#include <mylib/uniform.h>
 
 #include <utility>
 

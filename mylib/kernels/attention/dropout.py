@@ -1,0 +1,53 @@
+"""Finding dropout on attention's weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from mylib.kernels.attention.readings import casts_of
+from mylib.registry import draws
+from mylib.registry.matcher import Term
+
+
+class Dropout(NamedTuple):
+    out: Term
+    seeds: Term
+    rate: float
+    dtypes: tuple[torch.dtype, ...]
+    """Those that the weights have passed through."""
+
+
+def after(softmax: Term) -> Dropout | None:
+    """As the backend spells it, from seeds."""
+    for weights, dtypes in casts_of(softmax):
+        for masked in (user for user in weights.users if user.op == "mul"):
+            kept = _before_casts(masked.other(weights))
+            if not isinstance(kept, Term) or kept.op != "ge" or kept.args[0].op != draws.TERM:
+                continue
+            first, rate = kept.args[0].args[0], kept.attrs["other"]
+            for out in masked.users if first.op == "slice" and isinstance(rate, float) else ():
+                if out.equals(draws.dropped_in_graph, weights, first.args[0], rate):
+                    return Dropout(out, first.args[0], rate, dtypes)
+    return None
+
+
+def is_inductors(term: Term, steps: int = 4) -> bool:
+    """Whether the weights are multiplied by a mask of other random numbers."""
+    for user in term.users:
+        if user.op == "native_dropout" or (user.op == "mul" and _is_random(user.other(term))):
+            return True
+        if steps and user.op in ("cast", "where") and is_inductors(user, steps - 1):
+            return True
+    return False
+
+
+def _is_random(term: Any) -> bool:
+    while isinstance(term, Term) and term.op in ("cast", "gt"):
+        term = term.args[0]
+    return isinstance(term, Term) and "rand" in term.op
+
+
+def _before_casts(term: Any) -> Any:
+    while isinstance(term, Term) and term.op == "cast":
+        term = term.args[0]
+    return term
