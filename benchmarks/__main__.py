@@ -62,6 +62,10 @@ def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
     rates = ", ".join(f"{rate:.1f} {unit}" for unit, rate in limits.items())
     print(result, f"ceilings: {rates}{share}", sep="\n", flush=True)
     row = result.model_dump() | {"ceilings": limits, "limit_ms": limit_ms}
+    if case.is_random:
+        print("no error was measured, since each contender draws its own masks")
+        for timing in row["timings"].values():
+            timing["error"] = None
     if measured:
         row["peak_mb"] = {who: round(peak_bytes(call) / 1e6) for who, call in measured.items()}
         print(f"peak MB beyond inputs and gradients: {row['peak_mb']}", flush=True)

@@ -186,7 +186,7 @@ def test_gradients_of_every_choice(name, target):
 @each_op
 def test_double_backward(name):
     op, arguments = Spread(name), make(name, (2,), 3, torch.float64)
-    keys = [key for key in floats_in(arguments) if key != "class_weight"]
+    keys = [key for key in floats_in(arguments) if key not in ("class_weight", "seeds")]
     leaves = [arguments[key].requires_grad_() for key in keys]
     assert torch.autograd.gradgradcheck(
         lambda *xs: op(**arguments | dict(zip(keys, xs, strict=True))), leaves, fast_mode=True

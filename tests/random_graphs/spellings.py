@@ -40,6 +40,11 @@ CHOICES = {
     "FILL": ("-math.inf", "-1e4", "torch.finfo(torch.bfloat16).min"),
     "DISTANCE": ("(torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None])",),
     "HIDDEN": ("(d > 0)", "(d.abs() > 9)", "((d > 1) | (d <= -10))"),
+    # Dropout's mask as the backend spells it. With the seeds as an input, eager has the same one.
+    "KEPT": (
+        "(torch.ops.mylib_runtime.uniform.default(seeds[..., :1], seeds[..., 1:],"
+        "torch.arange(h.shape[-1], dtype=torch.int32)) >= 0.25)",
+    ),
     "SDPA": ("F.scaled_dot_product_attention",),
 }
 
@@ -62,6 +67,7 @@ positive = operand("(torch.rand({}) + 0.5).to(DTYPE)", trains=False)
 scales = operand("((torch.rand({}) + 1) / 256).to(DTYPE)", trains=False)
 int8s = operand("torch.randint(-128, 128, [{}], dtype=torch.int8)", is_float=False, trains=False)
 labels = operand("torch.randint(0, 5, [{}])", is_float=False, trains=False)
+seeds = operand("torch.rand({})", is_float=False, trains=False)
 mask = operand("(torch.rand({}) < 0.9)", is_float=False, trains=False)
 
 NORM = {"x": floats("B T D"), "r": floats("B T D"), "w": floats("D"), "b": floats("D")}
@@ -78,6 +84,7 @@ OPS = {
             "r": floats("B T N"),
             "gate": floats("B 1 N"),
             "column": floats("T 1"),
+            "seeds": seeds("B T 2"),
         },
         (
             "h = F.linear(x, w, b); STEPS(h, b, r, gate, column)",
@@ -85,6 +92,7 @@ OPS = {
             "h = rows @ w.T; STEPS(h, b, column)",
             "h = F.linear(x, w.to(torch.float8_e4m3fn).to(x.dtype) * b[:, None]); STEPS(h, r)",
             "h = F.linear(x, w, b); r + ACTIVATED",
+            "h = F.linear(x, w, b); r + h * KEPT * (1 / 0.75)",
             "r + x @ w.T + b",
             "torch.einsum('bik,nk->bin', x, w) + b",
             "h = rows @ wt; ACTIVATED",
@@ -197,6 +205,7 @@ OPS = {
             "biases": floats("B 1 T S"),
             "keep": mask("T S"),
             "slopes": weights("4 1 1"),
+            "seeds": seeds("B 4 T 2"),
         },
         (
             "SDPA(q, k, v, is_causal=True)",
@@ -230,6 +239,8 @@ OPS = {
             "s = q @ k.mT; d = DISTANCE; (s.masked_fill(HIDDEN, FILL) SCALED).softmax(-1) @ v",
             "d = DISTANCE; SDPA(q, k, v, (slopes * d).masked_fill(HIDDEN, -math.inf)[None])",
             "d = DISTANCE; SDPA(q, k, v, keep & ~HIDDEN)",
+            "h = (q @ k.mT SCALED + biases).softmax(-1); (h * KEPT * (1 / 0.75)) @ v",
+            "s = q @ k.mT SCALED; h = STEPS(s, bias).softmax(-1); (h * KEPT * (1 / 0.75)) @ v",
             "torch.where(keep, q[0, 0] @ k[0, 0].T SCALED, FILL).softmax(1) @ v[0, 0]",
         ),
         weight=11,

@@ -148,9 +148,15 @@ def _seed(node: fx.Node, devices: Collection[str]) -> None:
 def draw_masks_again(joint: fx.Graph) -> None:
     """The partitioner would save the mask, as it knows nothing of our op."""
     for drawn in joint.find_nodes(op="call_function", target=draws.as_one_node):
-        for node in (drawn, *drawn.users, drawn.args[2]):
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-            node.meta.setdefault("ac_graph_id", 0)
+        if all(map(_is_own_seed, drawn.args[:2])):
+            for node in (drawn, *drawn.users, drawn.args[2]):
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+                node.meta.setdefault("ac_graph_id", 0)
+
+
+def _is_own_seed(node: Any) -> bool:
+    """Any other could be overwritten between the passes."""
+    return node.target is aten.slice.Tensor and node.args[0].target is aten.rand.default
 
 
 def spell_out_draws(graph: fx.Graph) -> None:

@@ -128,15 +128,28 @@ def test_as_a_step_of_a_product(trains, target):
     assert abs(kept.float().mean() - (1 - RATE)) < 0.05
 
 
-def test_the_backward_pass_keeps_no_mask():
+@pytest.mark.parametrize("backend", [None, "mylib"], ids=["recorded", "inductor"])
+def test_the_backward_pass_keeps_no_mask(backend):
     def saved_by(function, args):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape), id):
-            compiled(function)(*(x.requires_grad_() for x in args))
+            compiled(function, backend)(*(x.requires_grad_() for x in args))
         return {math.prod(shape) for shape in sizes}
 
     assert 38 * 53 not in saved_by(after_a_product, [randn(38, 40), randn(53, 40), randn(53)])
     assert 6 * 37 * 21 not in saved_by(SPELLINGS["sdpa"][0], heads()[:2] + [randn(2, 3, 21, 8)])
+
+
+def test_a_mask_is_kept_if_its_seeds_are_overwritten():
+    def function(x, seeds):
+        out = draws.dropped_in_graph(x, seeds, RATE)
+        seeds.fill_(0.5)
+        return out
+
+    x = torch.ones(20, 30, requires_grad=True)
+    out = compiled(function, "mylib")(x, torch.rand(20, 2))
+    out.sum().backward()
+    assert torch.equal(x.grad, out)
 
 
 def test_a_seed_repeats_a_run_at_any_thread_count(seven_threads):
@@ -214,3 +227,42 @@ def test_fallback_random_gives_eagers_numbers():
     report = mylib.explain(function, leaves, options=options)
     assert "mylib::attention" not in report.counts()
     assert "it has dropout" in str(report)
+
+
+def draws_from_seeds(function, *args, **settings):
+    """Whether the backend gave some dropout its own seeds."""
+    seen = []
+
+    def look(graph):
+        seen.extend(graph.find_nodes(op="call_function", target=draws.as_one_node))
+
+    options = ALWAYS | {"joint_custom_pre_pass": look}
+    result = torch.compile(function, backend="mylib", options=options, **settings)(*args)
+    return bool(seen), result
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (lambda x: F.dropout(x + 0, RATE, inplace=True), (90, 40), torch.float32),
+        (lambda x: F.dropout1d(x, RATE), (900, 4), torch.float32),
+        (dropout, (90, 40), torch.float64),
+        (dropout, (900, 1), torch.float32),
+    ],
+    ids=["in place", "by channel", "float64", "one column"],
+)
+def test_dropout_that_keeps_torchs_masks(function, shape, dtype):
+    is_seeded, out = draws_from_seeds(function, torch.ones(shape, dtype=dtype))
+    assert not is_seeded
+    assert abs((out == 0).float().mean() - RATE) < 0.08
+
+
+def test_two_masks_on_one_broadcast_input_with_changing_sizes():
+    def twice(x):
+        rows = x.expand(64, -1)
+        return dropout(rows), dropout(rows)
+
+    is_seeded, (first, second) = draws_from_seeds(twice, torch.ones(200), dynamic=True)
+    assert is_seeded
+    for one, other in ((first, second), (first[:32], first[32:])):
+        assert abs(((one == 0) & (other == 0)).float().mean() - RATE**2) < 0.02
