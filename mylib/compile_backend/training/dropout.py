@@ -113,16 +113,16 @@ def _is_rate(p: Any) -> bool:
 
 def seed_dropout(module: fx.GraphModule, devices: Collection[str]) -> None:
     graph = module.graph
-    if not any(node.op == "call_function" and node.target in _SEEDED for node in graph.nodes):
+    calls = {node for node in graph.nodes if node.op == "call_function" and node.target in _SEEDED}
+    if not calls:
         return
     restyled = dynamo_nodes.restyled(graph)
     with dynamo_nodes.fake_mode(graph), dynamo_nodes.restoring_autocast():
         for node in graph.nodes:
             if dynamo_nodes.switches_autocast(node):
                 dynamo_nodes.replay(node)
-            elif node.op == "call_function" and node.target in _SEEDED:
-                if dynamo_nodes.is_plain(node, restyled):
-                    _seed(node, devices)
+            elif node in calls and dynamo_nodes.is_plain(node, restyled):
+                _seed(node, devices)
     module.recompile()
 
 

@@ -70,9 +70,9 @@ def _around(softmax: Term, product: Term, scale: float, cut: Cut) -> Iterator[Fo
     if scoring is None:
         return
     gains = kit.has_positions(cut.steps) and is_as_fast_as_masks(scoring["steps"])
-    if (plain := matchers.scoring_of(softmax)) is not None and not gains:
-        if "softcap" not in plain or dropout.after(softmax) is None:
-            return  # the matchers without steps find this as well
+    plain = None if gains else matchers.scoring_of(softmax)
+    if plain is not None and ("softcap" not in plain or dropout.after(softmax) is None):
+        return  # the matchers without steps find this as well
     scoring |= {"query": query, "key": key, "scale": scale * scoring.get("scale", 1.0)}
     yield from matchers.with_values(softmax, scoring)
 

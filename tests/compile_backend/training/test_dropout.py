@@ -137,7 +137,7 @@ def test_the_backward_pass_keeps_no_mask(backend):
         return {math.prod(shape) for shape in sizes}
 
     assert 38 * 53 not in saved_by(after_a_product, [randn(38, 40), randn(53, 40), randn(53)])
-    assert 6 * 37 * 21 not in saved_by(SPELLINGS["sdpa"][0], heads()[:2] + [randn(2, 3, 21, 8)])
+    assert 6 * 37 * 21 not in saved_by(SPELLINGS["sdpa"][0], [*heads()[:2], randn(2, 3, 21, 8)])
 
 
 def test_a_mask_is_kept_if_its_seeds_are_overwritten():
