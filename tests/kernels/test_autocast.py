@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 import mylib
 from mylib import kit
 from mylib.compile_backend.recorder import Recorder
+from mylib.registry import draws
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
 from tests.kernels.matrix import MAKERS, Spread, each_op, floats_in, make, trainable_in
 
@@ -30,6 +31,11 @@ def with_steps(query, key, value, steps, **others):
     return kit.apply_steps(steps, scores, [others["operands[0]"]]).softmax(-1) @ value
 
 
+def with_dropout(query, key, value, bias, seeds, dropout, **others):
+    weights = (query @ key.mT / query.shape[-1] ** 0.5 + bias).softmax(-1)
+    return draws.dropped(weights, seeds, dropout) @ value
+
+
 def of_lowered_input(name, x, **others):
     dtype = torch.get_autocast_dtype(x.device.type)
     is_lowered = torch.is_autocast_enabled(x.device.type)
@@ -45,6 +51,7 @@ def conv_gradient(name, **given):
 PLAIN = {"attention": sdpa, "attention.steps": with_steps, "int8_linear": decoded_linear} | {
     name: partial(of_lowered_input, name) for name in MAKERS if "linear.steps" in name
 }
+PLAIN["attention.steps/dropout"] = with_dropout
 PLAIN |= {name: partial(conv_gradient, name) for name in MAKERS if "_gradient" in name}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy"}
 WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name}

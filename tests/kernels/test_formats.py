@@ -206,13 +206,13 @@ def test_extreme_integers_do_not_saturate(rows, depth):
 @pytest.mark.parametrize("rows", [1, 21])
 @pytest.mark.parametrize("code", [0, 15])
 def test_extreme_nibbles_do_not_wrap(rows, code):
-    codes = torch.full((64, 64), code, dtype=torch.int32)
+    codes = torch.full((80, 64), code, dtype=torch.int32)  # whole blocks, and a part of one
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-    pairs = torch.tensor([1.0, 0.0]).expand(2, 64, 2)
+    pairs = torch.tensor([1.0, 0.0]).expand(2, 80, 2)
     for pattern in ([1.0, 1.0], [-1.0, -1.0], [-1.0, 0.0], [1.0, -1.0]):
         x = torch.tensor(pattern).repeat(rows, 32)
         check(x, [packed, pairs], "int4/groups")
-        check(128 * x, [(codes - 8).char(), torch.ones(64, 2)], "int8/given")
+        check(128 * x, [(codes - 8).char(), torch.ones(80, 2)], "int8/given")
 
 
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])

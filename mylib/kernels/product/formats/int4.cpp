@@ -164,6 +164,7 @@ class Int4Weight final : public Weight {
     }
 #endif
     if (rows == 0) return;
+    if (x.runs) return dot_runs_by_vector(*x.runs, x.rows, row, rows, out, stride);
     thread_local Scratch scratch;
     const int64_t groups = depth() / group_;
     float* const totals = scratch.get(x.rows * groups);
@@ -268,6 +269,28 @@ class Int4Weight final : public Weight {
     }
   }
 #endif
+
+  // The same for any block. As floats, a quantised input would be rounded in every term.
+  void dot_runs_by_vector(const InputRuns input, int64_t count, int64_t row, int64_t rows,
+                          float* out, int64_t stride) const {
+    for_each_vector(row, rows, 0, [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
+      for (int64_t i = 0; i < input.count; ++i) {
+        Ints codes[2 * kRunUnit];
+        for (Ints& own : codes) own = load_codes<which.value>(from), from += step;
+        const auto [scale, offset] = load_pairs(pairs_at(i * input.size, col));
+        for (int64_t r = 0; r < count; ++r) {
+          const int8_t* const bytes = input.bytes_at(r, i);
+          Ints sums{};
+          for (int64_t k = 0; k < kRunUnit; ++k)
+            sums += codes[k] * bytes[k] + codes[kRunUnit + k] * bytes[input.kUnitStride + k];
+          const InputRun& run = input.at(r, i);
+          const Vec product = fmadd(to_floats(sums), scale, Vec(run.sum) * offset);
+          float* const to = out + r * stride + col - row;
+          store_vec(to, fmadd(product, Vec(run.scale), load_vec(to)));
+        }
+      }
+    });
+  }
 
   // An infinity times the scale and times the offset may cancel, where times their sum it does not.
   void dot_decoded(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const {
