@@ -115,8 +115,7 @@ def _declare(op: FusedOp) -> tuple[FusedOp, FusedOp]:
         def blank(x: Any) -> Any:
             return heads_like(x) if isinstance(x, Tensor) else [a.new_empty(a.shape) for a in x]
 
-        needs = zip(inputs._fields, inputs, needs_grad, strict=True)
-        return [blank(x) if needed and name != "seeds" else None for name, x, needed in needs]
+        return [blank(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
 
     return saving, backward
 

@@ -117,7 +117,9 @@ def gradients(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
         _per_key_head(call.dropped(weights).mT @ upstream, value) if needs_grad.value else None,
         like(of_scores, bias) if bias is not None and needs_grad.bias else None,
     )
-    return (*found, None, None, None, None, of_operands) if learned else found
+    if not hasattr(needs_grad, "operands"):
+        return found
+    return (*found, None, None, None, None, of_operands if learned else None, None, None)
 
 
 def _per_key_head(gradient: Tensor, x: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ def supports(*arguments: Any) -> bool | str:
 def supports_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
     answer = supports(*inputs)
     if answer is True and _has_steps(inputs):
+        if needs_grad.seeds:
+            return "the seeds need gradients"
         return kit.why_no_gradients(inputs.steps, inputs.operands, needs_grad.operands) or True
     return answer
 

@@ -98,6 +98,7 @@ def test_attention_by_size(queries, keys, dtype):
     assert_is_eager_with_its_mask(seeded(compiled(function)), plain, heads(queries, keys, dtype))
 
 
+@pytest.mark.core
 def test_through_inductor():
     """Masks that no kernel takes are drawn in Inductor's loops, in both passes."""
 
@@ -216,6 +217,16 @@ def test_rates_of_zero_and_one(rate, target):
     with kernels_that_run() as ran:
         assert_accurate(with_gradients(direct, args), eager, exact)
     assert set(ran) == ATTENTION
+
+
+def test_seeds_that_require_gradients_get_zeros(target):
+    def direct(q, k, v, seeds):
+        op = torch.ops.mylib.attention.steps
+        return op(q, k, v, None, None, False, None, "x", [], None, seeds, RATE)
+
+    args, seeds = heads(), torch.rand(2, 3, 37, 2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(direct(*args, seeds).sum(), seeds)
+    assert torch.equal(gradient, torch.zeros_like(seeds))
 
 
 def test_fallback_random_gives_eagers_numbers():
