@@ -51,11 +51,16 @@ as_one_node: Any = torch.ops.mylib_runtime.uniform.default
 TERM = "mylib_runtime::uniform"
 
 
+def gain(rate: float) -> float:
+    """The factor of what dropout keeps."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
 def dropped(x: Tensor, seeds: Tensor, rate: float, draw: Callable[..., Tensor] = uniform) -> Tensor:
     """Dropout of `x`. `seeds` has its leading axes, and a last one of 2."""
     counter = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
     kept = draw(seeds[..., :1], seeds[..., 1:], counter) >= rate
-    return x * kept * (1 / (1 - rate) if rate < 1 else 0.0)
+    return x * kept * gain(rate)
 
 
 def dropped_in_graph(x: Tensor, seeds: Tensor, rate: float) -> Tensor:

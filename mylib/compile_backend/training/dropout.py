@@ -114,7 +114,7 @@ def _is_rate(p: Any) -> bool:
 def seed_dropout(module: fx.GraphModule, devices: Collection[str]) -> None:
     graph = module.graph
     calls = {node for node in graph.nodes if node.op == "call_function" and node.target in _SEEDED}
-    if not calls:
+    if not calls or not devices:
         return
     restyled = dynamo_nodes.restyled(graph)
     with dynamo_nodes.fake_mode(graph), dynamo_nodes.restoring_autocast():

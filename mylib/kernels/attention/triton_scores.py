@@ -18,6 +18,7 @@ from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
 from mylib.kernels.kit.triton_math import INFINITY, load, uniform
 from mylib.kernels.kit.triton_operands import load_operands, operands_for
 from mylib.kernels.kit.triton_steps import soft_cap, steps_function
+from mylib.registry import draws
 from mylib.registry.steps.expression import LONGEST_AXIS
 
 _WIDENING, _EIGHT = tl.constexpr(2 * LONGEST_AXIS), tl.constexpr(8)
@@ -136,7 +137,7 @@ class Problem:
             band,
             spans,
             None if call.seeds is None else matrices(call.seeds.float()),
-            (float(call.dropout), 1 / (1 - call.dropout) if call.dropout < 1 else 0.0),
+            (float(call.dropout), draws.gain(call.dropout)),
         )
         self.constants = {
             "STEPS": self.steps(),

@@ -26,7 +26,7 @@ def choose(x: Tensor, features: int, format: str, groups: Sequence[int | None]) 
     if x.dtype == torch.float32 or len(x) > FEW_ROWS or is_transposed:
         tile = _for_many_rows(x, features, len(groups) > 1)
     else:
-        tile = _for_few_rows(x, features, format, len(groups) > 1)
+        tile = _for_few_rows(len(x))
     if format == "tiled4":  # its tiles are so deep
         tile = tile._replace(DEPTH=128, STAGES=tile.STAGES if tile.PARTS > 1 else 2)
     longest = min((group & -group for group in groups if group), default=None)
@@ -39,8 +39,8 @@ def choose(x: Tensor, features: int, format: str, groups: Sequence[int | None]) 
     return tile._replace(DEPTH=depth, PARTS=parts)
 
 
-def _for_few_rows(x: Tensor, features: int, format: str, gated: bool) -> Tile:
-    return Tile(8 if len(x) <= 8 else 16, 16, 128, 4, 3, 4)
+def _for_few_rows(rows: int) -> Tile:
+    return Tile(8 if rows <= 8 else 16, 16, 128, 4, 3, 4)
 
 
 def _for_many_rows(x: Tensor, features: int, gated: bool) -> Tile:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from mylib.compile_backend import torch_private
@@ -51,7 +51,8 @@ class Limits:
         if node.target not in self.ops and op_name(node) not in PRODUCTS:
             return 0
         with contextlib.suppress(Exception), torch_private.fresh_fake_mode():  # then it is unknown
-            args, kwargs = fx.map_arg((node.args, node.kwargs), _at_hint)
+            given = node.args, node.kwargs
+            args, kwargs = fx.map_arg(given, lambda x: torch_private.at_hint(x.meta["val"]))
             key = node.target, repr((args, kwargs))
             if key not in self._flops:
                 self._flops[key] = self._count(node, args, kwargs)
@@ -68,11 +69,6 @@ class Limits:
         with FlopCounterMode(display=False) as counter:
             (node.target if function is None else plain_reference(function))(*args, **kwargs)  # type: ignore[operator]
         return counter.get_total_flops()
-
-
-def _at_hint(node: fx.Node) -> Any:
-    value = node.meta["val"]
-    return torch_private.at_hint(value) if isinstance(value, Tensor) else torch_private.hint(value)
 
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
