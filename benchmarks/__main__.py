@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import ceilings, models, ops, training
+from benchmarks import ceilings, experts_and_state, models, ops, training
 from benchmarks.memory import peak_bytes
 from benchmarks.peers import PEERS
 from mylib.tools.bench.race import race
@@ -19,6 +19,7 @@ GROUPS = {
     "models": models.CASES,
     "families": models.FAMILIES,
     "training": training.CASES,
+    "experts-and-state": experts_and_state.CASES,
 }
 CASES = {name: case for cases in GROUPS.values() for name, case in cases.items()}
 
@@ -51,7 +52,7 @@ def run(name: str, peers: list[str], seconds: float) -> dict[str, Any]:
         except Exception as problem:
             print(f"{peer} is left out: {' '.join(str(problem).split())[:200]}", file=sys.stderr)
     has_own_threads = calls.keys() & {"onnxruntime", "openvino"}
-    measured = dict(calls) if case.trains else {}
+    measured = dict(calls) if case.trains or case.counts_memory else {}
     if case.is_random:
         calls = {who: _without_result(call) for who, call in calls.items()}
     calls |= ceilings.contenders(with_memory=case.weight_bytes > 0)

@@ -81,6 +81,33 @@ def _encoder(kind: str, **settings: Any) -> Callable[[], Model]:
     return partial(from_transformers, kind, "MaskedLM", **_TEXT | settings)
 
 
+_EXPERTS = _GROUPED | {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2}
+GENERATORS: dict[str, Callable[[], Model]] = {
+    "mixtral": _decoder("mixtral", **_EXPERTS, num_local_experts=4),
+    "qwen3_moe": _decoder("qwen3_moe", **_EXPERTS, num_experts=8),
+    "olmoe": _decoder("olmoe", **_EXPERTS, num_experts=8),
+    "deepseek_v3": _decoder(
+        "deepseek_v3",
+        **_TEXT | _LATENT | {"num_experts_per_tok": 2, "moe_intermediate_size": 48},
+        n_routed_experts=8, n_group=2, topk_group=1, first_k_dense_replace=0,
+        num_key_value_heads=4,
+        v_head_dim=16,
+    ),
+    "mamba2": _decoder(
+        "mamba2", **_TEXT, num_heads=4, head_dim=32, n_groups=2, state_size=16, chunk_size=8
+    ),
+    "qwen3_next": _decoder(
+        "qwen3_next",
+        **_EXPERTS | _DELTA | {"linear_key_head_dim": 16, "linear_value_head_dim": 24},
+        layer_types=["linear_attention", "full_attention"],
+        num_experts=4,
+        shared_expert_intermediate_size=48,
+    ),
+}
+"""Their steps of one token take other paths than a prompt, so their `generate` is compared too."""
+
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 1, "num_heads": 4}
 MODELS: dict[str, Callable[[], Model]] = {
     **{
@@ -94,6 +121,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "bloom": _decoder("bloom", **_SIZES, vocab_size=300),
     "falcon": _decoder("falcon", **_SIZES, vocab_size=300),
     "opt": _decoder("opt", **_SIZES, vocab_size=300, ffn_dim=96, word_embed_proj_dim=64),
+    **GENERATORS,
     "bert": _encoder("bert"),
     "albert": _encoder("albert", embedding_size=32),
     "deberta-v2": _encoder("deberta-v2"),
@@ -165,6 +193,8 @@ def try_model(name: str, quick: bool) -> list[str]:
             # norm of two values even eager's float32 gradients are far from float64's.
             model.train(trains and name.removeprefix("timm ") not in FAMILIES)
             row.append(_compare(model, inputs, trains, quick))
+            if name in GENERATORS and not trains:
+                _compare_tokens(model, inputs["input_ids"], quick)
         except Exception as problem:
             traceback.print_exc(limit=-8)
             row.append(f"FAILED: {' '.join(str(problem).split())[:200]}")
@@ -174,6 +204,8 @@ def try_model(name: str, quick: bool) -> list[str]:
 
 def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: bool) -> str:
     function, twin = function_of(model, trains), copy.deepcopy(model).double()
+    if hasattr(twin, "set_experts_implementation"):  # the grouped product has no float64
+        twin.set_experts_implementation("eager")
     wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
     expected = results(twin, function_of(twin, trains), wide, trains)
     compiled = torch.compile(function, backend=Recorder() if quick else "mylib", options=OPTIONS)
@@ -190,11 +222,19 @@ def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: b
     return ", ".join(f"`{op}`" + "*" * (f"{op}_backward" in ran) for op in ops)
 
 
+def _compare_tokens(model: Any, prompt: Tensor, quick: bool) -> None:
+    how = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "use_cache": True}
+    expected = model.generate(prompt, **how)
+    backend = Recorder() if quick else "mylib"
+    model.forward = torch.compile(model.forward, backend=backend, options=OPTIONS)
+    torch.testing.assert_close(model.generate(prompt, **how), expected)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures", description=__doc__)
     parser.add_argument("names", nargs="*", help="by default all")
     parser.add_argument("--quick", action="store_true", help="without Inductor's code generation")
-    parser.add_argument("--publish", action="store_true", help="rewrite docs/architectures.md")
+    parser.add_argument("--publish", action="store_true", help="update docs/architectures.md")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         rows = list(pool.map(partial(try_model, quick=arguments.quick), arguments.names or MODELS))
@@ -203,7 +243,9 @@ def main() -> None:
     if arguments.publish:
         page = Path(__file__).parents[1] / "docs" / "architectures.md"
         head = page.read_text().partition("| --- | --- | --- |\n")
-        page.write_text("".join([*head[:2], *(f"| {' | '.join(row)} |\n" for row in rows)]))
+        lines = {line.split(" | ")[0][2:]: line for line in head[2].splitlines(keepends=True)}
+        lines |= {row[0]: f"| {' | '.join(row)} |\n" for row in rows}
+        page.write_text("".join([*head[:2], *(lines[name] for name in MODELS if name in lines)]))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,9 @@ class Case:
     moved_bytes: float = 0
     """What must be read and written at least. A copy that moves as much is timed too."""
     trains: bool = False
-    """Whether peak memory is measured too."""
+    """Then peak memory is measured too."""
+    counts_memory: bool = False
+    """Whether it is for inference as well."""
     is_random: bool = False
     """Whether each contender draws its own masks, so that their outputs cannot be compared."""
     replays: bool = False

@@ -119,7 +119,8 @@ def main() -> None:
         marker: {name: results[name] for name in cases if name in results}
         for marker, cases in groups.items()
     }
-    tables["avx512"] = json.loads((ROOT / "benchmarks" / "avx512.json").read_text())
+    for marker in ("avx512", "skylake"):
+        tables[marker] = json.loads((ROOT / "benchmarks" / f"{marker}.json").read_text())
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
     token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
     written = {marker: table(rows) for marker, rows in tables.items()}

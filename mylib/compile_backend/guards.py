@@ -21,8 +21,8 @@ from torch.utils._sympy.functions import Mod, PythonMod
 
 from mylib.compile_backend.torch_private import expression, hint, mode_of, python_floats
 
-Question: TypeAlias = tuple[Any, Mapping[sympy.Symbol, Any]]
-"""An expression, and the present values of its symbols."""
+Question: TypeAlias = tuple[Any, Any]
+"""An expression, and the shape environment of its symbols."""
 
 
 def is_dynamic(value: Any) -> bool:
@@ -69,7 +69,7 @@ def no_guards() -> Iterator[list[Question]]:
 
     def evaluate(question: Any, *args: Any, **kwargs: Any) -> Any:
         if question.free_symbols and env._maybe_evaluate_static(question) is None:
-            undecided.append((question, _hints(env)))
+            undecided.append((question, env))
         return answer(question, *args, **kwargs)
 
     env.evaluate_expr = evaluate
@@ -87,18 +87,31 @@ def may_flip(asked: Question) -> bool:
 
     ATen asks whether an axis is empty or a unit only to choose a layout.
     """
-    question, values = asked
+    question, env = asked
+    values = _hints(env)
     is_equation = isinstance(question, sympy.Eq | sympy.Ne)
     if is_equation and question.rhs in (0, 1) and not question.has(Mod, PythonMod):
         return False
     near = {abs(int(c)) + step for c in question.atoms(sympy.Integer) for step in (-1, 0, 1)}
     answer = question.xreplace(values)
-    return bool(answer.free_symbols) or any(
-        question.xreplace({**values, symbol: sympy.Integer(size)}) != answer
+    if answer.free_symbols:
+        return True
+    others = (
+        {**values, symbol: sympy.Integer(size)}
         for symbol in question.free_symbols
         for size in {*near, values[symbol] + 1, 1001 * values[symbol]}
         if size > 3
     )
+    return any(
+        question.xreplace(at) != answer and _passes_guards(at, question, env) for at in others
+    )
+
+
+def _passes_guards(values: Mapping[sympy.Symbol, Any], question: Any, env: Any) -> bool:
+    """Only those on one symbol count: with several, the others could change too."""
+    alone = (guard.expr for guard in env.guards if len(guard.expr.free_symbols) == 1)
+    own = (expr for expr in alone if expr.free_symbols <= question.free_symbols)
+    return all(expr.xreplace(values) != sympy.false for expr in own)
 
 
 def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> bool:

@@ -23,6 +23,7 @@ class KernelOptions(TypedDict, total=False):
     dtypes: Iterable[torch.dtype]
     supports: Rule
     profitable: Rule
+    timed: bool
     cudagraph_safe: bool
     examples: Examples
 
@@ -44,6 +45,8 @@ class Kernel:
     """Further arguments of the op, which reach the kernel's other configurations."""
     is_built_in: bool
     """A user may add a kernel to a built-in op, so the op's name does not tell."""
+    is_timed: bool = True
+    """If not, its rule decides even where there is a library's call to time it against."""
 
     @functools.cached_property
     def entry(self) -> OpSpec:

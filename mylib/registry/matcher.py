@@ -113,7 +113,10 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 
 class Found:
-    """The op, called with `arguments`, gives `outputs`. Tensor arguments are terms."""
+    """The op, called with `arguments`, gives `outputs`. Tensor arguments are terms.
+
+    The last outputs may be left out, where the graph does not have them.
+    """
 
     def __init__(self, *outputs: Term, **arguments: Any) -> None:
         self.outputs = outputs
@@ -132,3 +135,4 @@ class Walk:
     matcher: Matcher
     if_returned: str
     yields: bool
+    traced: bool

@@ -174,16 +174,17 @@ class FusedOp(Definition):
 
     @needs_arguments('@op.matcher(anchor="relu")')
     def matcher(
-        self, *, anchor: str, if_returned: str = "", yields: bool = False
+        self, *, anchor: str, if_returned: str = "", yields: bool = False, traced: bool = False
     ) -> Callable[[Function], Function]:
         """Finds the op by walking from each term whose `op` is `anchor`, not by its reference.
 
         `if_returned` is the report's advice where the compiled function returns an inner value.
         With `yields`, a site ranks with the largest that it holds, and leaves users' ops alone.
+        With `traced`, the matcher only guesses: a site stands if the reference traces to its graph.
         """
 
         def add(function: Function) -> Function:
-            self.matchers.append(Walk(anchor, function, if_returned, yields))
+            self.matchers.append(Walk(anchor, function, if_returned, yields, traced))
             self._changed()
             return function
 
@@ -260,7 +261,10 @@ class FusedOp(Definition):
 
     def fingerprint(self) -> str:
         """Changes with anything that decides where the op is used and what it compiles to."""
-        kernels = [(k.spec.model_dump(), k.source, k.supports, k.profitable) for k in self.kernels]
+        kernels = [
+            (k.spec.model_dump(), k.source, k.supports, k.profitable, k.is_timed)
+            for k in self.kernels
+        ]
         return fingerprint(
             self.spec.model_dump_json(),
             # A companion has no examples of its own, and is traced with its op.
@@ -306,8 +310,10 @@ class FusedOp(Definition):
             )
         except ValidationError as problem:
             raise _invalid(self.name, problem, f"{_NAMING}.") from None
-        further = options.get("examples")
-        kernel = Kernel(self.spec, spec, body, supports, profitable, source, further, is_built_in)
+        if not (is_timed := options.get("timed", True)) and profitable is None:
+            raise DeclarationError(f"{self.name}: a kernel that is not timed needs `profitable`.")
+        rest = source, options.get("examples"), is_built_in, is_timed
+        kernel = Kernel(self.spec, spec, body, supports, profitable, *rest)
         self.registration.define(kernel)
         self.kernels = [k for k in self.kernels if k.spec.name != spec.name] + [kernel]
         self._changed()

@@ -67,6 +67,51 @@ def conv_gradient(rows, width, of_input):
     return {"grad": grad, "x": x, **own, **window}
 
 
+def experts(rows, width, inner=21, count=5, per_token=2):
+    """The last expert has no token."""
+    return {
+        "x": randn(*rows, width),
+        "chosen": torch.randint(count - 1, (*rows, per_token)),
+        "shares": torch.rand(*rows, per_token),
+        "up[0]": weight(count * 2 * inner, width).view(count, 2 * inner, width),
+        "down[0]": weight(count * width, inner).view(count, width, inner),
+        "gate": (),
+        "up_bias": randn(count, 2 * inner),
+        "down_bias": randn(count, width),
+    }
+
+
+def batch_and_length(rows, step):
+    """A single step has no length. Each of its rows has a whole state, so there are few."""
+    return (min(math.prod(rows), 5),) if step else (math.prod(rows[:-1]), *(rows[-1:] or [1]))
+
+
+def state_space(rows, width, size=20, step=False):
+    steps, width = batch_and_length(rows, step), min(width, 1100)
+    return {
+        "x": randn(*steps, 4, width),
+        "dt": torch.rand(*steps, 4, *[width] * step) / 4,
+        "A": -2 * torch.rand(4),
+        "B": randn(*steps, 2, size),
+        "C": randn(*steps, 2, size),
+        "state" if step else "initial": randn(steps[0], 4, width, size),
+        "D": randn(4),
+    } | ({} if step else {"chunk": 16})
+
+
+def gated_delta(rows, width, size=20, step=False):
+    (batch, *length), width = batch_and_length(rows, step), min(width, 1100)
+    steps = batch, 2, *length
+    return {
+        "query": randn(*steps, size) / math.sqrt(size),
+        "key": torch.nn.functional.normalize(randn(*steps, size), dim=-1),
+        "value": randn(*steps, width),
+        "log_decay": -torch.rand(steps) / 4,
+        "beta": torch.rand(steps),
+        "state" if step else "initial": randn(*steps[:2], size, width),
+    } | ({} if step else {"chunk": 16})
+
+
 # Each op's arguments for leading axes `rows` and a last axis of `width`. Lists are spread out.
 # After a slash, a name tells apart arguments that take different paths through one op.
 MAKERS = {
@@ -165,6 +210,11 @@ MAKERS = {
     ),
     "conv.input_gradient": functools.partial(conv_gradient, of_input=True),
     "conv.weight_gradient": functools.partial(conv_gradient, of_input=False),
+    "experts": experts,
+    "state_space": state_space,
+    "state_space.step": functools.partial(state_space, step=True),
+    "gated_delta": gated_delta,
+    "gated_delta.step": functools.partial(gated_delta, step=True),
     "rms_norm": lambda rows, width: {"x": randn(*rows, width), "weight": randn(width)},
     "add_rms_norm": lambda rows, width: {
         "x": randn(*rows, width),

@@ -47,12 +47,21 @@ def conv_gradient(name, **given):
     return Spread(name).reference(**tree_map_only(torch.Tensor, lambda x: x.to(dtype), given))
 
 
+def unconverted(name, **given):
+    """Experts give the input their weights' dtype, and a recurrence converts nothing."""
+    given |= {"x": given["x"].to(given["up[0]"].dtype)} if name == "experts" else {}
+    with torch.autocast(next(iter(given.values())).device.type, enabled=False):
+        return Spread(name).reference(**given)
+
+
 # The references of the other ops are what one would write.
 PLAIN = {"attention": sdpa, "attention.steps": with_steps, "int8_linear": decoded_linear} | {
     name: partial(of_lowered_input, name) for name in MAKERS if "linear.steps" in name
 }
 PLAIN["attention.steps/dropout"] = with_dropout
 PLAIN |= {name: partial(conv_gradient, name) for name in MAKERS if "_gradient" in name}
+AS_GIVEN = [name for name in MAKERS if name.startswith(("experts", "state_space", "gated_delta"))]
+PLAIN |= {name: partial(unconverted, name) for name in AS_GIVEN}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy"}
 WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name}
 
@@ -73,7 +82,7 @@ def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):
     assert (op.spec.public_name in ran) == (name in WITH_A_KERNEL)
     eager, exact = run(plain, arguments), run(plain, widened(arguments), enabled=False)
     assert tree_map(lambda y: y.dtype, got) == tree_map(lambda y: y.dtype, eager)
-    if name in WITH_A_KERNEL - {"discounted_cumsum"}:  # float32 results passed through `dtype`
+    if name in WITH_A_KERNEL - {"discounted_cumsum", *AS_GIVEN}:  # float32 passed through `dtype`
         got, eager = tree_map(
             lambda y: y.to(dtype) if y.dtype == torch.float32 else y, (got, eager)
         )
@@ -85,7 +94,8 @@ def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):
 def test_every_op_with_each_operand_already_lowered(name, dtype):
     arguments = make(name, (2, 1, 11))
     check_under_autocast(name, arguments, dtype)
-    for key in ["x"] if "layer_norm" in name else floats_in(arguments):  # as eager demands
+    has_one_dtype = "layer_norm" in name or name == "experts"  # in its weights, as eager demands
+    for key in ["x"] if has_one_dtype else floats_in(arguments):
         check_under_autocast(name, arguments | {key: arguments[key].to(dtype)}, dtype)
 
 

@@ -75,7 +75,8 @@ def test_layouts(name, layout, target):
             check(name, arguments | {key: LAYOUTS[layout](arguments[key])})
 
 
-@each_op
+# In chunks, how far such a value spreads depends on their size. test_state.py has the promise.
+@pytest.mark.parametrize("name", [x for x in MAKERS if x not in ("state_space", "gated_delta")])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_values_that_are_not_finite(name, value, target):
     for rows in [(3,)] if target == "interpreter" else [(3,), (20,)]:

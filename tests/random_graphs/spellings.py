@@ -7,6 +7,8 @@ elementwise function of `h` that may read the others.
 
 from dataclasses import dataclass
 
+import transformers.integrations.moe  # noqa: F401  (it declares the grouped product)
+
 from tests.random_graphs.program import Operand
 
 # Batch, tokens, keys, features, and output features or classes. Few sets, so that torch's cache of
@@ -45,6 +47,7 @@ CHOICES = {
         "(torch.ops.mylib_runtime.uniform.default(seeds[..., :1], seeds[..., 1:],"
         "torch.arange(h.shape[-1], dtype=torch.int32)) >= 0.25)",
     ),
+    "GROUPED": ("torch.ops.transformers.grouped_mm_fallback.default",),
     "SDPA": ("F.scaled_dot_product_attention",),
 }
 
@@ -304,6 +307,77 @@ OPS = {
             "a, b = wide.chunk(2, -1); torch.cat([a * cos + b * sin, b * cos - a * sin], -1)",
             "a, b = wide.float().unflatten(-1, (-1, 2)).unbind(-1);"
             "torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(3).type_as(wide)",
+        ),
+    ),
+    "experts": Op(
+        {
+            "x": floats("T D"),
+            "xs": floats("B T D"),
+            "ids": labels("T 3"),
+            "idss": labels("B T 3"),
+            "shares": floats("T 3"),
+            "sharess": floats("B T 3"),
+            "up": weights("7 2*N D"),
+            "one": weights("7 N D"),
+            "two": weights("7 N D"),
+            "down": weights("7 D N"),
+            "bias": weights("7 D"),
+        },
+        (
+            "h, u = (up[ids] @ x[:, None, :, None]).squeeze(-1).chunk(2, -1);"
+            "rows = (down[ids] @ (ACTIVATED * u)[..., None]).squeeze(-1);"
+            "(rows * shares[..., None]).sum(1)",
+            "h = torch.einsum('bti,btaoi->btao', xs, one[idss]);"
+            "u = F.silu(h) * torch.einsum('bti,btaoi->btao', xs, two[idss]);"
+            "rows = torch.einsum('btao,btaio->btai', u, down[idss]);"
+            "torch.einsum('btai,bta->bti', rows, sharess)",
+            "flat = ids.flatten(); picked = x.repeat_interleave(3, 0);"
+            "h = torch.bmm(picked.unsqueeze(1), one.mT[flat]).squeeze(1);"
+            "rows = torch.bmm(down[flat], h.relu().unsqueeze(-1)).squeeze(-1) + bias[flat];"
+            "(rows.view(-1, 3, x.shape[-1]) * shares.unsqueeze(-1)).sum(1)",
+            "ordered, perm = ids.flatten().sort();"
+            "ends = ordered.float().histc(7, 0, 6).cumsum(0, dtype=torch.int32);"
+            "h, u = GROUPED(x[perm // 3], up.mT, ends).chunk(2, -1);"
+            "rows = GROUPED(F.silu(h) * u, down.mT, ends);"
+            "back = torch.empty_like(rows).index_copy(0, perm, rows);"
+            "(back.view(-1, 3, x.shape[-1]) * shares.unsqueeze(-1)).sum(1)",
+        ),
+        weight=3,
+    ),
+    "state_space": Op(
+        {
+            "x": floats("B 4 D"),
+            "dt": positive("B 4 D"),
+            "A": positive("4"),
+            "b": floats("B 2 N"),
+            "c": floats("B 2 N"),
+            "skip": weights("4"),
+            "state": floats("B 4 D N"),
+        },
+        tuple(
+            "rate = dt[..., None];"
+            "kept = (rate * (-A)[:, None, None].expand(state.shape[1:])).exp();"
+            "new = state * kept + rate * b.repeat_interleave(2, 1)[:, :, None] * x[..., None];"
+            "y = new.flatten(0, 1).bmm(c.repeat_interleave(2, 1).flatten(0, 1)[..., None]);"
+            f"y.view(x.shape){end}"
+            for end in (", new", " + x * skip[:, None], new")
+        ),
+    ),
+    "gated_delta": Op(
+        {
+            "q": weights("B 4 N"),
+            "k": weights("B 4 N"),
+            "v": floats("B 4 D"),
+            "g": positive("B 4"),
+            "beta": positive("B 4"),
+            "state": floats("B 4 N D"),
+        },
+        tuple(
+            f"kept = state.float() * ({decay}).float().exp()[..., None, None]; key = k.float();"
+            "change = (v.float() - (kept * key[..., None]).sum(-2)) * beta.float()[..., None];"
+            "new = kept + key[..., None] * change[..., None, :];"
+            "(new * q.float()[..., None]).sum(-2), new"
+            for decay in ("-g", "g * -0.1")
         ),
     ),
     "reverse_cumsum": Op(

@@ -118,7 +118,7 @@ def _own_dtypes(site: Site) -> set[torch.dtype]:
     with torch_private.fake_mode_of(site.work), guards.no_guards(), torch.no_grad():
         fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
         try:
-            outputs = as_tuple(site.op.registration.fake(fakes))
+            outputs = as_tuple(site.op.registration.fake(fakes))[: len(site.outputs)]
         except Exception as problem:
             raise _Differs(f"the op refuses the operands ({_summary(problem)})") from problem
     for output, node in zip(outputs, site.outputs, strict=True):
@@ -215,6 +215,7 @@ def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
     shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in excerpt.leaves}
     # Any integer may be an index, so they stay below the length of any axis worth indexing.
     lengths = [size for shape in shapes.values() for size in shape[-1:] if size > 1]
+    lengths += [max(scene.shape(table)[0], 1) for table in excerpt.tables()]
     integers = torch.tensor([*range(min([*lengths, 8])), *excerpt.compared_integers()])
 
     def sample(leaf: fx.Node) -> Tensor:

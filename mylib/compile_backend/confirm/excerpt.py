@@ -17,7 +17,7 @@ from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
 from mylib.compile_backend.form.normalize import GIVEN, PYTHON_FLOAT, VIEWS, op_name, short_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend.match.sites import GROUPED_PRODUCTS, Site
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.registry.signature import as_tuple, invoke
 
@@ -39,6 +39,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "flip": lambda **given: torch.flip(*given.values()),
     "sdpa": _attention,
     "_weight_int4pack_mm": libraries.int4_product,
+    "_grouped_mm": libraries.grouped_product,
+    "histc": lambda self, **range: torch.histc(self.double(), **range).to(self.dtype),
     **dict.fromkeys(_RESHAPES[:2], lambda self, size: self.reshape(size)),
 }
 
@@ -132,6 +134,13 @@ class Excerpt:
         comparisons = (step for step in self.steps if op_name(step) in ("eq", "ne"))
         return sorted({step.args[1] for step in comparisons if isinstance(step.args[1], int)})
 
+    def tables(self) -> list[Tensor]:
+        """The tensors whose first axis an operand of the site may count along."""
+        lookups = [step for step in self.steps if op_name(step) == "index"]
+        grouped = [step for step in self.steps if op_name(step) in GROUPED_PRODUCTS]
+        nodes: Any = [*(step.args[0] for step in lookups), *(step.args[1] for step in grouped)]
+        return [node.meta["val"] for node in nodes]
+
     # Sizes
 
     def elements(self, scene: Scene) -> int:
@@ -204,7 +213,7 @@ class Excerpt:
         outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))
         for index, shape in site.shapes.items():
             outputs[index] = outputs[index].reshape(list(map(scene.resize, follow(shape))))
-        return outputs
+        return outputs[: len(site.outputs)]
 
 
 def _read(scene: Scene, values: dict[fx.Node, Any], node: fx.Node) -> Any:
@@ -218,11 +227,14 @@ def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
     given = torch_private.arguments_by_name(target, args, kwargs)
     sizes = torch_private.integer_parameters(target) if scene.resize.swaps else ()
+    is_count = name == "aten::histc" and given["max"] == given["bins"] - 1  # a bin for each index
     for key, x in given.items():
         if key not in sizes:
             given[key] = scene.resize.constant(x)
         elif x and key not in libraries.NO_SIZES:
             given[key] = list(map(scene.resize, x)) if isinstance(x, list) else scene.resize(x)
+    if is_count:
+        given["max"] = given["bins"] - 1
     given |= {key: torch.device("cpu") for key, x in given.items() if isinstance(x, torch.device)}
     libraries.require_sizes(name, given)
     if stand_in := _STAND_INS.get(short_name(name)):

@@ -33,6 +33,12 @@ def int4_product(self: Tensor, mat2: Tensor, qGroupSize: int, qScaleAndZeros: Te
     return self @ ((codes - 8) * scale + offset).T
 
 
+def grouped_product(self: Tensor, mat2: Tensor, offs: Tensor, **_: Any) -> Tensor:
+    """`_grouped_mm` of rows, which takes neither float64 nor rows of any length."""
+    groups = self.tensor_split(offs[:-1].tolist())
+    return torch.cat([rows @ weight for rows, weight in zip(groups, mat2, strict=True)])
+
+
 def require_sizes(name: str, given: Mapping[str, Any]) -> None:
     """bitsandbytes checks none, and would read past the end of a tensor that shrank too much."""
     if name == "bitsandbytes::dequantize_blockwise":

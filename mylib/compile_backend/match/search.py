@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from mylib.compile_backend import guards
@@ -21,10 +21,10 @@ from mylib.compile_backend.match.near_misses import NearMiss, near_miss
 from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.match.sketches import Sketch, sketches
 from mylib.compile_backend.match.unify import Alignment, Fact, Unifier
-from mylib.registry.lists import gathered, spread
+from mylib.registry.lists import gathered, on_entries, spread
 from mylib.registry.matcher import Found, Walk
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind
+from mylib.registry.signature import Arguments, bind, invoke
 
 _MOST_READINGS = 32
 
@@ -47,7 +47,8 @@ def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
     for walk in op.matchers:
         anchors = list(form.terms.by_op.get(walk.anchor, ()))
         results = (result for term in anchors for result in _from_matcher(op, walk, term))
-        yield from {_identity(result): result for result in results}.values()
+        distinct = {_identity(result): result for result in results}.values()
+        yield from _proved(distinct, form) if walk.traced else distinct
     for sketch in sketches(op, form):
         if sketch.pattern.ops <= form.terms.by_op.keys():
             yield from _Search(sketch, form).run()
@@ -75,6 +76,32 @@ def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | Nea
                 walk.if_returned,
                 walk.yields,
             )
+
+
+def _proved(guesses: Iterable[Match | NearMiss], form: NormalForm) -> Iterator[Match | NearMiss]:
+    """Those for which the reference's trace is the graph. Equal layers share one trace."""
+    traces: dict[Any, Pattern | None] = {}
+    for guess in guesses:
+        if isinstance(guess, NearMiss):
+            yield guess
+            continue
+        op, entries = guess.op, spread(guess.arguments)
+        if (key := tuple((name, trace_key(x)) for name, x in entries.items())) not in traces:
+            reference = on_entries(functools.partial(invoke, op.reference, op.spec))
+            traces[key] = trace_on(reference, entries, form)
+        if (pattern := traces[key]) is None:
+            continue
+        operands = {own: entries[name] for name, own in pattern.inputs.items()}
+        unifier, states = Unifier.exact(operands.values(), pattern.outputs), [Alignment(operands)]
+        for wanted, output in zip(pattern.outputs, guess.outputs, strict=False):
+            states = [after for state in states for after in unifier.unify(wanted, output, state)]
+        misses = sorted((state.broken() for state in states), key=len)
+        if any(
+            guards.guard_equal(((f.expected, f.actual) for f in m), form.term_of) for m in misses
+        ):
+            yield replace(guess, proved=True)
+        elif misses and (miss := near_miss(op, guess.outputs[0], misses[0])):
+            yield miss
 
 
 def _is_wrapper(term: Term) -> bool:

@@ -27,6 +27,8 @@ PRODUCTS = frozenset(
     }
 )
 """Inductor hands these to a library and generates loops for everything else."""
+GROUPED_PRODUCTS = frozenset({"_grouped_mm", "transformers::grouped_mm_fallback"})
+"""Library calls too, whose work depends on the offsets that they get."""
 _SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "int_mm"), "matrix product") | {
     "sdpa": "attention",
     "convert_element_type": "cast",
@@ -86,7 +88,7 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     """None if the graph does not hold the match's operands as values."""
     stored = [term if term.node else term.source or term for term in match.outputs]
     outputs = tuple(term.node for term in stored if term.node is not None)
-    if len(set(outputs)) != match.op.spec.outputs:
+    if not 0 < len(set(outputs)) == len(match.outputs) <= match.op.spec.outputs:
         return None
     given = spread(match.arguments)
     boundary = [x for x in given.values() if isinstance(x, Term)]

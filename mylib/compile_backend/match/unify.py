@@ -101,6 +101,8 @@ class Unifier:
             if (barrier := self.strip(known)).op in BARRIERS:
                 before = so_far.across(pattern, barrier).bound(pattern, barrier.args[0])
                 yield from self.unify(pattern, term, before)
+        elif _reshapes_an_operand(pattern, self.strip(term), so_far):
+            yield so_far.bound(pattern, term)
         elif _transposes_an_input(pattern, self.strip) and len(term.shape) >= 2:
             yield from self.unify(pattern.args[0], term.mT, so_far)
         elif pattern.op in _IDENTITY:
@@ -200,6 +202,16 @@ def _transposes_an_input(pattern: Term, strip: Callable[[Term], Term]) -> bool:
     if pattern.op != "permute" or strip(pattern.args[0]).op != "input":
         return False
     return pattern.args[0].mT is pattern
+
+
+def _reshapes_an_operand(pattern: Term, term: Term, so_far: Alignment) -> bool:
+    """Where the operand is a reshape itself, the graph's form has one in place of two."""
+    if pattern.op != "reshape" or pattern.args[0].op != "input" or pattern.shape != term.shape:
+        return False
+    operand = so_far.terms.get(pattern.args[0])
+    if operand is None or operand.op != "reshape" or operand.shape != pattern.args[0].shape:
+        return False
+    return operand.reshape(term.shape) is term
 
 
 def _are_numbers(*values: Any) -> bool:

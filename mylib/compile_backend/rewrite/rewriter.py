@@ -112,7 +112,7 @@ class Rewriter:
             return [result]
         if site.direct and count > 1:  # the graph takes the results apart itself
             return [result]
-        return [call(operator.getitem, result, index) for index in range(count)]
+        return [call(operator.getitem, result, index) for index in range(len(site.outputs))]
 
     def inline(self, site: Site) -> bool:
         """False if the reference holds a tensor constant, which has no node to copy."""

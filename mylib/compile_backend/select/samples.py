@@ -39,12 +39,16 @@ class Pool:
         self._generator = torch.Generator().manual_seed(0)
         self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
         self._supplied: dict[int, Tensor] = {}
+        # A rival has its own fakes, in its own shapes, and must meet the same routing.
+        self._indices: dict[tuple[torch.dtype, int], Tensor] = {}
         if op.sample_function is not None:
             made_up = map_tensors(lambda x: next(self._copies(x, 0)), fakes)
             own = op.with_own_samples(made_up)
             for fake, was, now in zip(*map(tensors_in, (fakes, made_up, own)), strict=True):
                 if now is not was:
                     self._supplied[id(fake)] = now
+                    if not now.is_floating_point():
+                        self._indices[now.dtype, now.numel()] = now
 
     def call(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], cold: list[int]
@@ -65,7 +69,7 @@ class Pool:
         )
         span = -(-max(span, 1) // 64) * 64
         count = max(1, min(cold_bytes // (span * fake.element_size()), _MOST_COPIES))
-        supplied = self._supplied.get(id(fake))
+        supplied = self._supplied.get(id(fake), self._indices.get((fake.dtype, fake.numel())))
         key = span, count, fake.dtype, fake.device, id(supplied)
         if count == 1 or key not in self._cold:
             self._cold[key] = self._filled(span * count, fake), itertools.cycle(range(count))
@@ -73,7 +77,7 @@ class Pool:
         views = [memory.as_strided(fake.shape, fake.stride(), span * i) for i in range(count)]
         if supplied is not None:
             for view in views:
-                _store(supplied, view)
+                _store(supplied.reshape(view.shape), view)
         return (views[turn] for turn in turns)
 
     def _filled(self, count: int, like: Tensor) -> Tensor:

@@ -176,7 +176,7 @@ class Selector:
 
     def _times(self, site: Site, kernel: Kernel) -> bool:
         has_baseline = kernel.profitable is None or bool(timing.library_calls(site))
-        return self._policy == "auto" and has_baseline
+        return self._policy == "auto" and kernel.is_timed and has_baseline
 
     def _timed(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import PRODUCTS, Site, is_view
+from mylib.compile_backend.match.sites import GROUPED_PRODUCTS, PRODUCTS, Site, is_view
 from mylib.compile_backend.select import agreement, rival
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.stopwatch import Call, race
@@ -37,7 +37,7 @@ Sizing = Callable[[Any], Any]
 
 
 def library_calls(site: Site) -> list[fx.Node]:
-    return [node for node in sorted(site.work) if op_name(node) in PRODUCTS]
+    return [node for node in sorted(site.work) if op_name(node) in PRODUCTS | GROUPED_PRODUCTS]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Trial:
         calls = [(n.target, *self._passed(n), self._cold(n.args)) for n in self._baseline_calls()]
         cold, made = self._cold(self.site.recipes.values()), self._plain(_made(self.site))
         own = None
-        if calls and _is_on_cuda(self.fakes):
+        if calls and (_is_on_cuda(self.fakes) or _is_grouped(self.site)):
             function, leaves = rival.nodes_of(self.site)
             own = function, self._plain(leaves), self._cold(leaves)
         with torch_private.outside_tracing(), torch.no_grad():
@@ -97,12 +97,14 @@ class Trial:
         correct = agreement.agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
         if correct and calls:
-            parts = [pool.call(*call) for call in calls]
-            fills = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in made]
-            baseline = functools.partial(_run_baseline, fills, parts, _passes(self.site, device))
-            seconds = race([ours, baseline], device)
+            if not (is_grouped := _is_grouped(self.site)):
+                parts = [pool.call(*call) for call in calls]
+                fills = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in made]
+                passes = _passes(self.site, device)
+                baseline = functools.partial(_run_baseline, fills, parts, passes)
+                seconds = race([ours, baseline], device)
             # On CUDA, Inductor may decode a weight within a product, or turn the nodes into SDPA.
-            if own is not None and seconds[0] < MARGIN * seconds[1]:
+            if own is not None and (is_grouped or seconds[0] < MARGIN * seconds[1]):
                 function, fakes, their_cold = own
                 theirs = pool.call(function, fakes, {}, their_cold)
                 compiled = torch_private.compile_with_inductor(function, theirs.args())
@@ -141,6 +143,11 @@ def _identity(op: FusedOp, fakes: Arguments) -> tuple[str, ...]:
     called = primitives.digest(primitives.of_users(fakes.values()))
     how = (*torch_private.tuning(), torch_private.uses_cuda_graphs()) if _is_on_cuda(fakes) else ()
     return op.fingerprint(), _describe_all(fakes), called, *map(str, how)
+
+
+def _is_grouped(site: Site) -> bool:
+    """Such a call cannot be timed apart from the nodes that give it its offsets."""
+    return any(op_name(node) in GROUPED_PRODUCTS for node in site.work)
 
 
 def _is_on_cuda(fakes: Arguments) -> bool:

@@ -14,6 +14,7 @@ from mylib.compile_backend.report.decisions import Decision
 from mylib.compile_backend.select.selector import Choice
 from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.dropout import seed_dropout
+from mylib.compile_backend.training.fresh_writes import leave_fresh_tensors_alone
 from mylib.compile_backend.training.lift import Lifter
 from mylib.compile_backend.training.shadow import Shadow
 from mylib.compile_backend.training.unfold import unfold_layers
@@ -49,6 +50,7 @@ class BeforeAutograd:
         """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
         if self._has_ops:
             unfold_layers(module)
+            leave_fresh_tensors_alone(module)
             seed_dropout(module, self._seeded_devices)
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mylib.compile_backend import torch_private
@@ -151,7 +152,7 @@ def cuts_gradient(node: fx.Node) -> bool:
     """Grad mode aside: a view that is made without gradients still says that it requires them."""
     results = torch_private.tensors_within(example(node))
     floats = [y for y in results if y.is_floating_point() or y.is_complex()]
-    return _name(node) == "detach" or (bool(floats) and not needs_gradient(node))
+    return name_of(node) == "detach" or (bool(floats) and not needs_gradient(node))
 
 
 def restyled(graph: fx.Graph) -> set[int]:
@@ -159,7 +160,7 @@ def restyled(graph: fx.Graph) -> set[int]:
 
     Dynamo's record of such a value shows only its last state.
     """
-    changes = (node for node in graph.nodes if _name(node) in _RESTYLING)
+    changes = (node for node in graph.nodes if name_of(node) in _RESTYLING)
     return {id(example(node.all_input_nodes[0])) for node in changes}
 
 
@@ -188,8 +189,11 @@ def saved_by_autograd(calls: Iterable[fx.Node], operands: Iterable[fx.Node]) -> 
             seen.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
             for name in (name for name in dir(step) if name.startswith("_raw_saved_")):
+                plain = name.removeprefix(
+                    "_raw_" if isinstance(step, BackwardCFunction) else "_raw"
+                )
                 with contextlib.suppress(RuntimeError):  # it was written to afterwards
-                    saved |= storages(getattr(step, name.removeprefix("_raw")))
+                    saved |= storages(getattr(step, plain))
     return saved
 
 
@@ -214,19 +218,19 @@ def may_write(node: fx.Node) -> bool:
 
 
 def switches_grad(node: fx.Node) -> bool:
-    return any(word in _name(node) for word in ("grad_enabled", "inference_mode"))
+    return any(word in name_of(node) for word in ("grad_enabled", "inference_mode"))
 
 
 def grad_modes_after(node: fx.Node, modes: list[bool]) -> list[bool]:
     """The last is in force. The others are those of the regions around an inference mode."""
-    if "enter_inference_mode" in _name(node):
+    if "enter_inference_mode" in name_of(node):
         return [*modes, not node.args[0]]
-    if "exit_inference_mode" in _name(node):
+    if "exit_inference_mode" in name_of(node):
         return modes[:-1] or [False]
-    return [*modes[:-1], bool(node.args[0])] if "set_grad_enabled" in _name(node) else modes
+    return [*modes[:-1], bool(node.args[0])] if "set_grad_enabled" in name_of(node) else modes
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return str(name).partition(".")[0]  # an ATen overload's name ends in that of the overload
 
@@ -244,7 +248,7 @@ def fake_mode(graph: fx.Graph) -> Iterator[None]:
 
 
 def switches_autocast(node: fx.Node) -> bool:
-    return node.op == "call_function" and "autocast" in _name(node)
+    return node.op == "call_function" and "autocast" in name_of(node)
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...]:
@@ -262,7 +266,7 @@ def replay(node: fx.Node) -> None:
         with torch.autocast(*node.args):  # type: ignore[arg-type]
             state = autocast_state()
         _set_autocast(state)
-    elif _name(node).startswith("set_"):
+    elif name_of(node).startswith("set_"):
         node.target(*node.args)  # type: ignore[operator]
 
 

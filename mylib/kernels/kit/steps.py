@@ -74,6 +74,11 @@ def has_positions(steps: str) -> bool:
     return not parse(steps).inputs.isdisjoint(("row", "col"))
 
 
+@constant_under_dynamo
+def has_second(steps: str) -> bool:
+    return "y" in parse(steps).inputs
+
+
 def why_unfit(
     steps: str, shape: tuple[Any, ...], operands: Sequence[Tensor], values: str = "x"
 ) -> str | None:

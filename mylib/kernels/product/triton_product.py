@@ -102,16 +102,16 @@ def _products(
         if PARTS > 1 and ORDERED is not None:
             inputs = ORDERED(inputs)
         given = inputs, block * COLS, starts, features, width
-        sums = _add(sums, weight, given, VALUES, SCALES, KIND, TRANSPOSED, IS_WHOLE, PRECISION)
+        sums = add_turn(sums, weight, given, VALUES, SCALES, KIND, TRANSPOSED, IS_WHOLE, PRECISION)
         if GATED:
             up = layers[0].weights[1]
-            ups = _add(ups, up, given, VALUES, SCALES, UP_KIND, TRANSPOSED, IS_WHOLE, PRECISION)
+            ups = add_turn(ups, up, given, VALUES, SCALES, UP_KIND, TRANSPOSED, IS_WHOLE, PRECISION)
 
     cols = (block * COLS + tl.arange(0, COLS))[None, :]
     real = cols < features
-    sums = _total(sums, weight, cols, real, width, SCALES, KIND, TRANSPOSED)
+    sums = total(sums, weight, cols, real, width, SCALES, KIND, TRANSPOSED)
     if GATED:
-        ups = _total(ups, layers[0].weights[1], cols, real, width, SCALES, UP_KIND, TRANSPOSED)
+        ups = total(ups, layers[0].weights[1], cols, real, width, SCALES, UP_KIND, TRANSPOSED)
     else:
         ups = sums
     places, exists = rows.to(tl.int64) * features + cols, (rows < count) & real
@@ -123,7 +123,7 @@ def _products(
 
 
 @triton.jit
-def _add(
+def add_turn(
     sums: tl.tensor,
     weight: tl.tuple,
     given: tl.tuple,
@@ -167,7 +167,7 @@ def _add(
 
 
 @triton.jit
-def _total(
+def total(
     sums: tl.tensor,
     weight: tl.tuple,
     cols: tl.tensor,
@@ -178,10 +178,10 @@ def _total(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """The product, as float32 [rows, features]."""
-    total = (tl.sum(sums, 0) if len(sums.shape) == 3 else sums).to(tl.float32).T
+    result = (tl.sum(sums, 0) if len(sums.shape) == 3 else sums).to(tl.float32).T
     if KIND[0] is None and not TRANSPOSED:
-        total *= SCALES(weight, cols, 0, real, width, KIND)
-    return total
+        result *= SCALES(weight, cols, 0, real, width, KIND)
+    return result
 
 
 @triton.jit

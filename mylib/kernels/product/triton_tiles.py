@@ -39,6 +39,12 @@ def choose(x: Tensor, features: int, format: str, groups: Sequence[int | None]) 
     return tile._replace(DEPTH=depth, PARTS=parts)
 
 
+def for_groups(dtype: torch.dtype, rows: int, group: int | None) -> Tile:
+    """For experts that get so many rows on average."""
+    depth = min(32 if dtype == torch.float32 else 64, group & -group if group else 64)
+    return Tile(16, 32, depth, 1, 4, 4) if rows <= FEW_ROWS else Tile(64, 64, depth, 1, 3, 4)
+
+
 def _for_few_rows(rows: int) -> Tile:
     return Tile(8 if rows <= 8 else 16, 16, 128, 4, 3, 4)
 

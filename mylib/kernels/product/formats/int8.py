@@ -3,6 +3,7 @@
 `scale` and `zero_point` have one column for each group of a row.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -84,11 +85,13 @@ def _decoded(weight: Term) -> list[Term] | None:
     rows, scaled = weight.shape[0], weight
     while scaled.op == "reshape" or (scaled.op == "cast" and scaled.dtype == weight.dtype):
         scaled = scaled.args[0]
-    if scaled.op != "mul" or len(scaled.shape) not in (2, 3) or scaled.shape[0] != rows:
+    # A stack of experts has two axes for its rows.
+    splits = (scaled.shape[n:-1] for n in (1, 2) if math.prod(scaled.shape[:-1][:n]) == rows)
+    if scaled.op != "mul" or len(scaled.shape) < 2 or len(between := next(splits, (0, 0))) > 1:
         return None
     if not holds(scaled.dtype, weight.dtype):  # the kernel would leave out that rounding
         return None
-    per_group, groups = (*scaled.shape[:-1], 1), (rows, *scaled.shape[1:-1])
+    per_group, groups = (*scaled.shape[:-1], 1), (rows, *between)
     for values in scaled.args:
         scale = scaled.other(values)
         if not isinstance(scale, Term) or not isinstance(values, Term) or scale.shape != per_group:

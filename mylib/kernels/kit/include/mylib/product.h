@@ -3,11 +3,7 @@
 
 #include <mylib/gradients.h>
 #include <mylib/product/integer.h>
-#include <mylib/product/streamed.h>
-#include <mylib/product/tiled.h>
-#include <mylib/product/upright.h>
-
-#include <vector>
+#include <mylib/product/paths.h>
 
 namespace mylib {
 
@@ -53,17 +49,7 @@ class Product {
 
   void run() {
     if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
-    if (quantiser_) return run_quantised();
-    if (can_stream(rows_, problems_)) return multiply_streamed(as_few_rows(rows_), problems_);
-#ifdef __AVX512BF16__
-    if (multiply_in_pairs(rows_, {problems_.begin(), problems_.end()})) return;
-#endif
-    if (UprightProduct::suits(rows_, problems_)) return in_bands<UprightProduct>(rows_, problems_);
-    in_bands<TiledProduct<FloatProduct>>(rows_, problems_);
-  }
-
- private:
-  void run_quantised() {
+    if (!quantiser_) return solve(rows_, problems_);
     if (rows_.rows > kRowsAtOnce || !can_stream(rows_, problems_))
       return in_bands<IntegerProduct>(rows_, problems_, *quantiser_);
     // Memory bounds so few rows, and floats hold these integers and their sums too.
@@ -71,38 +57,7 @@ class Product {
     multiply_streamed(input.as_few_rows(), problems_, input.row_scales());
   }
 
-  // Tall inputs go in bands, which bounds the memory for their copy.
-  template <class Path>
-  static void in_bands(const Matrix& x, std::span<const Problem> problems, auto... others) {
-    constexpr int64_t kBandFloats = 1 << 20;
-    const int64_t bands = ceil_div(x.rows, std::max<int64_t>(256, kBandFloats / x.cols));
-    const int64_t band = round_up(ceil_div(x.rows, bands), kLanes);
-    for (int64_t row = 0; row < x.rows; row += band)
-      Path(x.block(row, std::min(band, x.rows - row), 0, x.cols), problems, row, others...).run();
-  }
-
-#ifdef __AVX512BF16__
-  // Reads a bfloat16 matrix as half as many 32-bit words, if its layout allows.
-  static bool pair_up(Matrix& m) {
-    if (m.dtype != at::kBFloat16 || m.col_stride != 1 || m.cols % 2 || m.row_stride % 2)
-      return false;
-    if (reinterpret_cast<uintptr_t>(m.data) % sizeof(float)) return false;
-    m = {m.data, at::kFloat, m.rows, m.cols / 2, m.row_stride / 2, 1};
-    return true;
-  }
-
-  static bool multiply_in_pairs(Matrix x, std::vector<Problem> problems) {
-    if (!pair_up(x)) return false;
-    for (Problem& problem : problems) {
-      if (!problem.is_plain() ||
-          !std::all_of(problem.stored, problem.stored + problem.count(), pair_up))
-        return false;
-    }
-    in_bands<TiledProduct<PairProduct>>(x, problems);
-    return true;
-  }
-#endif
-
+ private:
   const at::Tensor& x_;
   const Rows rows_;
   std::optional<Quantiser> quantiser_;

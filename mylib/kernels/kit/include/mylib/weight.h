@@ -61,6 +61,7 @@ class FloatWeight final : public Weight {
   explicit FloatWeight(const at::Tensor& values) : Weight(values) {
     TORCH_CHECK(is_float(stored.dtype), "the weight must be float32, bfloat16 or float16");
   }
+  explicit FloatWeight(const Matrix& stored) : Weight(stored) {}
 
   bool only_converts() const override { return true; }
 

@@ -70,7 +70,7 @@ class UprightProduct {
     float* const panels = scratch.get(kDeepest * kBlockCols + (kBlockRows + kTileCols) * kStride);
     const bool direct =
         epilogue.only_stores_floats() && !problem->weights[0]->row_scales() && width % kLanes == 0;
-    const Block out{static_cast<float*>(epilogue.outputs[0].data), problem->cols()};
+    const Block out{static_cast<float*>(epilogue.outputs[0].data), epilogue.outputs[0].stride};
     const Block sums =
         direct ? out.from(first_row_ + top, col) : Block{panels + kDeepest * kBlockCols, kStride};
 
