@@ -31,6 +31,8 @@ class Suite(Models):
         return {
             "loss-8192x2048x128256": partial(self.loss, 8192, 2048, 128256),
             "loss-4096x576x49152": partial(self.loss, 4096, 576, 49152),
+            **{f"experts-{n}": partial(self.experts, n) for n in (1, 4096)},
+            "state_space": self.state_space,
             "cross_entropy-train": self.cross_entropy,
             **{f"attention-{name}": make for name, make in attention.items()},
             **{
@@ -154,6 +156,28 @@ class Suite(Models):
         query = self.randn(batch, 8, 1, 128).repeat(1, 4, 1, 1)
         keep = (torch.arange(key.shape[2]) < key.shape[2] // 2).repeat(len(key), 1, 1, 1)
         return Case(function, (query, key.clone(), value.clone(), keep))
+
+    def experts(self, tokens: int) -> Case:
+        """A layer of OLMoE-1B-7B, through transformers' grouped products."""
+        import transformers
+        from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
+
+        sizes = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64}
+        config = transformers.OlmoeConfig(**{name: self.size(n) for name, n in sizes.items()})
+        config._experts_implementation = "grouped_mm"
+        layer = OlmoeExperts(config).to(self.dtype).requires_grad_(False)
+        for weight in layer.parameters():
+            weight.normal_(std=0.02)
+        scores = (self.randn(tokens, 64) + self.randn(64) / 4).softmax(-1)
+        shares, chosen = scores.topk(self.size(8))
+        return Case(layer, (self.randn(tokens, 2048), chosen, shares))
+
+    def state_space(self) -> Case:
+        """A layer of Mamba-2 2.7B, in float32 as transformers computes it."""
+        x, (B, C) = self.randn(1, 4096, 80, 64).float(), self.randn(2, 1, 4096, 1, 128).float()
+        dt, A = torch.rand(x.shape[:3]) / 10, -torch.rand(x.shape[2])
+        scan = partial(mylib.ops.state_space.reference, chunk=self.size(256))
+        return Case(lambda *given: scan(*given)[0], (x, dt, A, B, C))
 
     def cross_entropy(self) -> Case:
         logits = self.randn(4096, 49152).requires_grad_()

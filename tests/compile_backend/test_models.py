@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks.architectures import GENERATORS
 from benchmarks.memory import peak_bytes
 from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, kernels_that_run
@@ -62,6 +63,26 @@ def test_generate_gives_eagers_tokens(cache):
     with kernels_that_run() as ran:
         assert torch.equal(model.generate(**inputs, do_sample=False), expected)
     assert ran.count("mylib::attention") == 2 * 8
+
+
+OWN_OPS = {"mamba2": {"state_space"}, "qwen3_next": {"experts", "gated_delta"}}
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in OWN_OPS else pytest.param(x, marks=pytest.mark.slow) for x in GENERATORS]
+)
+@torch.no_grad()
+def test_experts_and_state_generate_eagers_tokens(name):
+    model, inputs = GENERATORS[name]()
+    how = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "use_cache": True}
+    how |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.eval().generate(inputs["input_ids"], **how)
+    recorder, ops = Recorder(), OWN_OPS.get(name, {"experts"})
+    model.forward = torch.compile(model.forward, backend=recorder, options=ALWAYS, dynamic=False)
+    got = model.generate(inputs["input_ids"], **how)
+    assert torch.equal(got.sequences, expected.sequences)
+    torch.testing.assert_close(got.logits, expected.logits)
+    assert all(recorder.report().counts()[f"mylib::{op}"] >= 2 for op in ops)  # prompt and step
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ from tests.helpers import python
 
 NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(machine.instruction_set(), [])
 MARKS = {"avx2": [], "default": [pytest.mark.slow]}
-FILES = [f"test_{x}.py" for x in ("matrix", "kernels", "attention_gradients", "formats", "conv")]
+KINDS = "matrix", "kernels", "attention_gradients", "formats", "conv", "state"
+FILES = [f"test_{kind}.py" for kind in KINDS]
 
 
 def run(capability, chosen, **environment):
@@ -27,7 +28,7 @@ def test_kernels(capability):
     run(
         capability,
         "by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"
-        " or broadcast or sees_no_key or extreme or every_8_bit or aten",
+        " or broadcast or sees_no_key or extreme or every_8_bit or aten or around_a_chunk",
     )
 
 
