@@ -131,7 +131,13 @@ for _op in (experts, experts_saving):
         profitable=rules.profitable,
         timed=False,
     )
-    triton_kernel(_op, "experts.triton_experts", supports=rules.in_triton, profitable=only_if_timed)
+    triton_kernel(
+        _op,
+        "experts.triton_experts",
+        supports=rules.in_triton,
+        profitable=only_if_timed,
+        examples=lambda: _examples(512, 256, 128),
+    )
 experts_backward.cpp_kernel(
     "experts.cpp",
     dtypes=FLOATS,

@@ -70,8 +70,6 @@ def _scan(
         rows = top + i
         exists = rows < length
         in_keys = exists & (sides[None, :] < size)
-        q = hidden(load(_at(query, group, rows, sides[None, :]), in_keys))
-        k = hidden(load(_at(key, group, rows, sides[None, :]), in_keys))
         v = hidden(load(_at(value, own, rows, cols), exists & (cols < width)))
         logs = load(_at(log_decay, own, rows, rows * 0), exists)
         rates = hidden(load(_at(rate, own, rows, rows * 0), exists))
@@ -83,20 +81,25 @@ def _scan(
         if A is not None:
             added = v * rates
         else:
-            added = (v - _times(k, state, PRECISION) * from_start) * rates
-            earlier = tl.where(j < i, _times(k, tl.trans(k), PRECISION) * decays * rates, 0.0)
+            keys = hidden(load(_at(key, group, rows, sides[None, :]), in_keys))
+            added = (v - _times(keys, state, PRECISION) * from_start) * rates
+            earlier = tl.where(j < i, _times(keys, keys.T, PRECISION) * decays * rates, 0.0)
             for step in range(CHUNK - 1):
                 settled = tl.sum(tl.where(i == step, added, 0.0), 0)[None, :]
                 factors = tl.sum(tl.where(j == step, earlier, 0.0), 1)[:, None]
                 added = tl.where(i > step, added - factors * settled, added)
-        weights = tl.where(j <= i, _times(q, tl.trans(k), PRECISION) * decays, 0.0)
+        # Tiles of keys and queries are loaded where they are used: held, they would spill.
+        q = hidden(load(_at(query, group, rows, sides[None, :]), in_keys))
+        k = hidden(load(_at(key, group, rows.T, sides[:, None]), in_keys.T))
+        weights = tl.where(j <= i, _times(q, k, PRECISION) * decays, 0.0)
         y = _times(q, state, PRECISION) * from_start + _times(weights, added, PRECISION)
         if skip is not None:
             y += v * tl.load(skip + head).to(tl.float32)
         tl.store(_at(out, own, rows, cols), y, exists & (cols < width))
         to_end = tl.sum(tl.where(i == CHUNK - 1, decays, 0.0), 0)[:, None]
         kept = tl.sum(tl.where(i == CHUNK - 1, from_start, 0.0), 0)[:, None]
-        state = state * kept + _times(tl.trans(k), added * to_end, PRECISION)
+        k = hidden(load(_at(key, group, rows.T, sides[:, None]), in_keys.T))
+        state = state * kept + _times(k, added * to_end, PRECISION)
     tl.store(_at(last, own, sides[:, None], cols), state, in_state)
 
 
@@ -148,7 +151,7 @@ def _run(tensors: list[Any], A: Tensor | None = None, skip: Tensor | None = None
     tensors = [x[:, :, None] if x is not None and x.ndim == 3 else x for x in tensors]
     (batch, heads, size, width), length = last.shape, tensors[2].shape[2]
     sides = max(power_of_two(size), 16)
-    cols = 16 if sides > 128 or width <= 16 else 32
+    cols = 16 if sides > 64 or width <= 16 else 32
     given = *(() if x is None else (x, *x.stride()) for x in tensors), dense(A), dense(skip)
     programs, shared = batch * heads * ceil_div(width, cols), heads // max(key.shape[1], 1)
     if is_step:
@@ -157,7 +160,8 @@ def _run(tensors: list[Any], A: Tensor | None = None, skip: Tensor | None = None
         # The delta rule solves a chunk's system one step at a time.
         chunk = 16 if A is None or sides > 128 else 32
         sizes = heads, shared, length, size, width, sides, cols, chunk
-        launch(_scan, last.device, programs, *given, *sizes, precision(torch.float32), num_stages=1)
+        how = {"num_stages": 1, "num_warps": 8 if sides > 64 else 4}  # fewer would spill
+        launch(_scan, last.device, programs, *given, *sizes, precision(torch.float32), **how)
 
 
 def state_space(
