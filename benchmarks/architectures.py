@@ -91,7 +91,10 @@ GENERATORS: dict[str, Callable[[], Model]] = {
     "deepseek_v3": _decoder(
         "deepseek_v3",
         **_TEXT | _LATENT | {"num_experts_per_tok": 2, "moe_intermediate_size": 48},
-        n_routed_experts=8, n_group=2, topk_group=1, first_k_dense_replace=0,
+        n_routed_experts=8,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=0,
         num_key_value_heads=4,
         v_head_dim=16,
     ),

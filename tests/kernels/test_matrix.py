@@ -75,10 +75,11 @@ def test_layouts(name, layout, target):
             check(name, arguments | {key: LAYOUTS[layout](arguments[key])})
 
 
-# In chunks, how far such a value spreads depends on their size. test_state.py has the promise.
-@pytest.mark.parametrize("name", [x for x in MAKERS if x not in ("state_space", "gated_delta")])
+@each_op
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_values_that_are_not_finite(name, value, target):
+    if name in ("state_space", "gated_delta") and target != "cpp":
+        pytest.skip("their chunks are not eager's: test_state.py has what holds")
     for rows in [(3,)] if target == "interpreter" else [(3,), (20,)]:
         for key in (key for key in floats_in(make(name)) if key != "class_weight"):
             arguments = make(name, rows)

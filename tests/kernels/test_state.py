@@ -82,17 +82,18 @@ def test_a_decay_to_nothing_starts_a_new_sequence(name, target):
     if name == "state_space":
         arguments["dt"][:, 9], arguments["x"][:, 9] = 1e30, 0
     else:
-        arguments["log_decay"][..., 9] = -math.inf
+        arguments["log_decay"][..., 9] = -1e30
     with kernels_that_run() as ran:
         got = Spread(name)(**arguments)
     assert ran
     torch.testing.assert_close(widened(got), by_steps(name, arguments), rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.triton
 @each_recurrence
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_not_finite_is_never_lost(name, value, target):
-    """It may spread further, as it does in the reference, but never to another sequence."""
+def test_a_value_that_is_not_finite_is_never_lost(name, value, triton_target):
+    """It may spread further within its chunk, but never to another sequence."""
     for key in (key for key in matrix.floats_in(matrix.make(name)) if key not in ("A", "D")):
         arguments = matrix.MAKERS[name]((2, 20), 8)
         arguments[key][0].view(-1)[arguments[key][0].numel() // 2] = value

@@ -127,8 +127,9 @@ def test_the_oracle_sees_through_a_cast_to_float32():
     assert mylib.check(total).ok
 
 
+LONG = "attention", "attention.steps", "state_space", "gated_delta"
 BUILT_IN = [
-    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("attention") else [])
+    pytest.param(name, marks=[pytest.mark.slow] * (name in LONG))
     for name in dict.fromkeys(name.partition("/")[0] for name in MAKERS)
 ]
 

@@ -81,7 +81,8 @@ def _(chosen: Tensor, up: Sequence[Tensor]) -> dict[str, Any]:
 
 @experts.saves
 def experts_saving(*arguments: Any) -> Tensor:
-    return formulas.projected(Layer(*arguments))
+    layer = Layer(*arguments)
+    return formulas.projected(layer, formulas.experts_of(layer))
 
 
 @experts_saving.fake

@@ -1,6 +1,7 @@
 """A mixture of experts and its gradients in plain PyTorch.
 
-No shape may depend on the routing, or these could not be traced. So each expert gets every token.
+No shape may depend on the routing, or these could not be traced. So a few slots gather their
+weights, and otherwise each expert gets every token.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.formulas import rows, wide
 from mylib.kernels.product import formats
 from mylib.registry.steps.meaning import evaluate
+
+_MOST_COPIES = 8  # of all weights, that gathering may make
 
 
 class Layer(NamedTuple):
@@ -54,10 +57,15 @@ def experts_of(layer: Layer) -> Tensor:
     return torch.where(layer.chosen < count, found, count)
 
 
-def _routed(x: Tensor, ids: Tensor, weight: Sequence[Tensor], format: str) -> Tensor:
+def _routed(x: Tensor, ids: Tensor, weight: Sequence[Tensor], format: str, drops: bool) -> Tensor:
     """`x @ weight[id].T` for each slot."""
+    slots, count = ids.numel(), weight[0].shape[0]
+    is_few = not isinstance(slots * count, torch.SymInt) and slots <= _MOST_COPIES * count
+    if format == "float" and not drops and is_few:
+        own = weight[0].index_select(0, ids.flatten()).unflatten(0, ids.shape)
+        return (own @ x[..., None]).squeeze(-1)
     multiply, out = formats.named(format).multiply, x.new_zeros(())
-    for expert in range(weight[0].shape[0]):
+    for expert in range(count):
         own = multiply(x, [part[expert] for part in weight])
         out = torch.where(ids[..., None] == expert, own, out)
     return out
@@ -67,9 +75,9 @@ def _biased(y: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + F.embedding(ids, F.pad(bias, (0, 0, 0, 1)))
 
 
-def projected(layer: Layer) -> Tensor:
-    ids = experts_of(layer)
-    parts = [_routed(layer.x[..., None, :], ids, weight, layer.format) for weight in layer.first]
+def projected(layer: Layer, ids: Tensor) -> Tensor:
+    x = layer.x[..., None, :]
+    parts = [_routed(x, ids, weight, layer.format, layer.drops) for weight in layer.first]
     return _biased(torch.cat(parts, -1), ids, layer.up_bias)
 
 
@@ -82,8 +90,9 @@ def _halves(layer: Layer, y: Tensor) -> dict[str, Any]:
 
 def output(layer: Layer) -> Tensor:
     ids = experts_of(layer)
-    hidden = kit.value(layer.steps, **_halves(layer, projected(layer))).to(layer.x.dtype)
-    results = _biased(_routed(hidden, ids, layer.down, layer.format), ids, layer.down_bias)
+    hidden = kit.value(layer.steps, **_halves(layer, projected(layer, ids))).to(layer.x.dtype)
+    results = _routed(hidden, ids, layer.down, layer.format, layer.drops)
+    results = _biased(results, ids, layer.down_bias)
     is_kept = ids < layer.up[0].shape[0]
     return (wide(results) * layer.shares.where(is_kept, 0)[..., None]).sum(-2).to(layer.x.dtype)
 
@@ -98,11 +107,11 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
 
     def back(y: Tensor, weight: Sequence[Tensor], depth: int) -> Tensor:
         if layer.format == "float":
-            return wide(_routed(y, ids, [weight[0].mT], "float"))
+            return wide(_routed(y, ids, [weight[0].mT], "float", layer.drops))
         eye = torch.eye(depth, dtype=y.dtype, device=y.device)
         multiply = formats.named(layer.format).multiply
         decoded = [multiply(eye, [part[expert] for part in weight]) for expert in range(count)]
-        return wide(_routed(y, ids, [torch.stack(decoded)], "float"))
+        return wide(_routed(y, ids, [torch.stack(decoded)], "float", layer.drops))
 
     def of_weight(y: Tensor, inputs: Tensor) -> list[Tensor]:
         y, inputs = y.to(x.dtype), inputs.to(x.dtype)

@@ -186,3 +186,15 @@ _declare(state_space, _space_sizes, "cumsum", matchers.state_space)
 _declare(state_space_step, _space_step_sizes, "exp", matchers.state_space_step)
 _declare(gated_delta, _delta_sizes, "linalg_solve_triangular", matchers.gated_delta)
 _declare(gated_delta_step, _delta_sizes, "exp", matchers.gated_delta_step)
+
+
+def _as_in_eager(name: str, tensors: list[Tensor | None], chunk: int) -> tuple[Tensor, ...]:
+    """The C++ kernels ask for this once they have met a value that is not finite."""
+    with torch.autocast("cpu", enabled=False):
+        results = getattr(formulas, name)(*tensors, chunk)
+    return tuple(y.clone(memory_format=torch.contiguous_format) for y in results)
+
+
+_library = torch.library.Library("mylib_runtime", "FRAGMENT")
+_library.define("recurrence(str name, Tensor?[] tensors, int chunk) -> (Tensor, Tensor)")
+_library.impl("recurrence", _as_in_eager, "CompositeExplicitAutograd")

@@ -35,22 +35,26 @@ struct Recurrence {
 
 class ChunkedScan {
  public:
-  static void run(const Recurrence& r) {
+  // Whether all decays and results were finite.
+  static bool run(const Recurrence& r) {
     const int64_t groups = r.value.size(0) * r.key.size(1), heads = r.value.size(1) / r.key.size(1);
-    if (groups * heads == 0) return;
+    if (groups * heads == 0) return true;
     // The heads of a task share their group's scores, so groups are cut only to share the work.
     const int64_t threads = threads_for(r.value.numel() * r.key.size(3) / 4);
     const int64_t state_bytes = r.key.size(3) * r.value.size(3) * sizeof(float);
     const int64_t to_fit = ceil_div(2 * heads * state_bytes, second_level_cache_bytes());
     const int64_t to_share = threads > 1 ? ceil_div(2 * threads, groups) : 1;
     const int64_t parts = std::min(heads, std::max(to_fit, to_share));
+    std::atomic<bool> finite = true;
     run_tasks(groups * parts, threads, [&](int64_t task) {
       [[maybe_unused]] const WithoutDenormals guard{};
       const int64_t group = task / parts % r.key.size(1), part = task % parts;
-      ChunkedScan(r, task / parts / r.key.size(1), group, group * heads + heads * part / parts,
-                  group * heads + heads * (part + 1) / parts)
-          .scan();
+      ChunkedScan own(r, task / parts / r.key.size(1), group, group * heads + heads * part / parts,
+                      group * heads + heads * (part + 1) / parts);
+      own.scan();
+      if (!own.finite_) finite = false;
     });
+    return finite;
   }
 
  private:
@@ -124,6 +128,7 @@ class ChunkedScan {
         if (r_.corrects) store_vec(earlier_[i] + j, load_vec(overlaps_[i] + j) * decay);
       }
     }
+    finite_ &= std::isfinite(so_far);
   }
 
   // One panel of a head's state. Its columns do not meet.
@@ -153,6 +158,7 @@ class ChunkedScan {
       const int64_t rows = std::min<int64_t>(2 * kTileCols, steps_ - i);
       multiply(Block{weights_[i], kChunk}.matrix(rows, i + rows), added, width, out.from(i), true);
     }
+    finite_ &= is_finite(out.matrix(steps_, width));
     store_floats(out_, held.stride, of(r_.out, head).block(top_, steps_, col, width));
 
     each_vector(steps_, [&](int64_t i, int64_t at) {
@@ -201,6 +207,7 @@ class ChunkedScan {
   const int64_t batch_, group_, first_, end_;  // heads
   const int64_t size_ = r_.key.size(3), width_ = r_.value.size(3);
   int64_t top_ = 0, steps_ = 0;  // of the present chunk
+  bool finite_ = true;
   Block queries_, keys_, spare_;
   float *across_, *states_;
   // For steps i and j: query i . key j, key i . key j, and the same with the decay between them.

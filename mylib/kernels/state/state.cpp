@@ -1,4 +1,5 @@
 // Mamba-2 and the gated delta rule. A single token is bound by reading and writing the state.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <mylib/gradients.h>
 
 #include "chunks.h"
@@ -8,6 +9,13 @@ namespace {
 
 at::Tensor floats(const at::Tensor& x) { return x.to(at::kFloat).contiguous(); }
 const float* data(const at::Tensor& x) { return x.const_data_ptr<float>(); }
+
+// How far eager spreads a value that is not finite depends on its own chunks, so it must tell.
+Tensors<2> as_in_eager(const char* op, std::vector<Optional> tensors, int64_t chunk) {
+  std::vector<c10::IValue> stack{op, c10::List<Optional>(tensors), chunk};
+  c10::Dispatcher::singleton().findSchemaOrThrow("mylib_runtime::recurrence", "").callBoxed(stack);
+  return {stack[0].toTensor(), stack[1].toTensor()};
+}
 
 // Calls body(head of the batch, its old state, its new state, its result as floats).
 template <class Body>
@@ -43,33 +51,37 @@ MYLIB_INLINE void along(int64_t width, const Body& body) {
 
 mylib::Tensors<2> state_space(const at::Tensor& x, const at::Tensor& dt, const at::Tensor& A,
                               const at::Tensor& B, const at::Tensor& C, const mylib::Optional& D,
-                              const mylib::Optional& initial, int64_t) {
+                              const mylib::Optional& initial, int64_t chunk) {
   using namespace mylib;
   const at::Tensor out = new_output(x.sizes(), x.scalar_type()), rate = dt.to(at::kFloat);
   const at::Tensor last = new_output({x.size(0), x.size(2), x.size(3), B.size(3)}, at::kFloat);
-  ChunkedScan::run({.query = C.transpose(1, 2),
-                    .key = B.transpose(1, 2),
-                    .value = x.transpose(1, 2),
-                    .out = out.transpose(1, 2),
-                    .log_decay = rate.mul(floats(A)).transpose(1, 2),
-                    .rate = rate.transpose(1, 2),
-                    .initial = initial ? initial->mT() : at::Tensor(),
-                    .last = last.mT(),
-                    .skip = D ? floats(*D) : at::Tensor()});
-  return {out, last};
+  const Recurrence recurrence{.query = C.transpose(1, 2),
+                              .key = B.transpose(1, 2),
+                              .value = x.transpose(1, 2),
+                              .out = out.transpose(1, 2),
+                              .log_decay = rate.mul(floats(A)).transpose(1, 2),
+                              .rate = rate.transpose(1, 2),
+                              .initial = initial ? initial->mT() : at::Tensor(),
+                              .last = last.mT(),
+                              .skip = D ? floats(*D) : at::Tensor()};
+  if (ChunkedScan::run(recurrence)) return {out, last};
+  return as_in_eager("state_space", {x, dt, A, B, C, D, initial}, chunk);
 }
 
 mylib::Tensors<2> gated_delta(const at::Tensor& query, const at::Tensor& key,
                               const at::Tensor& value, const at::Tensor& log_decay,
-                              const at::Tensor& beta, const mylib::Optional& initial, int64_t) {
+                              const at::Tensor& beta, const mylib::Optional& initial,
+                              int64_t chunk) {
   using namespace mylib;
   const at::Tensor out = new_output(value.sizes(), value.scalar_type());
   const at::Tensor last =
       new_output({key.size(0), key.size(1), key.size(3), value.size(3)}, at::kFloat);
-  if (last.numel() > 0)
-    ChunkedScan::run({query, key, value, out, log_decay.to(at::kFloat), beta.to(at::kFloat),
-                      initial.value_or(at::Tensor()), last, at::Tensor(), true});
-  return {out, last};
+  const at::Tensor logs = log_decay.to(at::kFloat), rate = beta.to(at::kFloat);
+  const at::Tensor first = initial.value_or(at::Tensor());
+  if (last.numel() == 0 ||
+      ChunkedScan::run({query, key, value, out, logs, rate, first, last, {}, true}))
+    return {out, last};
+  return as_in_eager("gated_delta", {query, key, value, log_decay, beta, initial}, chunk);
 }
 
 mylib::Tensors<2> state_space_step(const at::Tensor& x, const at::Tensor& dt, const at::Tensor& A,
