@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks import models, ops, tokens, training
+from benchmarks import experts_and_state, models, ops, tokens, training
 from benchmarks.peers import PEERS
 
 ROOT = Path(__file__).parents[1]
@@ -115,12 +115,12 @@ def main() -> None:
     text = page.read_text()
     gpu = json.loads((ROOT / "benchmarks" / "gpu.json").read_text())["rows"]
     groups = {"ops": ops.CASES, "training": training.CASES, "models": models.CASES}
+    groups["experts-and-state"] = experts_and_state.CASES
     tables = {
         marker: {name: results[name] for name in cases if name in results}
         for marker, cases in groups.items()
     }
-    for marker in ("avx512", "skylake"):
-        tables[marker] = json.loads((ROOT / "benchmarks" / f"{marker}.json").read_text())
+    tables["avx512"] = json.loads((ROOT / "benchmarks" / "avx512.json").read_text())
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
     token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
     written = {marker: table(rows) for marker, rows in tables.items()}

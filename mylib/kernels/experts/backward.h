@@ -62,8 +62,8 @@ class Backward {
   // The gradients of x and of the shares.
   std::pair<at::Tensor, at::Tensor> run(at::IntArrayRef shape) const {
     const int64_t parts = wanted_.x ? layer_.first.size() : 0;
-    thread_local Scratch scratch;
-    const Block of_slots = blocks_in(scratch, layer_.routing.rows(), layer_.tokens.cols, parts);
+    const SlotRows rows(parts * layer_.routing.rows(), layer_.tokens.cols);
+    const Block of_slots = rows.block;
     layer_.routing.for_each_group(2 * layer_.work(),
                                   [&](const Group& group) { through(group, of_slots); });
     return {wanted_.x ? layer_.summed(of_slots, parts, false, shape) : absent(), of_shares_};

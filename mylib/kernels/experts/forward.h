@@ -17,8 +17,7 @@ inline void add_bias(Block rows, const Group& group, const Optional& bias) {
 inline at::Tensor forward(const Layer& layer, const Optional& up_bias, const Optional& down_bias,
                           at::IntArrayRef shape, const at::Tensor& kept = {}) {
   const int64_t width = layer.tokens.cols, inner = layer.down.depth();
-  thread_local Scratch all_results;
-  const Block results = blocks_in(all_results, layer.routing.rows(), width);
+  const SlotRows results(layer.routing.rows(), width);
   const Matrix saved = kept.defined() ? Rows(kept) : Matrix();
 
   layer.routing.for_each_group(layer.work(), [&](const Group& group) {
@@ -45,12 +44,12 @@ inline at::Tensor forward(const Layer& layer, const Optional& up_bias, const Opt
       layer.steps.run(end - begin, inner, input, {&target, 1});
     });
 
-    const Block own = results.from(group.first);
+    const Block own = results.block.from(group.first);
     const Problem last = layer.into(own.matrix(rows, width), layer.down[group]);
     solve(hidden, {&last, 1});
     add_bias(own, group, down_bias);
   });
-  return layer.summed(results, 1, true, shape);
+  return layer.summed(results.block, 1, true, shape);
 }
 
 }  // namespace mylib

@@ -49,6 +49,15 @@ inline Block blocks_in(Scratch& scratch, int64_t rows, int64_t width, int64_t co
   return {scratch.get(count * rows * stride), stride};
 }
 
+// Rows for every slot. They grow with the batch, so no thread keeps them between calls.
+struct SlotRows {
+  SlotRows(int64_t rows, int64_t width)
+      : memory(new_output({rows, Block::stride_for(width)}, at::kFloat)) {}
+
+  const at::Tensor memory;
+  const Block block{memory.data_ptr<float>(), memory.size(1)};
+};
+
 // to += factor * from, for rows that are padded to whole vectors.
 inline void add_scaled(float* to, const float* from, float factor, int64_t width) {
   for (int64_t c = 0; c < width; c += kLanes)

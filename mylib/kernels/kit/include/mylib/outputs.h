@@ -14,7 +14,7 @@
 #include <unistd.h>
 #endif
 
-#include <mylib/simd.h>
+#include <mylib/tasks.h>
 
 namespace mylib {
 
@@ -94,6 +94,26 @@ class LargeBlocks final : public c10::Allocator {
 };
 #endif
 
+// In training, malloc hands the gradients and saved values back to the system after each step.
+// Asking for a stretch of pages at once takes half as long as a fault for each.
+inline void map_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  constexpr int64_t kSmallest = 1 << 20;
+  if (bytes < kSmallest) return;
+  const int64_t page = sysconf(_SC_PAGESIZE), pages = bytes / page - 1;
+  char* const start = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(data), page));
+  // The heap grows upwards, so the last page tells.
+  unsigned char state = 1;
+  mincore(start + (pages - 1) * page, page, &state);
+  if (state & 1) return;
+  const int64_t threads = threads_for(bytes / 8);
+  run_tasks(threads, threads, [&](int64_t part) {
+    const int64_t first = pages * part / threads, end = pages * (part + 1) / threads;
+    madvise(start + first * page, (end - first) * page, MADV_POPULATE_WRITE);
+  });
+#endif
+}
+
 inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
 #if defined(MADV_FREE) && defined(MADV_HUGEPAGE)
   if (c10::multiply_integers(shape) * c10::elementSize(dtype) >= LargeBlocks::kSmallest) {
@@ -102,7 +122,9 @@ inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
     return at::Tensor(at::detail::empty_generic(shape, blocks, keys, dtype, std::nullopt));
   }
 #endif
-  return at::Tensor(at::detail::empty_cpu(shape, dtype));
+  at::Tensor out(at::detail::empty_cpu(shape, dtype));
+  map_pages(out.data_ptr(), out.nbytes());
+  return out;
 }
 
 }  // namespace mylib
