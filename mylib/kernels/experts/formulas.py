@@ -57,13 +57,16 @@ def experts_of(layer: Layer) -> Tensor:
     return torch.where(layer.chosen < count, found, count)
 
 
+def _gathered(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids.flatten()).unflatten(0, ids.shape)
+
+
 def _routed(x: Tensor, ids: Tensor, weight: Sequence[Tensor], format: str, drops: bool) -> Tensor:
     """`x @ weight[id].T` for each slot."""
     slots, count = ids.numel(), weight[0].shape[0]
     is_few = not isinstance(slots * count, torch.SymInt) and slots <= _MOST_COPIES * count
     if format == "float" and not drops and is_few:
-        own = weight[0].index_select(0, ids.flatten()).unflatten(0, ids.shape)
-        return (own @ x[..., None]).squeeze(-1)
+        return (_gathered(weight[0], ids) @ x[..., None]).squeeze(-1)
     multiply, out = formats.named(format).multiply, x.new_zeros(())
     for expert in range(count):
         own = multiply(x, [part[expert] for part in weight])
@@ -71,28 +74,34 @@ def _routed(x: Tensor, ids: Tensor, weight: Sequence[Tensor], format: str, drops
     return out
 
 
-def _biased(y: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + F.embedding(ids, F.pad(bias, (0, 0, 0, 1)))
+def _biased(y: Tensor, ids: Tensor, bias: Tensor | None, drops: bool) -> Tensor:
+    if bias is None:
+        return y
+    return y + _gathered(F.pad(bias, (0, 0, 0, 1)) if drops else bias, ids)
 
 
 def projected(layer: Layer, ids: Tensor) -> Tensor:
     x = layer.x[..., None, :]
     parts = [_routed(x, ids, weight, layer.format, layer.drops) for weight in layer.first]
-    return _biased(torch.cat(parts, -1), ids, layer.up_bias)
+    return _biased(torch.cat(parts, -1), ids, layer.up_bias, layer.drops)
 
 
 def _halves(layer: Layer, y: Tensor) -> dict[str, Any]:
     if not kit.has_second(layer.steps):
         return {"x": y, "y": y}
-    pairs = y.unflatten(-1, (y.shape[-1] // 2, 2) if layer.interleaved else (2, y.shape[-1] // 2))
-    return dict(zip("xy", pairs.unbind(-1 if layer.interleaved else -2), strict=True))
+    if y.shape[-1] % 2 != 0:
+        raise ValueError(f"the steps read `y`, but {y.shape[-1]} features have no two halves")
+    half = y.shape[-1] // 2
+    if layer.interleaved:
+        return {"x": y[..., ::2], "y": y[..., 1::2]}
+    return {"x": y[..., :half], "y": y[..., half:]}
 
 
 def output(layer: Layer) -> Tensor:
     ids = experts_of(layer)
     hidden = kit.value(layer.steps, **_halves(layer, projected(layer, ids))).to(layer.x.dtype)
     results = _routed(hidden, ids, layer.down, layer.format, layer.drops)
-    results = _biased(results, ids, layer.down_bias)
+    results = _biased(results, ids, layer.down_bias, layer.drops)
     is_kept = ids < layer.up[0].shape[0]
     return (wide(results) * layer.shares.where(is_kept, 0)[..., None]).sum(-2).to(layer.x.dtype)
 
@@ -125,7 +134,7 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
     hidden, *slopes = evaluate(layer.steps, halves["x"], (), ("x", "y"), y=halves["y"], g=through)
     slopes = slopes[: 1 + kit.has_second(layer.steps)]
     inner = torch.stack(slopes, -1 if layer.interleaved else -2).flatten(-2) * shares
-    bias = _biased(wide(grad.new_zeros(())), ids, layer.down_bias)
+    bias = _biased(wide(grad.new_zeros(())), ids, layer.down_bias, layer.drops)
     of_shares = (through * hidden).sum(-1) + (bias * wide(grad)).sum(-1)
     parts = inner.to(x.dtype).split(layer.widths, -1)
     pairs = zip(parts, layer.first, strict=True)
