@@ -23,13 +23,14 @@ class _Tile(NamedTuple):
     num_warps: int
 
 
-def _tile(outer: int, length: int, inner: int) -> _Tile:
+def _tile(outer: int, length: int, inner: int, has_discount: bool) -> _Tile:
     cols = min(power_of_two(inner), 32)
     while cols > 8 and length > 128 and outer * ceil_div(inner, cols) < _ENOUGH_PROGRAMS:
         cols //= 2
     run = 4 if inner == 1 else 8
     runs = min(512 // cols, (16 if length <= 16 else 128 if length <= 128 else 4096) // run)
-    return _Tile(runs, run, cols, 3, max(runs * cols // 128, 1))
+    per_warp = 64 if has_discount and inner > 1 else 128  # more would spill
+    return _Tile(runs, run, cols, 3, max(runs * cols // per_warp, 1))
 
 
 @triton.jit
@@ -212,7 +213,7 @@ def discounted_cumsum(
     if initial is not None:
         initial = wide(initial).expand(shape[:dim] + shape[dim + 1 :]).contiguous()
 
-    tile = _tile(outer, length, inner)
+    tile = _tile(outer, length, inner, discount is not None)
     programs, steps = outer * ceil_div(inner, tile.COLS), tile.RUNS * tile.RUN
     parts = max(min(_ENOUGH_PROGRAMS // programs, length // (_SHORTEST_PART * steps)), 1)
     summaries = x.new_empty((outer, parts, 2, inner), dtype=torch.float64) if parts > 1 else None

@@ -15,6 +15,8 @@ from torch import Tensor
 from mylib.kernels.kit.triton_launch import ceil_div, dense, launch, power_of_two, precision
 from mylib.kernels.kit.triton_math import dot, exp, hidden, load
 
+_PIECE = tl.constexpr(64)
+
 
 @triton.jit
 def _at(tensor: tl.tuple, place: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
@@ -28,11 +30,6 @@ def _place(heads: tl.tensor, width: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
     blocks = tl.cdiv(width, COLS)
     head = (tl.program_id(0) // blocks).to(tl.int64)
     return head // heads, head % heads, tl.program_id(0) % blocks * COLS + tl.arange(0, COLS)
-
-
-@triton.jit
-def _times(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return dot(a, b, tl.zeros([a.shape[0], b.shape[1]], tl.float32), PRECISION)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -60,16 +57,34 @@ def _scan(
     """With `A` it is Mamba-2, whose `log_decay` lacks that factor. Without, the delta rule."""
     batch, head, cols = _place(heads, width, COLS)
     own, group, cols = (batch, head), (batch, head // shared), cols[None, :]
-    sides, steps = tl.arange(0, SIZE), tl.arange(0, CHUNK)
-    in_state = (sides[:, None] < size) & (cols < width)
-    state = tl.zeros([SIZE, COLS], tl.float32)
-    if len(initial) > 0:
-        state = hidden(load(_at(initial, own, sides[:, None], cols), in_state))
+    # The state is held in pieces of rows: a deeper product's operands would spill.
+    PIECE: tl.constexpr = min(SIZE, _PIECE)
+    sides, steps = tl.arange(0, PIECE)[:, None], tl.arange(0, CHUNK)
+    state = ()  # type: tuple[Any, ...]
+    for p in tl.static_range(SIZE // PIECE):
+        at, piece = p * PIECE + sides, tl.zeros([PIECE, COLS], tl.float32)
+        if len(initial) > 0:
+            piece = hidden(load(_at(initial, own, at, cols), (at < size) & (cols < width)))
+        state += (piece,)
     i, j = steps[:, None], steps[None, :]
     for top in range(0, length, CHUNK):
         rows = top + i
         exists = rows < length
-        in_keys = exists & (sides[None, :] < size)
+        scores, overlaps = (
+            tl.zeros([CHUNK, CHUNK], tl.float32),
+            tl.zeros([CHUNK, CHUNK], tl.float32),
+        )
+        carried, known = tl.zeros([CHUNK, COLS], tl.float32), tl.zeros([CHUNK, COLS], tl.float32)
+        for p in tl.static_range(len(state)):
+            at = p * PIECE + sides.T
+            q = hidden(load(_at(query, group, rows, at), exists & (at < size)))
+            k = hidden(load(_at(key, group, rows, at), exists & (at < size)))
+            scores, carried = dot(q, k.T, scores, PRECISION), dot(q, state[p], carried, PRECISION)
+            if A is None:
+                overlaps, known = (
+                    dot(k, k.T, overlaps, PRECISION),
+                    dot(k, state[p], known, PRECISION),
+                )
         v = hidden(load(_at(value, own, rows, cols), exists & (cols < width)))
         logs = load(_at(log_decay, own, rows, rows * 0), exists)
         rates = hidden(load(_at(rate, own, rows, rows * 0), exists))
@@ -81,26 +96,27 @@ def _scan(
         if A is not None:
             added = v * rates
         else:
-            keys = hidden(load(_at(key, group, rows, sides[None, :]), in_keys))
-            added = (v - _times(keys, state, PRECISION) * from_start) * rates
-            earlier = tl.where(j < i, _times(keys, keys.T, PRECISION) * decays * rates, 0.0)
+            added = (v - known * from_start) * rates
+            earlier = tl.where(j < i, overlaps * decays * rates, 0.0)
             for step in range(CHUNK - 1):
                 settled = tl.sum(tl.where(i == step, added, 0.0), 0)[None, :]
                 factors = tl.sum(tl.where(j == step, earlier, 0.0), 1)[:, None]
                 added = tl.where(i > step, added - factors * settled, added)
-        # Tiles of keys and queries are loaded where they are used: held, they would spill.
-        q = hidden(load(_at(query, group, rows, sides[None, :]), in_keys))
-        k = hidden(load(_at(key, group, rows.T, sides[:, None]), in_keys.T))
-        weights = tl.where(j <= i, _times(q, k, PRECISION) * decays, 0.0)
-        y = _times(q, state, PRECISION) * from_start + _times(weights, added, PRECISION)
+        y = dot(tl.where(j <= i, scores * decays, 0.0), added, carried * from_start, PRECISION)
         if skip is not None:
             y += v * tl.load(skip + head).to(tl.float32)
         tl.store(_at(out, own, rows, cols), y, exists & (cols < width))
-        to_end = tl.sum(tl.where(i == CHUNK - 1, decays, 0.0), 0)[:, None]
+        added *= tl.sum(tl.where(i == CHUNK - 1, decays, 0.0), 0)[:, None]
         kept = tl.sum(tl.where(i == CHUNK - 1, from_start, 0.0), 0)[:, None]
-        k = hidden(load(_at(key, group, rows.T, sides[:, None]), in_keys.T))
-        state = state * kept + _times(k, added * to_end, PRECISION)
-    tl.store(_at(last, own, sides[:, None], cols), state, in_state)
+        later = ()  # type: tuple[Any, ...]
+        for p in tl.static_range(len(state)):
+            at = p * PIECE + sides
+            k = hidden(load(_at(key, group, rows.T, at), exists.T & (at < size)))
+            later += (dot(k, added, state[p] * kept, PRECISION),)
+        state = later
+    for p in tl.static_range(len(state)):
+        at = p * PIECE + sides
+        tl.store(_at(last, own, at, cols), state[p], (at < size) & (cols < width))
 
 
 @triton.jit
