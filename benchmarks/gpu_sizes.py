@@ -5,7 +5,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-_LIBRARIES = {"int8": "torchao", "int4": "torchao", "float8": "torchao", "nf4": "bitsandbytes"}
+_LIBRARIES = dict.fromkeys(("int8", "int4", "float8", "dynamic-int8"), "torchao")
+_LIBRARIES["nf4"] = "bitsandbytes"
 
 
 class Sizes:
@@ -35,6 +36,7 @@ class Sizes:
             configs = {
                 "int8": lambda: ao.Int8WeightOnlyConfig(**alone),
                 "int4": lambda: ao.Int4WeightOnlyConfig(**alone, **tiled),
+                "dynamic-int8": lambda: ao.Int8DynamicActivationInt8WeightConfig(**alone),
                 "float8": lambda: ao.Float8WeightOnlyConfig(**alone),
             }
             ao.quantize_(model, configs[format]())

@@ -138,7 +138,7 @@ def _cases(op: FusedOp, member: FusedOp, kernel: Kernel) -> Iterator[tuple[str, 
 
 
 def _on_gpu(x: Tensor, dtype: str) -> Tensor:
-    wanted = getattr(torch, dtype) if x.is_floating_point() else x.dtype
+    wanted = getattr(torch, dtype) if x.is_floating_point() and x.element_size() > 1 else x.dtype
     return torch.empty_strided(x.shape, x.stride(), dtype=wanted, device="cuda:0")
 
 

@@ -1,4 +1,4 @@
-"""Each weight format that has a Triton part, through the tiles for few rows and for many."""
+"""Each weight format in Triton, through the tiles for few rows and for many."""
 
 import math
 
@@ -25,7 +25,7 @@ def tiled4(run, group):
     return "tiled4", weight, math.lcm(32 * run, group)
 
 
-WEIGHTS = {name: x for name, x in cpu.WEIGHTS.items() if formats.named(x[0]).triton} | {
+WEIGHTS = cpu.WEIGHTS | {
     "int8": ("int8", cpu.by_row, 1),
     "int8 by group": ("int8", cpu.by_group, 16),
     "tiled4": tiled4(4, 128),
@@ -37,8 +37,13 @@ each_weight = pytest.mark.parametrize("name", WEIGHTS)
 
 def make(name, rows, features=40, depth=100, dtype=torch.bfloat16):
     format, weight, unit = WEIGHTS[name]
-    depth = -(-depth // unit) * unit
-    return (randn(rows, depth) + 0.3).to(dtype), weight(features, depth, dtype), format
+    depth, x_scale = -(-depth // unit) * unit, 30 if name == "given" else 1
+    x = (x_scale * (randn(rows, depth) + 0.3)).to(dtype)
+    if not format.startswith("int4"):
+        return x, weight(features, depth, dtype), format
+    with torch.device("cpu"):  # where it is packed
+        parts = weight(-(-features // 16) * 16, depth, dtype)
+    return x, [part.to(x.device) for part in parts], format
 
 
 def check(x, weight, format):
@@ -46,14 +51,22 @@ def check(x, weight, format):
     with kernels_that_run() as ran:
         got = kit.product(x, weight, format=format)
     assert ran == ["mylib::linear"]
-    decoded = cpu.exactly(torch.eye(x.shape[-1]), weight, format)
-    assert_accurate(got, x @ decoded.to(x.dtype), cpu.exactly(x, weight, format))
+    if "/" in format:
+        eager = kit.product.reference(x, weight, format=format)
+    else:
+        eager = x @ cpu.exactly(torch.eye(x.shape[-1]), weight, format).to(x.dtype)
+    assert_accurate(got, eager, cpu.exactly(x, weight, format))
     return got
 
 
-def test_every_format_with_a_triton_part_is_here():
-    declared = {name for name, format in formats.table._table.items() if format.triton}
-    assert {format for format, _, _ in WEIGHTS.values()} | {"float"} == declared
+def test_every_format_is_here():
+    assert {format for format, _, _ in WEIGHTS.values()} | {"float"} == set(formats.table._table)
+
+
+def test_every_format_is_compiled_for_gpus():
+    (kernel,) = (kernel for kernel in steps.linear.kernels if kernel.spec.name == "triton")
+    taken = [x for x in kernel.examples() if steps.supports(*x) is True]
+    assert {x[-1] for x in taken} | {"float"} == set(formats.table._table)
 
 
 @each_weight
@@ -86,7 +99,7 @@ def test_layouts_and_values_that_are_not_finite(name):
     check(x, weight, format)
 
 
-@pytest.mark.parametrize("name", ["int8", "nf4", "tiled4"])
+@pytest.mark.parametrize("name", ["int8", "nf4", "tiled4", "symmetric", "asymmetric"])
 def test_gated_and_three_at_once(name):
     x, first, format = make(name, 2, dtype=torch.float16)
     second, narrow = (make(name, 2, features, dtype=x.dtype)[1] for features in (40, 8))
@@ -97,6 +110,32 @@ def test_gated_and_three_at_once(name):
     assert set(ran) == {"mylib::gated_linear", "mylib::qkv_linear"}
     expected = [torch.cat([alone[0][:, :9], alone[1][:, 9:]], 1), *alone]
     torch.testing.assert_close([gated, *three], expected)
+
+
+@pytest.mark.parametrize("kind", cpu.QUANTISERS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_quantiser_gives_eagers_integers(kind, dtype):
+    from mylib.kernels.product.formats.triton_quantiser import quantised
+
+    x = randn(8, 1120) * torch.logspace(-6, 3, 8)[:, None]
+    x[0], x[1], x[2] = 0, x[1].abs(), torch.arange(1120) % 256 - 127.5  # each lies between codes
+    x[3, 1100], x[4, 7] = math.nan, math.inf
+    x = x.to(dtype)
+    codes, scales = quantised(x, kind, is_grouped=False)
+    expected, scale = cpu.QUANTISERS[kind](x)
+    got = codes.double() if scales is None else codes.double() * scales[:, None]
+    torch.testing.assert_close(got, expected.double() * scale, rtol=0, atol=0, equal_nan=True)
+
+
+def test_extreme_integers_are_summed_exactly():
+    weight = torch.tensor([-128, 127], dtype=torch.int8).expand(1100, 2).T.repeat(10, 1)
+    for rows in (2, 20):
+        got = check(weight[:rows].float(), [weight], "int8/given")
+        assert torch.equal(got, (weight[:rows].double() @ weight.T.double()).float())
+
+
+def test_int4_with_whole_blocks_and_a_part_of_one():
+    check(*make("int4", 3, features=80))
 
 
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])

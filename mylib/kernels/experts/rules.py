@@ -70,7 +70,7 @@ def in_triton(*arguments: Any) -> bool | str:
     if reason := why_unfit(layer):
         return reason
     format = formats.named(layer.format)
-    if format.triton is None or not format.is_by_row:
+    if not format.is_by_row:
         return f"on CUDA, experts do not take the format {layer.format}"
     return why_not_in_triton(layer.steps) or True
 

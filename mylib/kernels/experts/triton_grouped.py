@@ -107,7 +107,7 @@ def multiply(
     (slots, features), (experts, width) = out.shape, (len(weight[0]), x.shape[1])
     if slots == 0:
         return
-    reader = importlib.import_module(formats.named(format).triton or "")
+    reader = importlib.import_module(formats.named(format).triton)
     if format == "float":
         parts, between = [weight[0][0]], (weight[0].stride(0), 0)
     else:

@@ -15,7 +15,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "native":
-        sums = tl.dot(a, b, sums)
+        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
     elif PRECISION == "widened":  # the interpreter multiplies the bits of bfloat16
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     elif PRECISION == "exact":  # Triton's float32 product is one long chain of roundings

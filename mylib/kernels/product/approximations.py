@@ -14,6 +14,8 @@ _FEWEST_ROWS = {"int8": 9, "int4": 1}
 
 
 def _of_steps(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
+    if fakes["x"].is_cuda:  # its tensor cores multiply such groups no faster
+        return None
     if math.prod(fakes["x"].shape[:-1]) < _FEWEST_ROWS.get(arguments["format"], math.inf):
         return None
     return op, arguments | {"format": f"{arguments['format']}/groups"}

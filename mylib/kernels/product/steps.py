@@ -13,6 +13,7 @@ from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import only_if_timed, triton_kernel, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, both, why_no_features
 from mylib.kernels.product import formats, rules, walks
+from mylib.kernels.product.formats import blanks
 from mylib.registry.op import FusedOp, fused_op
 
 
@@ -27,6 +28,15 @@ def _int8(features: int = 50) -> list[Tensor]:
 def _example(weight: list[Tensor], format: str) -> tuple[Any, ...]:
     operands = [randn(50), randn(2, 1, 50), randn(2, 19, 50)]
     return randn(2, 19, 64), weight, "h = relu(x + a0); h * h * a1 + a2", operands, format
+
+
+def _in_each_format(size: int = 4096) -> list[Any]:
+    """A token and a prompt, which get different tiles. A backward pass has no single tokens."""
+    return [
+        (torch.empty(rows, size), weight, "x", [], format)
+        for format, weight in blanks.weights(size)
+        for rows in (1, size)[format.endswith(".T") :]
+    ]
 
 
 def product(
@@ -150,8 +160,6 @@ def _builds(*arguments: Any) -> bool | str:
 
 
 def is_in_triton(*arguments: Any) -> bool | str:
-    if formats.named(arguments[-1]).triton is None:
-        return f"the format {arguments[-1]} has no Triton part"
     reasons = (why_not_in_triton(steps) for _, steps, _ in _outputs(arguments))
     return next(filter(None, reasons), True)
 
@@ -208,4 +216,5 @@ for _op, _walk in (
         "product.triton_linear",
         supports=both(supports, is_in_triton),
         profitable=only_if_timed,
+        examples=_in_each_format if _op is linear else list,
     )

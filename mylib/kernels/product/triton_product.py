@@ -11,6 +11,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,10 +22,12 @@ from mylib.kernels.kit.triton_math import dot, hidden
 from mylib.kernels.kit.triton_operands import load_operands, operands_for
 from mylib.kernels.kit.triton_steps import steps_function
 from mylib.kernels.product import formats, triton_tiles
+from mylib.kernels.product.formats.triton_quantiser import quantised
 from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.syntax import parse
 
 _BAND = tl.constexpr(8)  # row blocks that walk the columns together, and so share the weight in L2
+_OF_CODES = {torch.int8: "bytes", torch.float16: "codes"}
 _module = functools.cache(importlib.import_module)
 
 
@@ -34,6 +37,12 @@ class Layer(NamedTuple):
     weights: Sequence[Sequence[Tensor]]
     steps: str
     operands: Sequence[Tensor]
+
+
+class _Input(NamedTuple):
+    matrix: Tensor
+    factors: Tensor | None
+    length: int
 
 
 class _Columns(NamedTuple):
@@ -48,6 +57,7 @@ class _Columns(NamedTuple):
 @triton.jit(do_not_specialize=["count", "length"])
 def _products(
     x: tl.tuple,
+    factors: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     width: tl.tensor,
@@ -69,6 +79,9 @@ def _products(
 ) -> None:
     """The column blocks of all layers are numbered in one run. `row` counts up to `length`.
 
+    `x` may hold a quantiser's codes, with perhaps one of `factors` for each row. `PRECISION` is
+    then "bytes" or "codes", for int8 or float16.
+
     With several `PARTS`, a turn takes so many runs of `DEPTH`, along a first axis that the warps
     share out. Their sums meet at the end, in a fixed order.
     """
@@ -87,7 +100,8 @@ def _products(
         weight = _either(later, layers[i].weights[0], weight)
 
     rows = ((first + place % height) * ROWS + tl.arange(0, ROWS))[:, None]
-    WIDE: tl.constexpr = tl.float64 if PRECISION == "exact" else tl.float32
+    FLOAT: tl.constexpr = tl.float64 if PRECISION == "exact" else tl.float32
+    WIDE: tl.constexpr = tl.int32 if PRECISION == "bytes" else FLOAT
     if PARTS > 1:
         runs, own = tl.arange(0, PARTS)[:, None, None] * DEPTH, rows[None, :, :]
         sums = tl.zeros([PARTS, COLS, ROWS], WIDE)
@@ -114,6 +128,9 @@ def _products(
         ups = total(ups, layers[0].weights[1], cols, real, width, SCALES, UP_KIND, TRANSPOSED)
     else:
         ups = sums
+    if factors is not None:
+        factor = tl.load(factors + rows, rows < count)
+        sums, ups = sums * factor, ups * factor
     places, exists = rows.to(tl.int64) * features + cols, (rows < count) & real
     for i in tl.static_range(len(layers)):
         if len(layers) == 1 or layer == i:
@@ -134,12 +151,16 @@ def add_turn(
     IS_WHOLE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """One turn's share. Where the sums are fewer than the weights, it is they that are scaled."""
+    """One turn's share.
+
+    Its sums are scaled in place of the weights where they are fewer, or are exact integers.
+    """
     x, first, starts, features, width = given
     SPLIT: tl.constexpr = len(sums.shape) == 3
     COLS: tl.constexpr = sums.shape[len(sums.shape) - 2]
     DEPTH: tl.constexpr = x.shape[len(x.shape) - 1]
-    DTYPE: tl.constexpr = x.dtype if PRECISION == "native" else tl.float32
+    IS_INTEGER: tl.constexpr = PRECISION == "bytes" or PRECISION == "codes"
+    DTYPE: tl.constexpr = x.dtype if PRECISION == "native" or IS_INTEGER else tl.float32
     if TRANSPOSED:
         rows, starts, stored = starts + tl.arange(0, DEPTH)[:, None], first, features
         inside = rows < width
@@ -151,7 +172,9 @@ def add_turn(
         inside = rows < features if IS_WHOLE else (rows < features) & (starts < width)
         tile = VALUES(weight, rows, starts, inside, stored, KIND, DEPTH, IS_WHOLE, DTYPE)
     IS_SCALED: tl.constexpr = TRANSPOSED or KIND[0] is not None
-    LATER: tl.constexpr = IS_SCALED and SPLIT and not TRANSPOSED and tile.dtype == DTYPE
+    IS_FEWER: tl.constexpr = IS_SCALED and SPLIT and not TRANSPOSED and tile.dtype == DTYPE
+    LATER: tl.constexpr = IS_FEWER or PRECISION == "codes"
+    scale = 1.0
     if IS_SCALED:
         scale = SCALES(weight, rows, starts, inside, stored, KIND)
         if not LATER:
@@ -159,10 +182,11 @@ def add_turn(
     if PRECISION == "exact" and weight[0].dtype.element_ty != tl.float32:
         tile = hidden(tile)
     tile = (tl.trans(tile) if TRANSPOSED else tile).to(DTYPE)
+    HOW: tl.constexpr = "native" if IS_INTEGER else PRECISION
     if LATER:
-        sums += dot(tile, tl.trans(x), tl.zeros_like(sums), PRECISION) * scale
+        sums += dot(tile, tl.trans(x), tl.zeros_like(sums), HOW) * scale
     else:
-        sums = dot(tile, tl.trans(x), sums, PRECISION)
+        sums = dot(tile, tl.trans(x), sums, HOW)
     return sums
 
 
@@ -201,7 +225,8 @@ def _store(outs: tl.tuple, at: tl.tensor, results: tl.tuple, inside: tl.tensor) 
 def multiply(x: Tensor, layers: Sequence[Layer], format: str = "float") -> list[Tensor]:
     """Each result of each layer. Only a layer that is alone may be gated."""
     declared = formats.named(format)
-    describe, base = _module(declared.triton).describe, format.removesuffix(".T")
+    base, _, rounding = format.removesuffix(".T").partition("/")
+    describe = _module(declared.triton).describe
     outs: list[Tensor] = []
     # Layers share a launch, and its loop, if their weights are read in the same way.
     launches: dict[Any, list[tuple[_Columns, Any]]] = {}
@@ -214,23 +239,32 @@ def multiply(x: Tensor, layers: Sequence[Layer], format: str = "float") -> list[
             columns = _Columns(weights, shape[-1], operands_for(operands, shape), tuple(own))
             way = kinds, *(part.dtype for part in parts[0])
             launches.setdefault(way, []).append((columns, steps_function(steps)))
+    if not launches:
+        return outs
+    given = _Input(x if x.ndim == 2 else folded(x), None, x.shape[-2] if x.ndim > 1 else 1)
+    how = precision(x.dtype)
+    if rounding:
+        is_grouped = any(kind[0] for kinds, *_ in launches for kind in kinds)
+        given = _Input(*quantised(given.matrix, rounding, is_grouped), given.length)
+        how = _OF_CODES.get(given.matrix.dtype) or precision(torch.float32)
     for (kinds, *_), together in launches.items():
-        _launch(x, *zip(*together, strict=True), format=format, kinds=kinds)
+        _launch(given, how, *zip(*together, strict=True), format=format, kinds=kinds)
     return outs
 
 
-def _launch(x: Tensor, layers: Any, functions: Any, *, format: str, kinds: Any) -> None:
-    reader, matrix = _module(formats.named(format).triton), x if x.ndim == 2 else folded(x)
+def _launch(x: _Input, how: str, layers: Any, functions: Any, *, format: str, kinds: Any) -> None:
+    reader, matrix = _module(formats.named(format).triton), x.matrix
     count, width = matrix.shape
     features = sum(layer.features for layer in layers)
     tile = triton_tiles.choose(matrix, features, format, [kind[0] for kind in kinds])
     launch(
         _products,
-        x.device,
+        matrix.device,
         ceil_div(count, tile.ROWS) * sum(ceil_div(layer.features, tile.COLS) for layer in layers),
         (matrix, *matrix.stride()),
+        x.factors,
         count,
-        x.shape[-2] if x.ndim > 1 else 1,
+        x.length,
         width,
         layers,
         functions,
@@ -241,6 +275,6 @@ def _launch(x: Tensor, layers: Any, functions: Any, *, format: str, kinds: Any) 
         kinds[-1],
         format.endswith(".T"),
         width % (tile.PARTS * tile.DEPTH) == 0,
-        precision(x.dtype),
+        how,
         **tile._asdict(),
     )

@@ -24,11 +24,15 @@ def choose(x: Tensor, features: int, format: str, groups: Sequence[int | None]) 
     """`groups` has an entry for each weight of a column. No run may cross a group."""
     is_transposed = format.endswith(".T")
     if x.dtype == torch.float32 or len(x) > FEW_ROWS or is_transposed:
-        tile = _for_many_rows(x, features, len(groups) > 1)
+        # Each turn of float16 codes has sums of its own, and int4 an address for each value.
+        is_crowded = format == "int4" or ("/" in format and x.dtype == torch.float16)
+        tile = _for_many_rows(x, 0 if is_crowded else features, len(groups) > 1)
     else:
         tile = _for_few_rows(len(x))
     if format == "tiled4":  # its tiles are so deep
         tile = tile._replace(DEPTH=128, STAGES=tile.STAGES if tile.PARTS > 1 else 2)
+        if x.dtype == torch.float32:
+            tile = tile._replace(ROWS=min(tile.ROWS, 32), COLS=32)
     longest = min((group & -group for group in groups if group), default=None)
     if longest is None:
         return tile

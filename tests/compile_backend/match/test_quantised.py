@@ -99,6 +99,18 @@ def test_a_block(format, dtype):
         torch.compiler.reset()
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("format", ["int8/symmetric", "int8/given", "int8/asymmetric"])
+@torch.no_grad()
+def test_a_block_with_int8_activations_in_triton(format, triton_target):
+    model, args = quantised(format), randn(3, 24, 128).unbind()  # `_int_mm` on CUDA needs 17 rows
+    with kernels_that_run() as ran:
+        got = torch.compile(model, backend=Recorder(), options=ALWAYS)(*args)
+    assert {name.removeprefix("mylib::") for name in ran} == set(expected_ops(format))
+    for ours, theirs in zip(got, model(*args), strict=True):
+        assert (ours - theirs).abs().max() < 2e-6 * theirs.abs().max()
+
+
 def test_one_token_and_one_key_head():
     layers = quantised("float8").all[:3]
 

@@ -1,6 +1,6 @@
 """Formats whose input is rounded to 8-bit integers too, named as "int8/symmetric".
 
-A rounding turns a last bit into a whole step, so quantiser.h follows these functions exactly.
+A rounding turns a last bit into a whole step, so both quantisers follow these functions exactly.
 """
 
 import functools
@@ -150,7 +150,8 @@ def _declare(base: Format, name: str, quantise: Quantiser, calls: Mapping[str, A
     multiply = functools.partial(_multiply, base, quantise)
     why_not = functools.partial(_why_not, base, GROUP if quantise is _by_groups else 1)
     name = f"{base.name}/{name}"
-    declare(Format(name, multiply, lambda _: None, why_not, base.cpp, None, calls, base.is_by_row))
+    parts = base.cpp, base.triton
+    declare(Format(name, multiply, lambda _: None, why_not, *parts, calls, base.is_by_row))
 
 
 _declare(int8.FORMAT, "given", _given, {"_int_mm": _of_given_codes})

@@ -23,12 +23,12 @@ from mylib.registry.torch_private import constant_under_dynamo
 
 
 @constant_under_dynamo
-def _split_block() -> int | None:
+def split_block() -> int | None:
     return {"AVX2": 32, "AVX512": 64}.get(machine.instruction_set())
 
 
 def _codes(packed: Tensor) -> Tensor:
-    features, depth, split = packed.shape[0], 2 * packed.shape[1], _split_block()
+    features, depth, split = packed.shape[0], 2 * packed.shape[1], split_block()
     block = split or 32
     whole = features // block * block
 
@@ -76,5 +76,6 @@ def library_call_of(format: str) -> Callable[[Term], Layer | None]:
 
 _CPP = Part(Path(__file__).with_suffix(".cpp"))
 _CALLS = {"_weight_int4pack_mm_for_cpu": library_call_of("int4")}
-FORMAT = Format("int4", _multiply, lambda weight: None, _why_not, _CPP, calls=_CALLS)
+_TRITON = f"{__package__}.triton_int4"
+FORMAT = Format("int4", _multiply, lambda weight: None, _why_not, _CPP, _TRITON, _CALLS)
 declare(FORMAT)

@@ -40,7 +40,7 @@ class Format:
     """Why the kernels do not take this input and weight."""
     cpp: Part | None
     """A `Weight` of <mylib/weight.h>. The product has floats built in."""
-    triton: str | None = None
+    triton: str
     """The name of a module with the three functions that triton_floats.py has."""
     calls: Mapping[str, Callable[[Term], Layer | str | None]] = field(default_factory=dict)
     """By its name, how to read each library call that multiplies by such a weight, or why not."""
