@@ -89,3 +89,19 @@ def test_long_masks(queries, mask):
     arguments = given | {"bias": torch.where(keep, 0.0, LOWEST)}
     check("attention", arguments)
     check_gradients("attention", arguments)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_odd_heads_are_masked_rightly_on_large_tiles_too(causal, triton_target, monkeypatch):
+    """So it is not the masks or the padding that make these wrong on Hopper."""
+    from mylib.kernels.attention.triton_scores import Problem
+
+    if triton_target == "gpu":
+        pytest.skip("there they must keep their small tiles")
+    monkeypatch.setattr(Problem, "is_odd", property(lambda _: False, lambda *_: None), False)
+    arguments = {}
+    for name, width in {"query": 40, "key": 40, "value": 24}.items():
+        among_nans = torch.full((1, 2, 128, 64), math.nan, dtype=torch.float16)
+        arguments[name] = among_nans[:, :, :70, :width].normal_()
+    check("attention", arguments | {"causal": causal})
+    check_gradients("attention", arguments | {"causal": causal}, [*arguments])

@@ -111,7 +111,8 @@ class Problem:
         self.rows = group * self.queries
         self.widest = power_of_two(max(features, value.shape[-1], 16))
         # With heads of 40 and 24 features, Triton 3.6 gives wrong results on Hopper for tiles of 64
-        # rows, which use its warpgroup instructions. So odd heads get small tiles.
+        # rows, which use its warpgroup instructions. So odd heads get small tiles. The interpreter
+        # is right on the large ones too.
         self.is_odd = features != value.shape[-1] or features % 16 != 0
         how = precision(query.dtype).replace("tf32", "tf32x3")  # as accurate as SDPA is then
         exact = how == "exact"
