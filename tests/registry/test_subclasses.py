@@ -195,7 +195,8 @@ def test_flops_of_a_direct_call(name):
     next(iter(arguments.values())).requires_grad_()
     count = flops(op, **arguments)
     assert count == flops(op.reference, **arguments)
-    assert (count > 0) == any(word in name for word in ("linear", "attention", "conv"))
+    multiplies = any(word in name for word in ("linear", "attention", "conv", "experts", "state"))
+    assert (count > 0) == (multiplies or name == "gated_delta")
 
 
 def test_flops_of_a_compiled_model():
