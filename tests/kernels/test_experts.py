@@ -41,6 +41,16 @@ def test_routings(routing, target):
     check_gradients("experts", arguments)
 
 
+def test_a_rounding_in_the_steps_meets_the_gradient_after_the_share():
+    given = gathered(matrix.experts((3,), 12)) | {"steps": "bfloat16(silu(x) * y)"}
+    x, upstream = given["x"].requires_grad_(), randn(3, 12)
+    ours, theirs = (
+        torch.autograd.grad(op(**given), x, upstream)[0]
+        for op in (mylib.ops.experts, mylib.ops.experts.reference)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_threads_change_no_bit():
     arguments = gathered(matrix.experts((200,), 160, inner=96, count=12, per_token=3))
     arguments["chosen"][:, 0] = 0

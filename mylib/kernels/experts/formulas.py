@@ -131,9 +131,10 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
 
     halves = _halves(layer, kept)
     through = back(grad, layer.down, halves["x"].shape[-1])
-    hidden, *slopes = evaluate(layer.steps, halves["x"], (), ("x", "y"), y=halves["y"], g=through)
+    others = {"y": halves["y"], "g": through * shares}
+    hidden, *slopes = evaluate(layer.steps, halves["x"], (), ("x", "y"), **others)
     slopes = slopes[: 1 + kit.has_second(layer.steps)]
-    inner = torch.stack(slopes, -1 if layer.interleaved else -2).flatten(-2) * shares
+    inner = torch.stack(slopes, -1 if layer.interleaved else -2).flatten(-2)
     bias = _biased(wide(grad.new_zeros(())), ids, layer.down_bias, layer.drops)
     of_shares = (through * hidden).sum(-1) + (bias * wide(grad)).sum(-1)
     parts = inner.to(x.dtype).split(layer.widths, -1)

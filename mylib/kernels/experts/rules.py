@@ -78,6 +78,8 @@ def in_triton(*arguments: Any) -> bool | str:
 def why_no_gradients(layer: Layer) -> str | None:
     if layer.format != "float":
         return "only float experts have a backward kernel"
+    if kit.rounds(layer.steps):  # the kernels apply a slot's share last
+        return "a cast between the products rounds the gradient too"
     return kit.why_no_gradients(layer.steps, (), False)
 
 

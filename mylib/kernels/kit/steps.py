@@ -15,7 +15,7 @@ from mylib.registry.matcher import Cut
 from mylib.registry.steps import native
 from mylib.registry.steps.derivatives import differentiated
 from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, step
-from mylib.registry.steps.meaning import evaluate, result_dtype
+from mylib.registry.steps.meaning import CASTS, evaluate, result_dtype
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
 from mylib.registry.torch_private import constant_under_dynamo
 
@@ -68,6 +68,10 @@ def soft_cap(cap: float | None, beside: Tensor) -> tuple[str, list[Tensor]]:
 @constant_under_dynamo
 def dtype_of(steps: str, otherwise: torch.dtype) -> torch.dtype:
     return result_dtype(parse(steps), otherwise)
+
+
+def rounds(steps: str) -> bool:
+    return any(call.name in CASTS and call.name != "float32" for call in parse(steps).calls)
 
 
 def has_positions(steps: str) -> bool:

@@ -120,6 +120,13 @@ def test_one_graph_serves_any_number_of_tokens(form):
     assert recorder.report().counts() == WHOLE
 
 
+def test_a_rounding_between_the_products_is_left_to_autograd():
+    def layer(*arguments):
+        return with_matmul(*arguments, gate=lambda y: swiglu(y).bfloat16().to(y.dtype))
+
+    assert "mylib::experts" not in trained(layer, *routed(5), *packed()).counts()
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("tokens", [(5,), (1,), (2, 3), (), (WIDTH,)])
 def test_einsum(tokens):
