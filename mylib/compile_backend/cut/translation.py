@@ -133,7 +133,7 @@ class Translation:
             found = number(filling)
             return step(dtype_name(term.dtype), found) if self._is_narrow(term) else found
         reading = read(term)
-        if reading is None or not (term in taken or _is_free(term)):
+        if reading is None or not (term in taken or _is_free(term)) or self._is_round_trip(term):
             return None
         if reading.name in COMPARISONS and any(x.dtype != torch.float32 for x in reading.terms):
             return None
@@ -144,6 +144,18 @@ class Translation:
         # Eager sums a broadcast value's gradient before it rounds that. The tile would round first.
         is_broadcast = squeezed(term.shape) != squeezed(shape)
         return None if is_broadcast and self._is_narrow(term) and self._has_floats(found) else found
+
+    def _is_round_trip(self, term: Term) -> bool:
+        """Through the product's own dtype. The tile would skip that rounding, but it is meant."""
+        if term.dtype != torch.float32:
+            return False
+        while term.op == "cast":
+            source = term.args[0]
+            is_lossy = source.dtype in CASTS.values() and not holds(term.dtype, source.dtype)
+            if is_lossy and term.dtype.is_floating_point and not self._is_narrow(term):
+                return True
+            term = source
+        return False
 
     def _has_floats(self, value: Step) -> bool:
         used = (

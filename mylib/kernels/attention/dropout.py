@@ -24,8 +24,10 @@ def after(softmax: Term) -> Dropout | None:
             kept = _before_casts(masked.other(weights))
             if not isinstance(kept, Term) or kept.op != "ge" or kept.args[0].op != draws.TERM:
                 continue
-            first, rate = kept.args[0].args[0], kept.attrs["other"]
-            for out in masked.users if first.op == "slice" and isinstance(rate, float) else ():
+            (first, second, _), rate = kept.args[0].args, kept.attrs["other"]
+            # `equals` allows a rounding to the weights' dtype, which would change a seed's mask.
+            is_pair = first.op == second.op == "slice" and first.args[0] is second.args[0]
+            for out in masked.users if is_pair and isinstance(rate, float) else ():
                 if out.equals(draws.dropped_in_graph, weights, first.args[0], rate):
                     return Dropout(out, first.args[0], rate, dtypes)
     return None

@@ -92,6 +92,18 @@ def test_rounding_to_less_than_the_products_precision_is_a_step(calls):
     assert torch.equal(got, rounded(x, w))
 
 
+def test_an_operand_that_goes_through_the_products_dtype_and_back_stays_rounded():
+    def masked(x, w, level):
+        return (x @ w) * (level.bfloat16().float() > 1)
+
+    x, w = torch.randint(-3, 3, (2, 20, 20)).bfloat16()
+    level = 1 + torch.rand(20) / 128  # half of these round to 1
+    with torch.no_grad(), kernels_that_run() as ran:
+        got = torch.compile(masked, backend=Recorder(), options=ALWAYS)(x, w, level)
+    assert "mylib::linear" in ran
+    assert torch.equal(got, masked(x, w, level))
+
+
 def test_in_half_precision_casts_are_free_and_equality_ends_the_steps(calls):
     after(lambda h: h.float().tanh().bfloat16() * 3, dtype=torch.bfloat16)
     after(lambda h: torch.where(h.abs() == 100, 0, 1), dtype=torch.bfloat16)

@@ -277,3 +277,15 @@ def test_two_masks_on_one_broadcast_input_with_changing_sizes():
     assert is_seeded
     for one, other in ((first, second), (first[:32], first[32:])):
         assert abs(((one == 0) & (other == 0)).float().mean() - RATE**2) < 0.02
+
+
+def test_a_seed_that_is_rounded_on_its_way_keeps_its_own_mask():
+    def attend(q, seeds):
+        second, columns = seeds.bfloat16().float()[..., 1:], torch.arange(9, dtype=torch.int32)
+        draws = torch.ops.mylib_runtime.uniform(seeds[..., :1], second, columns)
+        return ((q @ q.mT / 4).softmax(-1) * (draws >= 0.25) * (1 / 0.75)) @ q
+
+    args = torch.randn(2, 9, 16).bfloat16(), torch.rand(2, 9, 2)
+    with torch.no_grad():
+        got = torch.compile(attend, backend=Recorder(), options=ALWAYS)(*args)
+    torch.testing.assert_close(got, attend(*args), rtol=0, atol=0.15)  # another mask is off by 1
