@@ -23,13 +23,14 @@ from mylib.registry.torch_private import constant_under_dynamo
 
 
 @constant_under_dynamo
-def split_block() -> int | None:
-    return {"AVX2": 32, "AVX512": 64}.get(machine.instruction_set())
+def blocking() -> tuple[int, bool]:
+    """A block's features, and whether a byte's two lie half a block apart."""
+    return {"AVX2": (32, True), "AVX512": (64, True)}.get(machine.instruction_set(), (32, False))
 
 
 def _codes(packed: Tensor) -> Tensor:
-    features, depth, split = packed.shape[0], 2 * packed.shape[1], split_block()
-    block = split or 32
+    features, depth = packed.shape[0], 2 * packed.shape[1]
+    block, splits = blocking()
     whole = features // block * block
 
     def unpacked(rows: Tensor, count: int, width: int, is_split: bool) -> Tensor:
@@ -37,7 +38,7 @@ def _codes(packed: Tensor) -> Tensor:
         codes = torch.stack([rows & 15, rows >> 4], -2 if is_split else -1)
         return codes.flatten(-2).mT.reshape(count * width, depth)
 
-    blocks = unpacked(packed[:whole], whole // block, block, split is not None)
+    blocks = unpacked(packed[:whole], whole // block, block, splits)
     return torch.cat([blocks, unpacked(packed[whole:], 1, features - whole, False)])
 
 

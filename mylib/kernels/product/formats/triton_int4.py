@@ -17,12 +17,8 @@ __all__ = ["describe", "scales", "values"]
 
 def describe(format: str, parts: Sequence[Tensor], dtype: torch.dtype) -> tuple[Any, Any]:
     packed, pairs = (part.contiguous() for part in parts)
-    split = int4.split_block()
-    return (packed, pairs, len(packed)), (
-        2 * packed.shape[1] // len(pairs),
-        split or 32,
-        bool(split),
-    )
+    group = 2 * packed.shape[1] // len(pairs)
+    return (packed, pairs, len(packed)), (group, *int4.blocking())
 
 
 @triton.jit

@@ -93,9 +93,8 @@ def _quantise(
             peak = tl.where(-low > high, -low, high)
             scale = _at_least(_held(_over(peak, 127.5), DTYPE), _EPSILON)
         else:
-            scale = _held(
-                _at_least(_held(_over(_held(high - low, DTYPE), 255.0), DTYPE), _TINY), DTYPE
-            )
+            step = _held(_over(_held(high - low, DTYPE), 255.0), DTYPE)
+            scale = _held(_at_least(step, _TINY), DTYPE)
             zero = _byte(_held(-128 - _rounded(_held(tl.div_rn(low, scale), DTYPE)), DTYPE))
         inverse = tl.div_rn(1.0, scale)
         tl.store(scales + index, scale)
