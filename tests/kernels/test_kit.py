@@ -112,7 +112,8 @@ def test_a_packed_weight_format_is_one_file(tmp_path, monkeypatch):
         return x @ (values.to(x.dtype) - 8).T
 
     (file := tmp_path / "nibbles.cpp").write_text(NIBBLES)
-    format = table.Format("nibbles", multiply, lambda _: None, lambda *_: None, Part(file))
+    kernels = {"cpp": Part(file), "triton": "unused_on_the_cpu"}
+    format = table.Format("nibbles", multiply, lambda _: None, lambda *_: None, **kernels)
     monkeypatch.setitem(table._table, "nibbles", format)
     weight = [torch.randint(256, (70, 500), dtype=torch.uint8)]
     for rows in (1, 50):
