@@ -68,6 +68,8 @@ class Builds(BaseModel):
             rows.append((b.op, b.function, b.architecture, b.dtype, *usage, b.configuration))
         failures = [b for b in self.builds if b.problem]
         lines = [f"FAILED {b.op}, {b.architecture}, {b.dtype}: {b.problem}" for b in failures]
+        spills = sum(build.spilled_bytes > 0 for build in self.builds)
+        lines.append(f"{spills} spill registers")
         lines.append(f"{len(self.builds) - len(failures)} of {len(self.builds)} compile and fit")
         return "\n".join([table(rows), *(printable_lines(line, "    ") for line in lines)])
 

@@ -38,13 +38,16 @@ def _examples_with_steps() -> list[Any]:
 
 
 def _cuda_examples() -> list[Any]:
-    """With masks, which take shared memory too."""
-    return [
-        (randn(1, 2, queries, width), *[randn(1, 2, 128, width)] * 2, randn(queries, 128), keep)
-        for width in (64, 128, 256)
-        for queries in (1, 128)
-        for keep in [torch.ones(queries, 128, dtype=torch.bool)]
-    ]
+    """They reach each tile: with masks, which take shared memory too, plain, and with a cap."""
+    examples: list[Any] = []
+    for width in (64, 128, 256):
+        pair = [randn(1, 2, 128, width)] * 2
+        for queries in (1, 128):
+            masks = randn(queries, 128), torch.ones(queries, 128, dtype=torch.bool)
+            examples.append((randn(1, 2, queries, width), *pair, *masks))
+        causal = randn(1, 8, 128, width), *pair, None, None, True, None
+        examples += [(*causal, softcap) for softcap in (None, 30.0)[width > 128 :]]
+    return examples
 
 
 @fused_op("mylib::attention", examples=_examples)

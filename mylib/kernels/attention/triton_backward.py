@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.attention import triton_tiles
 from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
-    Tile,
     dropped,
     inputs_of,
     key_ranges,
@@ -30,26 +30,11 @@ from mylib.kernels.attention.triton_scores import (
     widened,
 )
 from mylib.kernels.attention.triton_terms import term_gradient
-from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
+from mylib.kernels.kit.triton_launch import ceil_div, launch
 from mylib.kernels.kit.triton_math import LOWEST, dot, exp, load
 from mylib.registry.steps.expression import OPERANDS
 
 _SEARCHED = tl.constexpr(512)
-
-
-def _tiles(query: Tensor, problem: Problem) -> tuple[Tile, Tile]:
-    """For the queries' kernel and the keys'. Chosen on an H100."""
-    if query.dtype == torch.float32:
-        tile = Tile(32, 32, 4, 1) if problem.widest <= 64 else Tile(16, 16, 4, 1)
-        return tile, tile
-    if problem.widest > 128 or problem.is_odd:
-        tile = Tile(32, 32, 8 if problem.widest > 128 else 4, 1)
-        return tile, tile
-    if problem.widest <= 64:
-        return Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)
-    if not has_large_shared_memory(query.device):
-        return Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)
-    return Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)
 
 
 @triton.jit(do_not_specialize=["all_rows", "key_heads", "queries", "keys"])
@@ -285,17 +270,17 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
     packed = saved[0].new_empty((stacks, 3, ceil_div(problem.rows, 128) * 128))
     given = matrices(grads[0]), packed, _skipping_suffices(problem, saved[0])
 
-    def run(kernel: Any, tile: Tile, blocks: int, *own: Any) -> None:
+    def run(kernel: Any, tile: triton_tiles.Tile, blocks: int, *own: Any) -> None:
         options = problem.constants | tile._asdict() | {"GRADIENT": problem.steps("x")}
         launch(kernel, query.device, stacks * blocks, *problem.arguments, *given, *own, **options)
 
-    by_queries, by_keys = _tiles(query, problem)
+    by_queries, by_keys = triton_tiles.backward(problem)
     own = matrices(outputs[0]), saved[0].contiguous(), grad_query, grad_bias
     run(_of_queries, by_queries, ceil_div(problem.rows, by_queries.ROWS), *own)
     if needs_grad.key or needs_grad.value:
         run(_of_keys, by_keys, ceil_div(problem.keys, by_keys.KEYS), grad_key, grad_value)
     if sums_bias:
-        found[3] = term_gradient(inputs.bias, None, problem, by_queries, *given)
+        found[3] = term_gradient(inputs.bias, None, problem, *given)
     found = [
         y if y is None or y.shape == x.shape else heads_like(x).copy_(y.sum_to_size(x.shape))
         for x, y in zip(inputs, found, strict=False)
@@ -303,7 +288,7 @@ def attention_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_
     if not getattr(needs_grad, "operands", False):
         return found
     of_operands = [
-        term_gradient(x, name, problem, by_queries, *given) if x.is_floating_point() else None
+        term_gradient(x, name, problem, *given) if x.is_floating_point() else None
         for name, x in zip(OPERANDS, inputs.operands, strict=False)
     ]
     return [*found, None, None, None, None, of_operands]

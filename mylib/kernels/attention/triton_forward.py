@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.attention import triton_tiles
 from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
-    Tile,
     dropped,
     inputs_of,
     key_ranges,
@@ -22,25 +22,12 @@ from mylib.kernels.attention.triton_scores import (
     stacked,
     store_rows,
 )
-from mylib.kernels.kit.triton_launch import ceil_div, has_large_shared_memory, launch
+from mylib.kernels.kit.triton_launch import ceil_div, launch
 from mylib.kernels.kit.triton_math import INFINITY, LOWEST, dot, exp, load
 
 _MOST_PARTS = tl.constexpr(32)
 _ENOUGH_PROGRAMS = 256
 _SHORTEST_PART = 256
-
-
-def _tile(query: Tensor, problem: Problem) -> Tile:
-    """Chosen on an H100."""
-    if query.dtype == torch.float32:
-        return Tile(16 if problem.rows <= 16 or problem.widest > 64 else 32, 32, 4, 1)
-    if problem.rows <= 16 or problem.is_odd:
-        return Tile(16, 64 if problem.widest <= 128 else 32, 4, 2)
-    if problem.widest <= 64:
-        return Tile(64, 64, 4, 3)
-    if not has_large_shared_memory(query.device):
-        return Tile(64, 32, 4, 2 if problem.widest <= 128 else 1)
-    return Tile(64, 64, 4, 3) if problem.widest <= 128 else Tile(64, 32, 4, 2)
 
 
 @triton.jit(do_not_specialize=["all_rows", "key_heads", "queries", "keys", "parts"])
@@ -184,7 +171,7 @@ def attention_saving(*arguments: Any) -> tuple[Tensor, Tensor]:
     if out.numel() == 0:
         return out, statistics
     problem = Problem(*arguments)
-    tile = _tile(query, problem)
+    tile = triton_tiles.forward(problem)
     programs = problem.batch * problem.key_heads * ceil_div(problem.rows, tile.ROWS)
     parts = min(_ENOUGH_PROGRAMS // programs, problem.keys // _SHORTEST_PART, _MOST_PARTS.value)
 

@@ -35,13 +35,6 @@ class Stacked(NamedTuple):
     """Of the strides. Triton only looks for multiples of 16, but 8 halves fill a vector."""
 
 
-class Tile(NamedTuple):
-    ROWS: int
-    KEYS: int
-    num_warps: int
-    num_stages: int
-
-
 def stacked(tensor: Tensor | None) -> Stacked | None:
     if tensor is None:
         return None
@@ -114,6 +107,10 @@ class Problem:
         # rows, which use its warpgroup instructions. So odd heads get small tiles. The interpreter
         # is right on the large ones too.
         self.is_odd = features != value.shape[-1] or features % 16 != 0
+        self.has_masks = bias is not None or keep is not None
+        has_steps = self.softcap is not None or call.steps != "x"
+        has_more = self.has_masks or has_steps or call.seeds is not None
+        self.is_plain = features == self.widest and not has_more
         how = precision(query.dtype).replace("tf32", "tf32x3")  # as accurate as SDPA is then
         exact = how == "exact"
         masks = _aligned(bias, self.keys, exact), _aligned(keep, self.keys, exact)

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mylib.kernels.attention import triton_tiles
 from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.attention.triton_scores import (
     Problem,
     Stacked,
-    Tile,
     dropped,
     inputs_of,
     load_rows,
@@ -136,9 +136,7 @@ def _of_term(
     tl.store(out + at, sums, (own_rows < height) & (own_cols < width))
 
 
-def term_gradient(
-    term: Tensor, operand: str | None, problem: Problem, tile: Tile, *given: Any
-) -> Tensor:
+def term_gradient(term: Tensor, operand: str | None, problem: Problem, *given: Any) -> Tensor:
     """Of the operand of that name, or else of the bias. `given` is what all three kernels get.
 
     The heads that share a matrix of the term form a team. Where the term has too few tiles to fill
@@ -148,6 +146,7 @@ def term_gradient(
     stacks = problem.batch * problem.key_heads * problem.constants["GROUP"]
     if stacks * problem.queries == 0:
         return result.zero_()
+    tile = triton_tiles.of_term(problem)
     items, heads, height, width = (1, 1, 1, 1, *term.shape)[-4:]
     tiles = math.prod((items, heads, ceil_div(height, tile.ROWS), ceil_div(width, tile.KEYS)))
     copies = min(stacks // (items * heads), ceil_div(_ENOUGH_PROGRAMS, tiles))

@@ -29,6 +29,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def all_registers(warps: int) -> int:
+    """For `maxnreg`. Without it, ptxas may spill a few values to make room for one more block."""
+    return min(2048 // warps, 255)
+
+
 def has_large_shared_memory(device: torch.device) -> bool:
     """227 kB, on Hopper and data-centre Blackwell. Tiles for other GPUs stay within 99 kB."""
     return architecture(device) // 10 in (9, 10)

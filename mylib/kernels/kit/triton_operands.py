@@ -20,6 +20,11 @@ def operands_for(tensors: Sequence[Tensor], shape: Sequence[int]) -> tuple[tuple
     return tuple((x, *_walk(x, shape)) for x in tensors)
 
 
+def is_whole_tile(operand: tuple[Any, ...]) -> bool:
+    """Whether it varies along both the rows and the columns."""
+    return len(operand) > 2 and len(operand) % 2 == 0
+
+
 def _walk(x: Tensor, shape: Sequence[int]) -> list[int]:
     strides = [0] * (len(shape) - x.ndim)
     strides += [0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]

@@ -307,8 +307,8 @@ def linear_cross_entropy_backward(
         if sums is None or inputs.reduction == "none":
             return None if sums is None else sums.to(inputs.x.dtype)
         out = inputs.x.new_empty(sums.shape)
-        given = sums.contiguous(), grads[0], saved[0], out, out.numel(), 2048
-        launch(_scale, out.device, ceil_div(out.numel(), 2048), *given)
+        given = sums.contiguous(), grads[0], saved[0], out, out.numel(), 1024
+        launch(_scale, out.device, ceil_div(out.numel(), 1024), *given)
         return out
 
     found = saved[1:]

@@ -19,7 +19,7 @@ from torch import Tensor
 from mylib.kernels.kit.formulas import rows as folded
 from mylib.kernels.kit.triton_launch import ceil_div, launch, precision
 from mylib.kernels.kit.triton_math import dot, hidden
-from mylib.kernels.kit.triton_operands import load_operands, operands_for
+from mylib.kernels.kit.triton_operands import is_whole_tile, load_operands, operands_for
 from mylib.kernels.kit.triton_steps import steps_function
 from mylib.kernels.product import formats, triton_tiles
 from mylib.kernels.product.formats.triton_quantiser import quantised
@@ -256,7 +256,8 @@ def _launch(x: _Input, how: str, layers: Any, functions: Any, *, format: str, ki
     reader, matrix = _module(formats.named(format).triton), x.matrix
     count, width = matrix.shape
     features = sum(layer.features for layer in layers)
-    tile = triton_tiles.choose(matrix, features, format, [kind[0] for kind in kinds])
+    reads_tiles = any(is_whole_tile(operand) for layer in layers for operand in layer.operands)
+    tile = triton_tiles.choose(matrix, features, format, [kind[0] for kind in kinds], reads_tiles)
     launch(
         _products,
         matrix.device,

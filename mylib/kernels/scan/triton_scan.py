@@ -29,7 +29,7 @@ def _tile(outer: int, length: int, inner: int, has_discount: bool) -> _Tile:
         cols //= 2
     run = 4 if inner == 1 else 8
     runs = min(512 // cols, (16 if length <= 16 else 128 if length <= 128 else 4096) // run)
-    per_warp = 64 if has_discount and inner > 1 else 128  # more would spill
+    per_warp = 64 if has_discount else 128  # more would spill
     return _Tile(runs, run, cols, 3, max(runs * cols // per_warp, 1))
 
 
