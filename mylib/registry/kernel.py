@@ -17,6 +17,9 @@ from mylib.registry.specs import KernelSpec, OpSpec
 
 Rule: TypeAlias = Callable[..., bool | str]
 
+IF_TIMED_FASTER = "it is taken only where it was timed faster than Inductor's own kernels"
+"""A rule's answer that has `auto` time any site, with its backward too. Other policies decline."""
+
 
 class KernelOptions(TypedDict, total=False):
     name: str

@@ -12,6 +12,9 @@ import torch
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+GROUPED_PRODUCTS = frozenset({"_grouped_mm", "transformers::grouped_mm_fallback"})
+"""The library calls whose work depends on the offsets that they get."""
+
 
 class Term(ABC):
     """One value of a graph in normal form.

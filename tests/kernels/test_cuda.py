@@ -73,7 +73,7 @@ def rewritten_for_cuda(policy):
 def test_a_graph_of_fake_cuda_tensors_gets_the_triton_kernels():
     names = "gated_linear", "rms_norm", "attention", "reverse_cumsum"
     assert rewritten_for_cuda("always")[0] == {f"mylib.{name}__triton.default" for name in names}
-    assert rewritten_for_cuda("rules")[0] == {f"mylib.{name}__triton.default" for name in names[2:]}
+    assert not rewritten_for_cuda("rules")[0]
 
 
 def test_without_triton_or_on_an_old_gpu_sites_are_declined(monkeypatch):

@@ -17,8 +17,9 @@ from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
 from mylib.compile_backend.form.normalize import GIVEN, PYTHON_FLOAT, VIEWS, op_name, short_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import GROUPED_PRODUCTS, Site
+from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.rewrite.rewriter import Rewriter
+from mylib.registry.matcher import GROUPED_PRODUCTS
 from mylib.registry.signature import as_tuple, invoke
 
 _RESHAPES = ("view", "_unsafe_view", "reshape")

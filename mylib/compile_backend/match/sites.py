@@ -27,8 +27,6 @@ PRODUCTS = frozenset(
     }
 )
 """Inductor hands these to a library and generates loops for everything else."""
-GROUPED_PRODUCTS = frozenset({"_grouped_mm", "transformers::grouped_mm_fallback"})
-"""Library calls too, whose work depends on the offsets that they get."""
 _SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "int_mm"), "matrix product") | {
     "sdpa": "attention",
     "convert_element_type": "cast",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -33,6 +33,14 @@ def is_correct(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bo
         return agrees(*steps(site.op, needs_grad), samples(site.op, fakes))
 
 
+def rehearse(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None) -> None:
+    """Raises now what the first call would: only a launch shows that a GPU can run a kernel."""
+    ours = kernel.overload if needs_grad is None else steps(site.op, needs_grad)[0]
+    # The samples need memory that the model's own call does not.
+    with torch_private.outside_tracing(), torch.no_grad(), suppress(torch.OutOfMemoryError):
+        ours(*samples(site.op, fakes))
+
+
 def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
     """At an example's shapes, if the reference would need the memory that the kernel saves."""
     values = torch_private.tensors_within([node.meta["val"] for node in site.work])
@@ -41,7 +49,7 @@ def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
     with torch_private.outside_tracing():
         examples = site.op.examples()
     for example in examples:
-        with contextlib.suppress(Exception):  # it does not fit the site's other arguments
+        with suppress(Exception):  # it does not fit the site's other arguments
             like = spread(example)
             small = gathered(
                 {

@@ -15,7 +15,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select import agreement, builds, load, timing, verdicts
 from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
-from mylib.registry.kernel import Kernel
+from mylib.registry.kernel import IF_TIMED_FASTER, Kernel
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.steps import primitives
 
@@ -69,7 +69,7 @@ class Selector:
             return False
         if self._policy == "always" or site.direct:
             return self._policy == "always" or not site.op.is_inlined(fakes)
-        return self._times(site, kernel) or not _why_unprofitable(kernel, fakes)
+        return self._times(site, kernel, fakes) or not _why_unprofitable(kernel, fakes)
 
     def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         """With `needs_grad`, for the op and its backward. Equal layers share one choice."""
@@ -102,19 +102,28 @@ class Selector:
                 return Choice(None, "; ".join(filter(None, reasons.values())))
         if not kernels:
             return Choice(None, f"it has no {device.type} kernel")
+        must_win = False
         for kernel, arguments in kernels if self._policy != "always" else ():
-            if reason := _why_unprofitable(kernel, arguments):
+            reason = _why_unprofitable(kernel, arguments)
+            if reason == IF_TIMED_FASTER and self._policy == "auto":
+                must_win = True
+            elif reason:
                 return Choice(None, reason)
         builds.together(kernel for kernel, _ in kernels)
         for kernel, _ in kernels:
             kernel.prepare()
         used, hinted = [kernel for kernel, _ in kernels], map_tensors(torch_private.at_hint, fakes)
-        if self._policy != "auto" or any(kernel.profitable for kernel in used):
+        if self._policy != "auto" or (any(kernel.profitable for kernel in used) and not must_win):
             return self._untimed(site, used, hinted, needs_grad)
         first = used[0]
-        timed = self._timed(
-            first, fakes, lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad)
-        )
+        try:
+            timed = self._timed(
+                first, fakes, lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad)
+            )
+        except torch.OutOfMemoryError:  # so the model may well need the memory that the op saves
+            return self._untimed(site, used, hinted, needs_grad)
+        if timed is None and must_win:
+            return _as_busy(Choice(None, IF_TIMED_FASTER))
         if timed is None:
             return _as_busy(self._untimed(site, used, hinted, needs_grad))
         return Choice(timed[0].kernel, f"with its backward, {timed[0].reason}")
@@ -155,7 +164,7 @@ class Selector:
             if reason := kernel.why_unsupported(fakes):
                 return Choice(None, reason), None
         hinted = map_tensors(torch_private.at_hint, fakes)
-        choice, seconds, timed = None, None, not site.direct and self._times(site, kernel)
+        choice, seconds, timed = None, None, not site.direct and self._times(site, kernel, fakes)
         if timed:
             kernel.prepare()
 
@@ -174,9 +183,11 @@ class Selector:
             choice = _as_busy(choice) if timed else choice
         return replace(choice, deferred=bool(undecided)), seconds
 
-    def _times(self, site: Site, kernel: Kernel) -> bool:
+    def _times(self, site: Site, kernel: Kernel, fakes: Arguments) -> bool:
+        if self._policy != "auto" or not kernel.is_timed:
+            return False
         has_baseline = kernel.profitable is None or bool(timing.library_calls(site))
-        return self._policy == "auto" and kernel.is_timed and has_baseline
+        return has_baseline or _why_unprofitable(kernel, fakes) == IF_TIMED_FASTER
 
     def _timed(
         self,
@@ -217,6 +228,8 @@ class Selector:
         is_forced = self._policy == "always" and not any(k.profitable for k in used)
         is_ours = all(k.is_built_in for k in used) and not primitives.of_users(fakes.values())
         is_trusted = site.direct or is_forced or is_ours
+        if is_trusted and not site.direct and _is_on_a_gpu(fakes):
+            agreement.rehearse(site, kernel, fakes, needs_grad)
         if is_trusted or agreement.is_correct(site, kernel, fakes, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
@@ -240,6 +253,10 @@ def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[timing.Sizing]:
         growth = sum(larger(x).nbytes - torch_private.at_hint(x).nbytes for x in tensors)
         if growth <= _MOST_GROWTH and not kernel.why_unsupported(map_tensors(larger, fakes)):
             yield larger
+
+
+def _is_on_a_gpu(fakes: Arguments) -> bool:
+    return tensors_in(fakes)[0].is_cuda and torch.cuda.is_available()
 
 
 def _as_busy(choice: Choice) -> Choice:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import GROUPED_PRODUCTS, PRODUCTS, Site, is_view
+from mylib.compile_backend.match.sites import PRODUCTS, Site, is_view
 from mylib.compile_backend.select import agreement, rival
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.stopwatch import Call, race
@@ -22,6 +22,7 @@ from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 from mylib.registry.kernel import Kernel
 from mylib.registry.lists import gathered, spread
+from mylib.registry.matcher import GROUPED_PRODUCTS
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, as_tuple, tensors_in
 from mylib.registry.steps import primitives

@@ -9,6 +9,7 @@ from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.cuda import only_if_timed, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.registry import machine
+from mylib.registry.kernel import IF_TIMED_FASTER
 
 _WIDEST_ON_CUDA = 256
 _MOST_BESIDE_AMX = 512 * 64  # keys that a query sees, times features. A training step ties there
@@ -98,4 +99,4 @@ def profitable_on_cuda(*arguments: Any) -> bool | str:
     query, softcap = arguments[0], arguments[7]
     if softcap is None:
         return "SDPA can express this"
-    return query.dtype != torch.float32 or "cuBLAS is faster in float32"
+    return "cuBLAS is faster in float32" if query.dtype == torch.float32 else IF_TIMED_FASTER

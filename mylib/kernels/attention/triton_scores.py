@@ -16,7 +16,7 @@ from mylib.kernels.attention.formulas import Call
 from mylib.kernels.attention.triton_spans import FEWEST_KEYS, HIDING, find_spans
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
 from mylib.kernels.kit.triton_math import INFINITY, load, uniform
-from mylib.kernels.kit.triton_operands import load_operands, operands_for
+from mylib.kernels.kit.triton_operands import is_whole_tile, load_operands, operands_for
 from mylib.kernels.kit.triton_steps import soft_cap, steps_function
 from mylib.registry import draws
 from mylib.registry.steps.expression import LONGEST_AXIS
@@ -121,10 +121,12 @@ class Problem:
         # Where a row's peak is above this, what is skipped has no weight.
         self.floor = None if ceiling == -torch.inf else ceiling + ERASING
         operands = [_without_repeats(x).float() if exact else x for x in call.operands]
+        read = operands_for(operands, (self.batch, heads, self.queries, self.keys))
+        self.tiles_of_operands = sum(map(is_whole_tile, read))
         self.arguments = (
             *map(matrices, (query, key, value)),
             *masks,
-            operands_for(operands, (self.batch, heads, self.queries, self.keys)),
+            read,
             self.batch * heads * self.queries,
             self.key_heads,
             self.queries,

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from mylib.kernels.attention.triton_scores import Problem
-from mylib.kernels.kit.triton_launch import all_registers, has_large_shared_memory
+from mylib.kernels.kit.triton_launch import all_registers, architecture, has_large_shared_memory
+
+_WITH_99_KB = (86, 89, 120, 121)
 
 
 class Tile(NamedTuple):
@@ -18,6 +20,29 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
     maxnreg: int | None = None
+
+
+def forward(problem: Problem) -> Tile:
+    return _within_shared_memory(_forward(problem), problem)
+
+
+def backward(problem: Problem) -> tuple[Tile, ...]:
+    """For the queries' kernel and the keys'."""
+    return tuple(_within_shared_memory(tile, problem) for tile in _backward(problem))
+
+
+def of_term(problem: Problem) -> Tile:
+    if problem.widest > 64:
+        return _within_shared_memory(_small(16, 32, 8), problem)
+    return _small(32 if _is_float32(problem) or problem.is_odd else 64, 32, 4)
+
+
+def _within_shared_memory(tile: Tile, problem: Problem) -> Tile:
+    """Each further stage holds a tile of every operand, and float32 is held as float64."""
+    is_small = architecture(problem.call.query.device) in _WITH_99_KB
+    if is_small and _is_float32(problem) and problem.widest > 128:
+        tile = tile._replace(KEYS=16)
+    return tile._replace(num_stages=1) if problem.tiles_of_operands > 1 else tile
 
 
 def _small(rows: int, keys: int, warps: int, stages: int = 1) -> Tile:
@@ -32,7 +57,7 @@ def _is_hopper(problem: Problem) -> bool:
     return has_large_shared_memory(problem.call.query.device)
 
 
-def forward(problem: Problem) -> Tile:
+def _forward(problem: Problem) -> Tile:
     width, is_hopper = problem.widest, _is_hopper(problem)
     if _is_float32(problem):
         is_short = problem.rows <= 16 or width > 64 or problem.has_masks
@@ -48,8 +73,7 @@ def forward(problem: Problem) -> Tile:
     return Tile(64, 16, 4, 2) if is_hopper else Tile(64, 32, 8, 1)
 
 
-def backward(problem: Problem) -> tuple[Tile, Tile]:
-    """For the queries' kernel and the keys'."""
+def _backward(problem: Problem) -> tuple[Tile, Tile]:
     width, rows = problem.widest, 16 if problem.has_masks else 32
     if _is_float32(problem):
         if width > 64:
@@ -66,9 +90,3 @@ def backward(problem: Problem) -> tuple[Tile, Tile]:
     if problem.has_masks:
         return by_queries, _small(32, 32, 4, 2)
     return by_queries, Tile(32 if problem.is_plain else 16, 64, 4, 2)
-
-
-def of_term(problem: Problem) -> Tile:
-    if problem.widest > 64:
-        return _small(16, 32, 8)
-    return _small(32 if _is_float32(problem) or problem.is_odd else 64, 32, 4)

@@ -13,6 +13,7 @@ from mylib.kernels.experts.formulas import Layer
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import only_if_timed, triton_kernel
 from mylib.kernels.kit.rules import FLOATS, of_inputs
+from mylib.registry.matcher import GROUPED_PRODUCTS
 from mylib.registry.op import fused_op
 
 __all__ = ["experts"]
@@ -121,7 +122,7 @@ def _backward_rule(rule: Any) -> Any:
 
 for _anchor in ("sum", "matmul"):
     experts.matcher(anchor=_anchor)(matchers.from_the_sum)
-for _anchor in matchers.GROUPED:
+for _anchor in sorted(GROUPED_PRODUCTS):
     experts.matcher(anchor=_anchor)(lambda _: matchers.NO_WHOLE_LAYER)
 for _op in (experts, experts_saving):
     # Timing would need copies of all experts' weights, where a loop or a gather is the rival.

@@ -17,9 +17,8 @@ from mylib.kernels.experts.axes import Named, named
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.product import formats
 from mylib.kernels.product.formats.reading import without
-from mylib.registry.matcher import Found, Term
+from mylib.registry.matcher import GROUPED_PRODUCTS, Found, Term
 
-GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")
 NO_WHOLE_LAYER = (
     "a grouped product is taken only in a whole layer: tokens sorted by expert, two products with "
     "steps between them, and the weighted sum"
@@ -147,7 +146,8 @@ def _product(result: Named, slots: _Slots, width: Any) -> _Product | None:
                 return product._replace(bias=bias[0]) if fits else None
     if slots.order is not None:
         is_plain = result.is_in_order(t=slots.t, k=slots.k, o=width)
-        return _grouped(result.term, slots) if is_plain and result.term.op in GROUPED else None
+        is_grouped = result.term.op in GROUPED_PRODUCTS
+        return _grouped(result.term, slots) if is_plain and is_grouped else None
     if not _is_matmul(result.term):
         return None
     pair, depth = result.factors("i"), result.term.args[0].shape[-1]
@@ -279,7 +279,7 @@ def _inputs_of(hidden: Term) -> list[Term]:
     for term in seen:
         args = [arg for arg in term.args if isinstance(arg, Term) and arg.shape]
         has_bias = term.op == "add" and any(_picks_rows(without(x, *_VIEWS)) for x in args)
-        if has_bias or term.op in (*_VIEWS, *GROUPED, "slice", "matmul"):
+        if has_bias or term.op in (*_VIEWS, *GROUPED_PRODUCTS, "slice", "matmul"):
             inputs.append(term)
         elif len(seen) < _MOST_TERMS:
             seen += [arg for arg in args if arg not in seen]

@@ -9,7 +9,7 @@ from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry import machine
-from mylib.registry.kernel import Rule
+from mylib.registry.kernel import IF_TIMED_FASTER, Rule
 
 TOKENS_ON_CUDA = 2048  # in smaller chunks, the passes over the weight's gradient cost too much
 _FEWEST_CLASSES = 256
@@ -53,7 +53,8 @@ def many_logits(logits: Tensor, *_: Any) -> bool | str:
 
 
 def many_logits_on_cuda(logits: Tensor, *_: Any) -> bool | str:
-    return _are_many(logits, logits.shape[-1], _FEWEST_LOGITS_ON_CUDA)
+    answer = _are_many(logits, logits.shape[-1], _FEWEST_LOGITS_ON_CUDA)
+    return IF_TIMED_FASTER if answer is True else answer
 
 
 def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
@@ -65,6 +66,7 @@ def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
 
 
 def large_head_on_cuda(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
+    """The gain is memory, which needs no timing."""
     if x.numel() // x.shape[-1] < 2 * TOKENS_ON_CUDA:
         return "one chunk holds most of the logits, so little memory is saved"
     return _are_many(x, weight.shape[0], _FEWEST_LOGITS_ON_CUDA)

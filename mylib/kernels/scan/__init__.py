@@ -8,13 +8,12 @@ from torch import Tensor, randn
 
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.rules import FLOATS
+from mylib.registry.kernel import IF_TIMED_FASTER
 from mylib.registry.op import fused_op
 from mylib.registry.signature import Axis
 
 # Below this a call costs more than it saves, on Zen 4.
 _FEWEST_ELEMENTS = 2048
-# On an H100 the kernel is no slower than Inductor at 2^21 elements, and loses at 2^26.
-_MOST_ELEMENTS_ON_CUDA = 1 << 22
 CUDA_SHAPES = [(1 << 16, 1), (100, 1 << 14), (1 << 12, 64)]
 
 
@@ -35,10 +34,8 @@ def _is_large(*arguments: Any) -> bool | str:
     return arguments[0].numel() >= _FEWEST_ELEMENTS or "the input is too small to gain from"
 
 
-def _wins_on_cuda(x: Tensor, dim: int) -> bool | str:
-    return (
-        _is_large(x) if x.numel() <= _MOST_ELEMENTS_ON_CUDA else "Inductor is faster at this size"
-    )
+def _may_win_on_cuda(x: Tensor, dim: int) -> bool | str:
+    return IF_TIMED_FASTER if x.numel() >= _FEWEST_ELEMENTS else _is_large(x)
 
 
 def _cuda_examples() -> list[Any]:
@@ -49,5 +46,7 @@ reverse_cumsum.cpp_kernel("scan.cpp", dtypes=FLOATS, profitable=_is_large)
 reverse_cumsum_backward.cpp_kernel("scan.cpp", dtypes=FLOATS, profitable=lambda *_: True)
 
 
-triton_kernel(reverse_cumsum, "scan.triton_scan", profitable=_wins_on_cuda, examples=_cuda_examples)
+triton_kernel(
+    reverse_cumsum, "scan.triton_scan", profitable=_may_win_on_cuda, examples=_cuda_examples
+)
 triton_kernel(reverse_cumsum_backward, "scan.triton_scan", examples=_cuda_examples)
