@@ -3,6 +3,7 @@
 Run `python -m benchmarks.costs`. Each figure comes from a new process with caches of its own.
 """
 
+import compileall
 import functools
 import itertools
 import json
@@ -17,6 +18,8 @@ from pathlib import Path
 
 import torch
 
+import mylib
+import mylib_entry
 from benchmarks import models, training
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
@@ -79,6 +82,9 @@ def matching() -> dict[str, float]:
 
 
 def main() -> None:
+    # As pip does for torch. A checkout has no bytecode where Python is told to write none.
+    for package in (mylib, mylib_entry):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
 
         def run(label: str, cache: str, *words: str, ours: str = "ours") -> None:
@@ -102,7 +108,7 @@ def main() -> None:
         run("priming:", "primed", "prime")
         for backend in ("inductor", "mylib"):
             shutil.copytree(f"{folder}/primed", f"{folder}/{backend}")
-        for mode, state in itertools.product(("inference", "training"), ("cold", "warm", "warm")):
+        for mode, state in itertools.product(("inference", "training"), ("cold", *["warm"] * 3)):
             for backend in ("inductor", "mylib"):
                 run(f"BERT {mode}, {backend}, {state}:", backend, "first_call", backend, mode)
         run("matching:", "primed", "matching")

@@ -228,7 +228,7 @@ class Selector:
         is_forced = self._policy == "always" and not any(k.profitable for k in used)
         is_ours = all(k.is_built_in for k in used) and not primitives.of_users(fakes.values())
         is_trusted = site.direct or is_forced or is_ours
-        if is_trusted and not site.direct and _is_on_a_gpu(fakes):
+        if is_ours and not site.direct and _is_on_a_gpu(fakes):
             agreement.rehearse(site, kernel, fakes, needs_grad)
         if is_trusted or agreement.is_correct(site, kernel, fakes, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")

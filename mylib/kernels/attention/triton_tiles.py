@@ -1,6 +1,6 @@
 """The tiles of the Triton attention kernels.
 
-The tiles of 64 by 64 were timed on an H100. The others are what fits the registers: with wide
+The tiles of 64 by 64 were chosen on an H100. The others are what fits the registers: with wide
 heads, masks, steps, dropout or padding, a turn takes fewer keys or rows.
 """
 

@@ -166,9 +166,8 @@ def _backward(
 
 
 def _tile(width: int, cols: int, per_thread: int) -> dict[str, int]:
-    if (
-        cols <= 128 or width % 16
-    ):  # a thread has many rows' statistics, or an address for each value
+    # A thread then holds many rows' statistics, or an address for each value.
+    if cols <= 128 or width % 16:
         per_thread //= 2
     rows = max(_TILE // cols, 1)
     warps = min(max(rows * cols // (32 * per_thread), 1), 16)
