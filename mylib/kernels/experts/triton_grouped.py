@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mylib.kernels.kit.triton_launch import ceil_div, launch, power_of_two, precision
+from mylib.kernels.kit.triton_launch import ceil_div, launch, power_of_two, precision, processors
 from mylib.kernels.kit.triton_math import dot, load
 from mylib.kernels.product import formats, triton_tiles
 from mylib.kernels.product.triton_product import add_turn, total
+
+_PER_PROCESSOR = 12  # whole waves, whether a multiprocessor holds 1, 2, 3, 4 or 6 programs
 
 
 class Routing(NamedTuple):
@@ -52,21 +54,19 @@ def _products(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Row blocks are numbered over all experts, so uneven groups share the processors evenly.
+    """Programs take turns at the tiles of all experts, so uneven groups share the GPU evenly.
 
     `between` is the distance of two experts' weights: in elements, and in rows.
     """
     (inputs, stride, per_row), (order, starts) = x, routing
-    block, first = tl.program_id(0) // tl.cdiv(features, COLS), tl.program_id(0)
-    first = first % tl.cdiv(features, COLS) * COLS
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(starts + 1 + each, each < experts, 0) - tl.load(
-        starts + each, each < experts, 0
-    )
-    blocks = tl.cdiv(sizes, ROWS)
-    is_before = tl.cumsum(blocks, 0) <= block
-    expert = tl.sum(is_before.to(tl.int64), 0)
-    if expert < experts:  # the grid has room for a part of a block from each
+    each, across = tl.arange(0, EXPERTS), tl.cdiv(features, COLS)
+    begins = tl.load(starts + each, each < experts, 0)
+    blocks = tl.cdiv(tl.load(starts + 1 + each, each < experts, 0) - begins, ROWS).to(tl.int32)
+    ends = tl.cumsum(blocks, 0)
+    for number in range(tl.program_id(0), tl.sum(blocks, 0) * across, tl.num_programs(0)):
+        block, first = number // across, number % across * COLS
+        is_before = ends <= block
+        expert = tl.sum(is_before.to(tl.int64), 0)
         rows = tl.load(starts + expert) + (block - tl.sum(tl.where(is_before, blocks, 0), 0)) * ROWS
         rows = rows + tl.arange(0, ROWS)[:, None]
         exists = rows < tl.load(starts + expert + 1)
@@ -114,10 +114,11 @@ def multiply(
         parts, between = [part.flatten(0, 1) for part in weight], (0, features)
     described, kind = reader.describe(format, parts, x.dtype)
     tile = triton_tiles.for_groups(x.dtype, ceil_div(slots, experts), kind[0])
+    most = (slots // tile.ROWS + min(experts, slots)) * ceil_div(features, tile.COLS)
     launch(
         _products,
         x.device,
-        (slots // tile.ROWS + min(experts, slots)) * ceil_div(features, tile.COLS),
+        min(most, _PER_PROCESSOR * processors(x.device)),
         (x, x.stride(0), slots // len(x)),
         tuple(routing),
         experts,

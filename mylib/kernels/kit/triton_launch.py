@@ -34,6 +34,13 @@ def all_registers(warps: int) -> int:
     return min(2048 // warps, 255)
 
 
+def processors(device: torch.device) -> int:
+    """The GPU's multiprocessors, or one where there is no GPU."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def has_large_shared_memory(device: torch.device) -> bool:
     """227 kB, on Hopper and data-centre Blackwell. Tiles for other GPUs stay within 99 kB."""
     return architecture(device) // 10 in (9, 10)
