@@ -155,6 +155,12 @@ def cuts_gradient(node: fx.Node) -> bool:
     return name_of(node) == "detach" or (bool(floats) and not needs_gradient(node))
 
 
+def handed_back(node: fx.Node) -> set[fx.Node]:
+    """The inputs that are results too, as of a needless cast. No grad mode cuts their history."""
+    results = set(map(id, torch_private.tensors_within(example(node))))
+    return {source for source in node.all_input_nodes if id(example(source)) in results}
+
+
 def restyled(graph: fx.Graph) -> set[int]:
     """The ids of the example values whose shape, storage or `requires_grad` changes in place.
 

@@ -162,8 +162,9 @@ class Shadow:
         if dynamo_nodes.needs_gradient(node) and (cuts or trained <= self.dead_ends):
             self.dead_ends.add(node)
         if cuts:
+            cut = trained - dynamo_nodes.handed_back(node)
             sources = [
-                self._derived(detached, ours) if theirs in trained else ours
+                self._derived(detached, ours) if theirs in cut else ours
                 for ours, theirs in zip(sources, node.all_input_nodes, strict=True)
             ]
         placeholders = trace.find_nodes(op="placeholder")

@@ -197,6 +197,42 @@ def test_a_call_that_may_change_a_gradient_ends_the_site(function):
     assert not [d for d in report.decisions if d.stage == "before autograd"]
 
 
+HANDED_BACK = {
+    "a cast": lambda x: x.to(x.dtype),
+    "contiguous": lambda x: x.contiguous(),
+    "type_as": lambda x: x.type_as(x * 2),
+    "idle dropout": lambda x: F.dropout(x, 0.5, training=False),
+    "one of two": lambda x: torch.atleast_2d(x, x.sum())[0],
+    "in place": lambda x: x.clamp_(-9, 9),
+    "after a view": lambda x: x.view(x.shape).contiguous(),
+    "before a view": lambda x: x.contiguous().view(x.shape),
+}
+
+
+@pytest.mark.parametrize("step", HANDED_BACK)
+def test_no_grad_cuts_nothing_from_a_tensor_that_is_handed_back(step):
+    def function(x, w):
+        x = x + 1
+        with torch.no_grad():
+            same = HANDED_BACK[step](x)
+        return norm(same, w) + x
+
+    assert "mylib::rms_norm_backward" in trained(function, *NORM()).counts()
+
+
+def test_a_tensor_handed_back_under_no_grad_through_inductor():
+    def function(x, w):
+        with torch.no_grad():
+            same = x.float()
+        return norm(same, w)
+
+    args = NORM()
+    with kernels_that_run() as ran:
+        got = with_gradients(torch.compile(function, backend="mylib", options=ALWAYS), args)
+    assert "mylib::rms_norm_backward" in ran
+    torch.testing.assert_close(got, with_gradients(function, args))
+
+
 def widened(logits):
     return logits.float() if logits.itemsize < 4 else logits
 
