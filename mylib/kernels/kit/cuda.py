@@ -46,6 +46,7 @@ def triton_kernel(
 
 
 def only_if_timed(*arguments: object) -> str:
+    """Unlike `IF_TIMED_FASTER`, it asks for no timing against the reference, which may be slow."""
     return "on CUDA it is taken only where it was timed faster"
 
 
