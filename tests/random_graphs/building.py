@@ -94,18 +94,23 @@ def plain(rng, op, spelling, training=False, dynamism="static"):
     raise AssertionError(f"eager refuses the spelling {spelling}")
 
 
-class SomeKeys(TorchFunctionMode):
-    """With no key heads, eager's SDPA divides by zero and ends the process."""
+class CheckedSdpa(TorchFunctionMode):
+    """Refuses the calls of eager's SDPA that may end the process.
+
+    With no key heads it divides by zero, and with more values than keys it reads past the keys.
+    """
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is F.scaled_dot_product_attention and 0 in args[1].shape[:-2]:
-            raise Refused
+        if function is F.scaled_dot_product_attention:
+            keys, values = args[1].shape, args[2].shape
+            if 0 in keys[:-2] or keys[-2] != values[-2]:
+                raise Refused
         return function(*args, **kwargs or {})
 
 
 def probed(program):
     script = load(program.source(probe=True))
-    with SomeKeys():
+    with CheckedSdpa():
         results = eager_results(script)
     if program.training and not any(name.startswith("gradient") for name in results[0]):
         raise Refused

@@ -37,6 +37,9 @@ _RESTYLING = frozenset(
         *("swapaxes_", "swapdims_", "t_", "transpose_", "detach_", "requires_grad_"),
     }
 )
+_UNCOUNTED = frozenset(
+    {"_get_data_attr", "_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
+)
 
 
 def example(node: fx.Node) -> Any:
@@ -159,6 +162,11 @@ def handed_back(node: fx.Node) -> set[fx.Node]:
     """The inputs that are results too, as of a needless cast. No grad mode cuts their history."""
     results = set(map(id, torch_private.tensors_within(example(node))))
     return {source for source in node.all_input_nodes if id(example(source)) in results}
+
+
+def hides_writes(node: fx.Node) -> bool:
+    """Whether it gives an alias with a version counter of its own, as `.data` does."""
+    return name_of(node) in _UNCOUNTED
 
 
 def restyled(graph: fx.Graph) -> set[int]:

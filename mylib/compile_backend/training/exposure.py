@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ class Exposure:
             fakes = [operands.blank(term, self._form) for term in compact]
         return sum((torch_private.hint(x.numel()) or 0) * x.element_size() for x in fakes)
 
+    def is_unguarded(self, site: Site) -> bool:
+        """Whether eager's backward would read a later write, and not raise.
+
+        Its gradient then mixes old values with new ones, which no copy reproduces.
+        """
+        if not self._uncounted:
+            return False
+        ours = (self._memory.get(_owner(term), set()) for term in _saved(site).values())
+        theirs = dynamo_nodes.saved_by_autograd(*self._calls_and_inputs(site))
+        return bool(self._uncounted & self._exposed & theirs.intersection(chain(*ours)))
+
     def _shield(self, term: Term, site: Site) -> Any:
         memory = self._memory.get(_owner(term), set())
         last_write = self._shadow.last_write(memory)
@@ -60,11 +72,20 @@ class Exposure:
     def _saved_by_eager(self, site: Site) -> set[int]:
         if len(site.outputs) > 1:
             return set()  # if one gets no gradient, eager skips a part of the backward pass
-        calls = {self._shadow.origin[node] for node in site.inside}
-        inputs = {source for call in calls for source in call.all_input_nodes} - calls
+        calls, inputs = self._calls_and_inputs(site)
         if not self._shadow.dead_ends.isdisjoint(calls | inputs):
             return set()  # what eager saves for such a gradient, it never reads
         return dynamo_nodes.saved_by_autograd(calls, inputs)
+
+    def _calls_and_inputs(self, site: Site) -> tuple[set[fx.Node], set[fx.Node]]:
+        calls = {self._shadow.origin[node] for node in site.inside}
+        return calls, {source for call in calls for source in call.all_input_nodes} - calls
+
+    @functools.cached_property
+    def _uncounted(self) -> set[int]:
+        """The storages to which a write may go unnoticed by autograd."""
+        aliases = filter(dynamo_nodes.hides_writes, self._shadow.source.nodes)
+        return {storage for node in aliases for storage in self._shadow.storages(node)}
 
     @functools.cached_property
     def _memory(self) -> dict[object, set[int]]:

@@ -87,6 +87,8 @@ class Lifter(Rewriter):
             self._is_cheap(node, site, node in ends) for node in needed + ends
         ):
             return "it covers only a part of one call"
+        if self.exposure.is_unguarded(site):
+            return "it saves a tensor whose changes `.data` or an unsafe view hides from autograd"
         return None
 
     def _why_not_hoistable(self, site: Site) -> str | None:

@@ -128,6 +128,47 @@ def test_what_eager_saves_for_a_dead_end_is_not_safe():
     require_eagers(function, inputs, "attention", Recorder(), lambda y, v, k: overwrite(k))
 
 
+UNCOUNTED = {
+    "data": lambda k: k.data,
+    "unsafe view": lambda k: torch.ops.aten._unsafe_view(k, k.shape),
+    "unsafe chunk": lambda k: k.unsafe_chunk(1)[0],
+    "unsafe split": lambda k: torch.unsafe_split(k, 2)[0],
+    "unsafe sizes": lambda k: k.unsafe_split_with_sizes([2])[0],
+}
+
+
+@pytest.mark.parametrize("alias", UNCOUNTED)
+def test_a_site_is_declined_if_eager_would_not_notice_a_write(alias):
+    def function(q, k):
+        return (q @ UNCOUNTED[alias](k).mT).softmax(-1) @ q
+
+    args = randn(2, 9, 16, requires_grad=True), randn(2, 9, 16)
+    report = mylib.explain(function, args, options=ALWAYS)
+    assert "hides from autograd" in str(report)
+    assert "mylib::attention" not in report.counts()
+
+
+@pytest.mark.core
+def test_a_write_behind_data_gives_eagers_gradient():
+    def function(q, k):
+        return (q @ k.data.mT / 4).softmax(-1) @ q
+
+    inputs = tuple(randn(2, 2, 2, 9, 16))
+    compiled = torch.compile(function, backend="mylib", options=ALWAYS)
+    runs = (compiled, inputs), (function, inputs), (function, widened(inputs))
+    assert_accurate(*(step(*run, lambda y, q, k: overwrite(k)) for run in runs))
+
+
+@pytest.mark.parametrize("name", ["cache", "int8", "scale"])
+def test_data_that_eager_does_not_save_is_copied(name):
+    function, inputs, index, op = CASES[name]
+
+    def on_data(first, *rest):
+        return function(first, *(x.data for x in rest))
+
+    require_eagers(on_data, inputs(), op, Recorder(), lambda _, *xs: overwrite(xs[index]))
+
+
 def test_a_write_that_eager_refuses_gives_no_wrong_gradient():
     def function(q, k):
         return F.scaled_dot_product_attention(q, k, k)
