@@ -58,10 +58,12 @@ def state_space_step(decay: Term) -> Iterator[Found]:
     A, dt = sorted(decay.args[0].args, key=lambda term: len(term.shape))
     new = _after(decay, lambda y: y.op == "add", depth=2)
     read = new and _after(new, lambda y: y.op == "matmul", depth=3)
-    if new is None or read is None or not _is_product(added := without(new.args[1], "cast")):
+    if new is None or read is None or not _has_two_tensors(new):
         return
-    state = without(without(new.args[0], "cast").args[0], "cast")
-    scaled, x = added.args
+    kept, added = (without(y, "cast") for y in new.args)
+    if not _is_product(kept) or not _is_product(added):
+        return
+    state, (scaled, x) = without(kept.args[0], "cast"), added.args
     if not _is_product(scaled) or len(x.shape) != 4 or not _vector(A):
         return
     steps = decay.shape[:3]
@@ -84,9 +86,11 @@ def gated_delta(written: Term) -> Iterator[Found]:
         return
     first = _after(written, lambda y: y.op == "select_scatter")
     correction = _after(written, lambda y: y.op == "add", depth=2)
-    old = correction and without(correction.args[1], "mul")
+    if correction is None or not _has_two_tensors(correction):
+        return
+    old = without(correction.args[1], "mul")
     value, beta = (without(y, "reshape") for y in scaled.args)
-    if not first or not old or old.op != "matmul" or (value.op, beta.op) != (_PAD, _PAD):
+    if not first or old.op != "matmul" or (value.op, beta.op) != (_PAD, _PAD):
         return
     start = old.args[1]
     others = [pad.args[0] for pad in _pads_before(first, start) if pad not in (value, beta)]
@@ -135,9 +139,12 @@ def gated_delta_step(decay: Term) -> Iterator[Found]:
 
 
 def _is_product(term: Any) -> bool:
-    """Of two tensors."""
-    is_mul = isinstance(term, Term) and term.op == "mul"
-    return is_mul and all(isinstance(arg, Term) for arg in term.args)
+    return isinstance(term, Term) and term.op == "mul" and _has_two_tensors(term)
+
+
+def _has_two_tensors(binary: Term) -> bool:
+    """And no number."""
+    return all(isinstance(arg, Term) for arg in binary.args)
 
 
 def _has_elements_of(term: Term, shape: tuple[Any, ...]) -> bool:
