@@ -23,6 +23,7 @@ from mylib.compile_backend.select.selector import Choice, Selector
 from mylib.compile_backend.training.before_autograd import BeforeAutograd
 from mylib.compile_backend.training.convolutions import has_convolutions, split_gradients
 from mylib.compile_backend.training.dropout import draw_masks_again, spell_out_draws
+from mylib.compile_backend.training.overwritten import save_old_values
 from mylib.compile_backend.training.recompute import decode_weights_again
 from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
@@ -69,6 +70,7 @@ class Compilation:
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
+        self._written_in_backward: set[str] = set()
 
     def _devices_with_own_dropout(self, config: dict[str, Any]) -> tuple[str, ...]:
         """On CUDA, Inductor would no longer turn hand-written attention into SDPA."""
@@ -122,6 +124,7 @@ class Compilation:
             if self._late_pass and any(d.status == "fused" for d in self.journal.decisions):
                 _warn_of_late_pass()
         elif self._ops:
+            self._written_in_backward |= torch_private.written_in_backward(graph)
             decode_weights_again(graph, self._steady)
             draw_masks_again(graph)
             self._fuse_both_passes(graph)
@@ -136,6 +139,8 @@ class Compilation:
 
     def _post_grad(self, graph: fx.Graph) -> None:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
+        if self._stage == "forward" and self._ops and graph is self._lowering:
+            save_old_values(graph, self._written_in_backward)
         if self._stage != "inference":
             self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
         spell_out_draws(graph)

@@ -19,6 +19,8 @@ from mylib.compile_backend.torch_private.graphs import (
     is_of_backward,
     is_tangent,
     module_path,
+    saved_results,
+    written_in_backward,
     written_inputs,
 )
 from mylib.compile_backend.torch_private.inductor import (

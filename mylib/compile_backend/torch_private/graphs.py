@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.utils import _pytree as pytree
 
@@ -32,6 +32,21 @@ def written_inputs(graph: fx.Graph) -> set[Any]:
     inputs = graph.find_nodes(op="placeholder")
     by_wrapper = {node for node in inputs if node.meta.get("desc", node) in origins}
     return by_wrapper | {node.args[0] for node in graph.nodes if mutates(node)}
+
+
+def written_in_backward(joint: fx.Graph) -> set[str]:
+    """The names of those inputs, which they keep in the forward graph."""
+    late = (x for x in joint.nodes if x.meta.get("partitioner_tag", "").endswith("backward"))
+    return {x.all_input_nodes[0].name for x in late if mutates(x) and x.all_input_nodes}
+
+
+def saved_results(forward: fx.Graph) -> dict[int, fx.Node]:
+    """The tensors that a forward graph returns for its backward pass, by position."""
+    output = forward.output_node()
+    roles = map(type, pytree.tree_leaves(output.meta.get("desc")))
+    results = enumerate(zip(pytree.tree_leaves(output.args), roles, strict=False))
+    saved = {i: x for i, (x, role) in results if role.__name__.startswith("SavedForBackwards")}
+    return {i: x for i, x in saved.items() if isinstance(x.meta.get("val"), Tensor)}
 
 
 def input_position(placeholder: fx.Node) -> int | None:
