@@ -57,16 +57,16 @@ class WholeProgramRule(Rule):
         return max(super()._slack(dtype, scale), self._gross * max(scale, 1))
 
 
-def judge(source, inductor=False):
+def judge(source, inductor=False, options=ALWAYS):
     try:
         oracle = Oracle(source)
     except Refused:
         return Verdict(skipped=True)
     backend = WithInductor if inductor else Recorder
-    ours = Trial(oracle, backend(), ALWAYS)
+    ours = Trial(oracle, backend(), options)
     verdict = Verdict(fused=ours.backend.report().counts())
     if ours.failures or ours.graphs > _fewest_graphs(oracle.eager):
-        baseline = Trial(oracle, backend(), ALWAYS | {"mylib.only": []})
+        baseline = Trial(oracle, backend(), options | {"mylib.only": []})
         for kind, detail in ours.failures.items():
             (verdict.inductors_own if kind in baseline.failures else verdict.findings)[kind] = (
                 detail

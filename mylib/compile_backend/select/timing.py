@@ -212,7 +212,8 @@ def _run_baseline(
 ) -> None:
     for shape, kind in fills:
         torch.ones(shape, **kind)
-    results = [as_tuple(call())[0] for call in calls]
+    # A convolution's backward gives None for the gradients that it is not asked for.
+    results = [next(y for y in as_tuple(call()) if y is not None) for call in calls]
     if passes:  # integer sums are all scaled
         results = [y if y.is_floating_point() else y.float() for y in results]
     for step in passes:

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, randn
 
 import mylib
+from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import timing, verdicts
 from mylib.registry import machine
 from tests.helpers import fused
+from tests.random_graphs.building import source_of
+from tests.random_graphs.judging import judge
 
 AUTO = {"mylib.strict": True}
 RULES = AUTO | {"mylib.select": "rules"}
@@ -50,6 +53,24 @@ def test_measured_once_per_shape_and_remembered(clock):
     assert clock.count == 1
     fused(layers, randn(21, 256), args()[1], options=AUTO)
     assert clock.count == 2
+
+
+def test_a_weights_gradient_is_timed_with_the_padding_that_it_takes_in(clock):
+    def padded(x, w):
+        return torch.conv2d(torch.nn.functional.pad(x, (0, 2, 2, 1)), w, stride=2).sin()
+
+    x, w = randn(1, 4, 19, 10), randn(13, 4, 3, 3, requires_grad=True)
+    got = torch.compile(padded, backend=Recorder(), options=AUTO)(x, w).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (got, padded(x, w).sum())))
+    assert clock.count == 2
+
+
+@pytest.mark.slow
+def test_random_programs_can_be_timed(clock):
+    """Elsewhere they run with every kernel forced."""
+    found = {seed: judge(source_of(seed), options=AUTO).findings for seed in range(200)}
+    assert not any(found.values()), {seed: x for seed, x in found.items() if x}
+    assert clock.count > 50
 
 
 def test_a_reference_that_may_round_its_products_does_not_make_the_kernel_wrong(clock, monkeypatch):
