@@ -3,6 +3,7 @@
 Run `python -m benchmarks.costs`. Each figure comes from a new process with caches of its own.
 """
 
+import collections
 import compileall
 import functools
 import itertools
@@ -10,10 +11,12 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -27,6 +30,10 @@ from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Selector
 from mylib.registry import catalog
 from mylib.tools import demo, prebuild
+
+BACKENDS = "inductor", "mylib"
+MODES = "inference", "training"
+ROUNDS = 3  # one compile can be a third off the next
 
 
 def build() -> dict[str, float]:
@@ -81,37 +88,45 @@ def matching() -> dict[str, float]:
     return seconds
 
 
+def measure(ours: Path, inductors: Path, *words: str) -> dict[str, float]:
+    """Calls one of the functions above in a new process, with these two caches."""
+    caches = {"MYLIB_CACHE_DIR": str(ours), "TORCHINDUCTOR_CACHE_DIR": str(inductors)}
+    command = [sys.executable, "-m", "benchmarks.costs", *words]
+    result = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(result.stderr)
+    figures: dict[str, float] = json.loads(result.stdout)
+    return figures
+
+
+def compiles(built: Path, primed: Path, folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
+    """One round, in which the backends take turns. It starts with no verdict and no graph."""
+    ours = shutil.copytree(built, folder / "ours")
+    for backend in BACKENDS:
+        empty = folder / "new", folder / f"new-{backend}"
+        yield f"a new machine, {backend}", measure(*empty, "new_machine", backend)
+        shutil.copytree(primed, folder / backend)
+    for mode, state, backend in itertools.product(MODES, ("cold", "warm"), BACKENDS):
+        figures = measure(ours, folder / backend, "first_call", backend, mode)
+        yield f"BERT {mode}, {state}, {backend}", figures
+
+
 def main() -> None:
     # As pip does for torch. A checkout has no bytecode where Python is told to write none.
     for package in (mylib, mylib_entry):
         compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
-
-        def run(label: str, cache: str, *words: str, ours: str = "ours") -> None:
-            caches = {
-                "MYLIB_CACHE_DIR": f"{folder}/{ours}",
-                "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{cache}",
-            }
-            command = [sys.executable, "-m", "benchmarks.costs", *words]
-            result = subprocess.run(
-                command, env=os.environ | caches, capture_output=True, text=True
-            )
-            print(
-                label,
-                result.stdout.strip() if result.returncode == 0 else result.stderr,
-                flush=True,
-            )
-
-        for backend in ("inductor", "mylib"):
-            run(f"a new machine, {backend}:", f"new-{backend}", "new_machine", backend, ours="new")
-        run("every kernel built:", "primed", "build")
-        run("priming:", "primed", "prime")
-        for backend in ("inductor", "mylib"):
-            shutil.copytree(f"{folder}/primed", f"{folder}/{backend}")
-        for mode, state in itertools.product(("inference", "training"), ("cold", *["warm"] * 3)):
-            for backend in ("inductor", "mylib"):
-                run(f"BERT {mode}, {backend}, {state}:", backend, "first_call", backend, mode)
-        run("matching:", "primed", "matching")
+        built, primed = Path(folder, "built"), Path(folder, "primed")
+        print("every kernel built:", measure(built, primed, "build"), flush=True)
+        measure(built, primed, "prime")
+        samples = collections.defaultdict(list)
+        for turn in range(ROUNDS):
+            for label, figures in compiles(built, primed, Path(folder, str(turn))):
+                for unit, value in figures.items():
+                    samples[label, unit].append(value)
+        for (label, unit), values in samples.items():
+            print(f"{label}, {unit}: {statistics.median(values)} ({min(values)} to {max(values)})")
+        print("matching:", measure(built, primed, "matching"))
 
 
 if len(sys.argv) > 1:
