@@ -44,7 +44,6 @@ def joined_later(z):
 
 TWINS = {
     "detach": torch.detach,
-    "data": lambda z: z.data,
     "detach_": lambda z: z.clone().detach_(),
     "clone without gradients": without_gradients(torch.clone),
     "cast without gradients": without_gradients(lambda z: z.double().to(z.dtype) + 0),
@@ -62,6 +61,13 @@ TWINS = {
 def test_an_operand_and_its_twin(name):
     report = trained(lambda z: contrast(z, TWINS[name](z)), randn(5, 5, 32))
     assert "mylib::linear_cross_entropy_backward" in report.counts()
+
+
+def test_an_operand_and_its_data():
+    """Eager saves this twin, and would not notice a write to it. Only the loss is fused."""
+    report = trained(lambda z: contrast(z, z.data), randn(5, 5, 32))
+    assert "hides from autograd" in str(report)
+    assert "mylib::cross_entropy_backward" in report.counts()
 
 
 def test_twins_without_gradients_are_one_value():
