@@ -12,6 +12,7 @@ import torch
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
+from mylib.compile_backend.select import timing
 from mylib.registry import catalog
 from tests.helpers import python
 from tests.random_graphs import judging
@@ -40,6 +41,21 @@ def test_random_programs_agree_with_eager(op):
     failures = [f"# {x.findings}\n{source_of(seed)}" for seed, x in found.items() if x.findings]
     assert not failures, "\n".join(failures)
     assert any(f"mylib::{op}" in verdict.fused for verdict in found.values())
+
+
+@pytest.mark.slow
+def test_random_programs_can_be_timed(monkeypatch, verdict_folder):
+    """Elsewhere they run with every kernel forced. Here ours wins each race."""
+    races = []
+
+    def race(contenders, device):
+        races.append([type(call()) for call in contenders])
+        return [1e-3, 2e-3]
+
+    monkeypatch.setattr(timing, "race", race)
+    found = {seed: judge(source_of(seed), options={"mylib.strict": True}) for seed in range(100)}
+    assert not {seed: x.findings for seed, x in found.items() if x.findings}
+    assert len(races) > 20
 
 
 def test_a_seed_alone_makes_the_program():

@@ -13,8 +13,6 @@ from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import timing, verdicts
 from mylib.registry import machine
 from tests.helpers import fused
-from tests.random_graphs.building import source_of
-from tests.random_graphs.judging import judge
 
 AUTO = {"mylib.strict": True}
 RULES = AUTO | {"mylib.select": "rules"}
@@ -63,14 +61,6 @@ def test_a_weights_gradient_is_timed_with_the_padding_that_it_takes_in(clock):
     got = torch.compile(padded, backend=Recorder(), options=AUTO)(x, w).sum()
     torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (got, padded(x, w).sum())))
     assert clock.count == 2
-
-
-@pytest.mark.slow
-def test_random_programs_can_be_timed(clock):
-    """Elsewhere they run with every kernel forced."""
-    found = {seed: judge(source_of(seed), options=AUTO).findings for seed in range(200)}
-    assert not any(found.values()), {seed: x for seed, x in found.items() if x}
-    assert clock.count > 50
 
 
 def test_a_reference_that_may_round_its_products_does_not_make_the_kernel_wrong(clock, monkeypatch):
