@@ -70,7 +70,8 @@ class Trial:
         return library_calls(self.site) + _reductions(self.site) if self.kernel.profitable else []
 
     def _plain(self, args: Iterable[Any]) -> list[Any]:
-        return [self.sized(arg.meta["val"] if isinstance(arg, fx.Node) else arg) for arg in args]
+        """A list of sizes may hold nodes too."""
+        return [fx.map_arg(arg, lambda node: self.sized(node.meta["val"])) for arg in args]
 
     def _passed(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
         """Inductor keeps images with their channels last. The library then converts the weight."""

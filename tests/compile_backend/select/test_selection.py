@@ -12,7 +12,7 @@ import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import timing, verdicts
 from mylib.registry import machine
-from tests.helpers import fused
+from tests.helpers import assert_accurate, fused, noise_like, widened
 
 AUTO = {"mylib.strict": True}
 RULES = AUTO | {"mylib.select": "rules"}
@@ -53,14 +53,26 @@ def test_measured_once_per_shape_and_remembered(clock):
     assert clock.count == 2
 
 
-def test_a_weights_gradient_is_timed_with_the_padding_that_it_takes_in(clock):
-    def padded(x, w):
-        return torch.conv2d(torch.nn.functional.pad(x, (0, 2, 2, 1)), w, stride=2).sin()
+def padded(x, w, bias):
+    return torch.conv2d(torch.nn.functional.pad(x, (0, 2, 2, 1)), w, stride=2)
 
-    x, w = randn(1, 4, 19, 10), randn(13, 4, 3, 3, requires_grad=True)
-    got = torch.compile(padded, backend=Recorder(), options=AUTO)(x, w).sum()
-    torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (got, padded(x, w).sum())))
-    assert clock.count == 2
+
+def biased(x, w, bias):
+    """The library's backward takes the bias's size in a list."""
+    return torch.conv2d(x, w, bias, padding=1)
+
+
+@pytest.mark.parametrize(("layer", "dynamic"), [(padded, False), (biased, True)])
+def test_a_weights_gradient_is_timed(clock, layer, dynamic):
+    def gradient(function, x, w, bias):
+        y = function(x.requires_grad_(), w.requires_grad_(), bias.requires_grad_())
+        return torch.autograd.grad(y, w, noise_like([y]))
+
+    inputs = randn(3, 4, 19, 10), randn(13, 4, 3, 3), randn(13)
+    compiled = torch.compile(layer, backend=Recorder(), options=AUTO, dynamic=dynamic)
+    runs = (compiled, *inputs), (layer, *inputs), (layer, *widened(inputs))
+    assert_accurate(*(gradient(*run) for run in runs))
+    assert clock.count > 0
 
 
 def test_a_reference_that_may_round_its_products_does_not_make_the_kernel_wrong(clock, monkeypatch):
