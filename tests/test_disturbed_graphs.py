@@ -15,7 +15,7 @@ from mylib.registry import catalog
 from mylib.registry.matcher import Found
 from tests.compile_backend.match.test_state import by_heads, space
 from tests.random_graphs.building import plain
-from tests.random_graphs.judging import load
+from tests.random_graphs.oracle import load
 from tests.random_graphs.spellings import OPS
 
 aten = torch.ops.aten

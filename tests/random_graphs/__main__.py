@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -30,6 +31,7 @@ def main():
 
     sys.stdout.reconfigure(line_buffering=True)
     logging.disable(logging.ERROR)  # torch logs the errors that it then raises
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler prints each start and stop
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1  # a pool of compilers would not survive the fork
     if args.file:

@@ -10,25 +10,29 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tests.random_graphs import expressions
-from tests.random_graphs.judging import Refused, eager_results, load
+from tests.random_graphs import expressions, ties
+from tests.random_graphs.control_flow import control_flow
 from tests.random_graphs.mutations import MUTATIONS
 from tests.random_graphs.mutations.editing import NO_GRAD, Unfit
+from tests.random_graphs.oracle import Refused, eager_results, load
 from tests.random_graphs.program import Program, Step
+from tests.random_graphs.situations import MISHAPS, SHARES
 from tests.random_graphs.spellings import CHOICES, OPS, SIZES, UNIT_SIZES
 
 # Training doubles the time to compile, and changing sizes treble it.
 TRAINING = 0.4
 DYNAMISM = {"static": 92, "dynamic": 3, "automatic": 2, "marked": 3}
+# A second attempt goes wrong most easily in a subgraph.
+CONTROL_FLOW, CONTROL_FLOW_WITH_A_MISHAP = 0.05, 0.7
 TRIES = 12
 
 
 def source_of(seed):
     rng = random.Random(seed)
-    op = _an_op(rng)
+    op, situation = _an_op(rng), _a_situation(rng)
     [dynamism] = rng.choices(list(DYNAMISM), DYNAMISM.values())
     program = plain(rng, op, rng.choice(OPS[op].spellings), rng.random() < TRAINING, dynamism)
-    program.title = f"Seed {seed}: {op}"
+    program.title, program.situation = f"Seed {seed}: {op}", situation
     able = {"": True, "training": program.training, "changes": dynamism != "static"}
     mutations = [mutation for mutation in MUTATIONS if able[mutation.needs]]
     # Few kinds in one program, since each may keep the op from matching at all.
@@ -37,29 +41,39 @@ def source_of(seed):
         [mutation] = rng.choices(mutations, [mutation.weight for mutation in mutations])
         before = program
         for _ in range(rng.randint(1, mutation.most)):
-            program = mutated(program, mutation, rng)
+            program = mutated(program, mutation.edit, rng)
         if program is not before:
             program.title += f", {mutation.edit.__name__}"
             if not (kinds := kinds - 1):
                 break
+    if rng.random() < (CONTROL_FLOW_WITH_A_MISHAP if situation in MISHAPS else CONTROL_FLOW):
+        program = mutated(program, control_flow, rng)
+        program.title += ", control_flow" * bool(program.functions)
     return program.source()
 
 
-def seeds_of(op):
-    """The seeds whose programs spell this op."""
-    return (seed for seed in itertools.count() if _an_op(random.Random(seed)) == op)
+def seeds_of(op, situation):
+    """The seeds whose programs spell this op, in this situation."""
+    for seed in itertools.count():
+        rng = random.Random(seed)
+        if (_an_op(rng), _a_situation(rng)) == (op, situation):
+            yield seed
 
 
 def _an_op(rng):
     return rng.choices(list(OPS), [op.weight for op in OPS.values()])[0]
 
 
-def mutated(program, mutation, rng):
+def _a_situation(rng):
+    return rng.choices(list(SHARES), SHARES.values())[0]
+
+
+def mutated(program, edit, rng):
     """The program itself, if eager takes none of a few draws."""
     for _ in range(4):
         candidate = program.copy()
         try:
-            mutation.edit(candidate, rng)
+            edit(candidate, rng)
             return probed(candidate)
         except (Unfit, Refused):
             continue
@@ -70,7 +84,7 @@ def plain(rng, op, spelling, training=False, dynamism="static"):
     """One spelling with no mutation, and a step for each of its inner values."""
     for word, choices in CHOICES.items():
         spelling = spelling.replace(word, rng.choice(choices))
-    spelling = expressions.filled(spelling, rng)
+    spelling = ties.filled(expressions.filled(spelling, rng), rng)
     statements = ast.parse(spelling).body
     names = [node for node in ast.walk(ast.Module(statements, [])) if isinstance(node, ast.Name)]
     made = {name.id for name in names if isinstance(name.ctx, ast.Store)}

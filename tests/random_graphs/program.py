@@ -4,6 +4,8 @@ import copy
 import re
 from dataclasses import dataclass, field
 
+from tests.random_graphs.situations import FORCED
+
 TEMPLATE = """\
 # {title}
 import math
@@ -14,9 +16,10 @@ import torch.nn.functional as F
 DTYPE = torch.{dtype}
 DYNAMIC = {dynamic}
 CALLS = {calls}
+SITUATION = "{situation}"
 
 
-def forward({arguments}):
+{functions}def forward({arguments}):
 {forward}
 
 
@@ -35,6 +38,8 @@ class Operand:
     trains: bool = True
     layout: str = ""
     """Views that the caller takes of it."""
+    is_parameter: bool = False
+    """Even if it is frozen, or no weight."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ class Program:
     """The caller's context managers."""
     late: list[str] = field(default_factory=list)
     """The caller's statements between the forward and the backward pass."""
+    functions: dict[str, list[Step]] = field(default_factory=dict)
+    """The subgraphs that the steps call, by their headers."""
+    situation: str = FORCED
     values: dict = field(default_factory=dict)
     """Each tensor of the first call, by name, as eager last computed it."""
     names_made: int = 0
@@ -113,18 +121,24 @@ class Program:
             self.steps[index] = Step(step.line[:start] + name + step.line[end:], step.regions)
 
     def source(self, probe=False):
-        """With `probe`, `forward` also leaves its values in the global `VALUES`."""
+        """With `probe`, `forward` also leaves its values in the global `VALUES`.
+
+        And the caller hides no write from autograd, which then refuses one to a tensor that eager
+        saves. There would be no right gradient.
+        """
         arguments = ", ".join([*self.operands, *self.numbers])
         letters = {x for operand in self.operands.values() for x in "".join(operand.shape)}
         settings = {x: sizes for x, sizes in self.sizes.items() if x in letters} | self.numbers
         calls = [{x: values[i] for x, values in settings.items()} for i in range(self._calls())]
         forward = [*self.steps, Step(f"return [{', '.join(self.outputs)}]")]
+        late = self.late
         if probe:
+            late = [line.replace(".data", ".detach()") for line in late]
             forward.insert(-1, Step("globals().setdefault('VALUES', locals())"))
         call = [
             *(Step(line) for name in self.operands for line in self._making(name)),
             Step(f"outputs = forward({arguments})", self.around),
-            *map(Step, self.late),
+            *map(Step, late),
             Step(f"return dict({', '.join(f'{x}={x}' for x in self.operands)}), outputs"),
         ]
         return TEMPLATE.format(
@@ -132,6 +146,8 @@ class Program:
             dtype=self.dtype,
             dynamic={"static": False, "dynamic": True}.get(self.dynamism),
             calls=calls,
+            situation=self.situation,
+            functions="".join(f"{x}\n{_block(body)}\n\n\n" for x, body in self.functions.items()),
             arguments=arguments,
             settings=", ".join(settings),
             forward=_block(forward),
@@ -147,12 +163,11 @@ class Program:
     def _making(self, name):
         operand = self.operands[name]
         value = operand.recipe.format(", ".join(operand.shape)) + operand.layout
-        if self.training and operand.trains:
-            if self.parameters and operand.is_weight:
-                yield f"{name} = torch.nn.Parameter({value})"
-                return
-            value += ".requires_grad_()"
-        yield f"{name} = {value}"
+        trains = self.training and operand.trains
+        if operand.is_parameter or (trains and self.parameters and operand.is_weight):
+            yield f"{name} = torch.nn.Parameter({value}, {trains})"
+            return
+        yield f"{name} = {value}" + ".requires_grad_()" * trains
         changing = [x for x, sizes in self.sizes.items() if len(set(sizes)) > 1]
         axes = [i for i, size in enumerate(operand.shape) if any(x in size for x in changing)]
         if axes and self.dynamism == "marked":

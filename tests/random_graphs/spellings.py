@@ -2,7 +2,8 @@
 
 A spelling is statements and then its result, between semicolons. It takes the operands that it
 names. A word of `CHOICES` stands for any of its alternatives, and `STEPS(h, r, ...)` for a random
-elementwise function of `h` that may read the others.
+elementwise function of `h` that may read the others. `TIES(h, counts, squares)` is a random jump on
+whole numbers.
 """
 
 from dataclasses import dataclass
@@ -48,6 +49,9 @@ CHOICES = {
         "torch.arange(h.shape[-1], dtype=torch.int32)) >= 0.25)",
     ),
     "GROUPED": ("torch.ops.transformers.grouped_mm_fallback.default",),
+    "FILTER": ("causal", "cross", "pruned", "blur"),
+    "TIED": ("==", "!=", ">=", ">"),
+    "HALF": ("bfloat16", "half"),
     "SDPA": ("F.scaled_dot_product_attention",),
 }
 
@@ -72,6 +76,20 @@ int8s = operand("torch.randint(-128, 128, [{}], dtype=torch.int8)", is_float=Fal
 labels = operand("torch.randint(0, 5, [{}])", is_float=False, trains=False)
 seeds = operand("torch.rand({})", is_float=False, trains=False)
 mask = operand("(torch.rand({}) < 0.9)", is_float=False, trains=False)
+# Sums of these are exact in any order.
+whole = operand("torch.randint(-2, 3, [{}]).to(DTYPE)")
+counts = operand("torch.randint(-9, 10, [{}]).to(DTYPE)", trains=False)
+squares = operand("torch.randint(1, 12, [{}]).square().to(DTYPE)", trains=False)
+pixels = operand("torch.randint(0, 256, [{}], dtype=torch.uint8)", is_float=False, trains=False)
+# Their products are near 272 for each feature, where both half precisions round.
+sixteens = operand("torch.randint(16, 18, [{}]).to(DTYPE)", trains=False)
+stored = operand("(torch.randint(-9, 10, [{}]) + 272 * D).float()", trains=False)
+
+
+def filters(recipe):
+    """Wide enough for Winograd's algorithm."""
+    return Operand(f"({recipe} / 16).to(DTYPE)", ("32", "32", "3", "3"), is_weight=True)
+
 
 NORM = {"x": floats("B T D"), "r": floats("B T D"), "w": floats("D"), "b": floats("D")}
 LOSS = {"y": labels("B T"), "ys": labels("T"), "classes": positive("N")}
@@ -88,6 +106,15 @@ OPS = {
             "gate": floats("B 1 N"),
             "column": floats("T 1"),
             "seeds": seeds("B T 2"),
+            "xi": whole("B T D"),
+            "wi": whole("N D"),
+            "counts": counts("B T N"),
+            "shifts": counts("N"),
+            "squares": squares("N"),
+            "pixels": pixels("B T N"),
+            "x16": sixteens("B T D"),
+            "w16": sixteens("N D"),
+            "stored": stored("B T N"),
         },
         (
             "h = F.linear(x, w, b); STEPS(h, b, r, gate, column)",
@@ -100,8 +127,13 @@ OPS = {
             "torch.einsum('bik,nk->bin', x, w) + b",
             "h = rows @ wt; ACTIVATED",
             "h = torch.addmm(b, rows, w.t()); ACTIVATED",
+            "h = F.linear(xi, wi); r * TIES(h, counts, squares)",
+            "h = xi @ wi.T + shifts; TIES(h, shifts, squares) + b",
+            "F.linear(x, w, b) * TIES(counts, shifts, squares)",
+            "torch.where(pixels / 255 TIED 0.2, F.linear(x, w), r)",
+            "h = F.linear(x16.HALF(), w16.HALF()); r * (h.float() TIED stored)",
         ),
-        weight=6,
+        weight=9,
     ),
     "gated_linear": Op(
         {
@@ -113,6 +145,10 @@ OPS = {
             "c": weights("N"),
             "both": weights("24 D"),
             "shift": weights("24"),
+            "xi": whole("B T D"),
+            "gi": whole("N D"),
+            "ui": whole("N D"),
+            "squares": squares("N"),
         },
         (
             "h = F.linear(x, g); ACTIVATED * F.linear(x, u)",
@@ -120,6 +156,8 @@ OPS = {
             "h, up = F.linear(x, both, shift).chunk(2, -1); STEPS(h) * up",
             "h = F.linear(x, g, b); ACTIVATED * F.linear(x, u, c)",
             "h = rows @ g.T; (rows @ u.T + c) * ACTIVATED",
+            "h = F.linear(x, g); n = squares - 9; ACTIVATED * F.linear(x, u) * TIES(n, n, squares)",
+            "h = F.linear(xi, gi).relu() * F.linear(xi, ui); b * TIES(h, squares, squares)",
         ),
         weight=2,
     ),
@@ -166,6 +204,12 @@ OPS = {
             "s = (s / 127.5).clamp(min=2**-23).float(); z = torch.zeros_like(s).to(torch.int8);"
             "c = ((x * (1 / s)).round() + z).clamp(-128, 127).to(torch.int8);"
             "(torch._int_mm(c.flatten(0, 1), w.T).to(s.dtype) * s.view(-1, 1)).to(x.dtype) * scale",
+            "low = x.amin(-1); low = low.minimum(torch.zeros_like(low));"
+            "high = x.amax(-1); high = high.maximum(torch.zeros_like(high));"
+            "s = ((high - low) / 255).clamp(min=2**-126);"
+            "z = (-128 - (low / s).round()).clamp(-128, 127).to(torch.int8).unsqueeze(-1);"
+            "s = s.unsqueeze(-1); c = ((x * (1 / s)).round() + z).clamp(-128, 127).to(torch.int8);"
+            "F.linear((c.to(x.dtype) - z.to(x.dtype)) * s, w.to(x.dtype) * column) + b",
         ),
         weight=4,
     ),
@@ -183,6 +227,22 @@ OPS = {
             "variance": positive("N"),
             "gain": weights("N 1 1"),
             "r": floats("B N T S"),
+            "taps": weights("N D 4"),
+            "xi": whole("B 4 T S"),
+            "wi": whole("N 4 3 3"),
+            "counts": counts("B 1 T S"),
+            "squares": squares("N 1 1"),
+            "filled": operand(
+                "torch.randn({}).index_fill(-2, torch.tensor(-1), -1e9).to(DTYPE)",
+            )("2 32 9 S"),
+            "spikes": operand(
+                "(torch.rand({}) * (torch.rand(9, 10) < 0.1) * 10 ** (4 * torch.rand(9, 10)))"
+                ".to(DTYPE)"
+            )("B 32 9 10"),
+            "causal": filters("torch.randn({}) * torch.tensor([[1], [1], [0]])"),
+            "cross": filters("torch.rand({}) * torch.tensor([[0, 1, 0], [1, 1, 1], [0, 1, 0]])"),
+            "pruned": filters("torch.randn({}) * (torch.rand(3, 3) < 0.6)"),
+            "blur": filters("torch.rand({}) * 10 ** (-9 * torch.rand(3, 3))"),
         },
         (
             "h = F.conv2d(x, w, b, padding=1); STEPS(h, r, gain)",
@@ -194,8 +254,16 @@ OPS = {
             "F.avg_pool2d(F.conv2d(x, halves, None, (1, 2), 2, groups=2), 2).permute(0, 2, 3, 1)",
             "h = F.conv1d(line.mT, each, shift, padding=3, groups=len(each));"
             "h = h[..., : line.shape[1]]; ACTIVATED.mT",
+            "h = F.conv2d(xi, wi, padding=1); gain * TIES(h, counts, squares)",
+            "F.conv2d(x, w, b, padding=1) * TIES(counts, counts, squares)",
+            "F.conv2d(filled, causal, padding=1)[..., :-1, :]",
+            "h = F.conv2d(spikes, FILTER, padding=1); ACTIVATED",
+            "F.conv2d(spikes, FILTER.abs(), padding=1).sqrt()",
+            "F.conv1d(line.mT, taps, b, padding=3)[..., : line.shape[1]]",
+            "h = F.conv1d(line.mT, taps, padding=3)[..., : line.shape[1]];"
+            "h.as_strided((*h.shape[:2], h.shape[2], 2), (*h.stride(), 1)).sum(-1)",
         ),
-        weight=5,
+        weight=9,
     ),
     "attention": Op(
         {
@@ -209,6 +277,8 @@ OPS = {
             "keep": mask("T S"),
             "slopes": weights("4 1 1"),
             "seeds": seeds("B 4 T 2"),
+            "counts": counts("T S"),
+            "squares": squares("S"),
         },
         (
             "SDPA(q, k, v, is_causal=True)",
@@ -245,6 +315,7 @@ OPS = {
             "h = (q @ k.mT SCALED + biases).softmax(-1); (h * KEPT * (1 / 0.75)) @ v",
             "s = q @ k.mT SCALED; h = STEPS(s, bias).softmax(-1); (h * KEPT * (1 / 0.75)) @ v",
             "torch.where(keep, q[0, 0] @ k[0, 0].T SCALED, FILL).softmax(1) @ v[0, 0]",
+            "(q @ k.mT SCALED + TIES(counts, squares, squares)).softmax(-1) @ v",
         ),
         weight=11,
     ),

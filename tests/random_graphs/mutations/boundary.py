@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.random_graphs.mutations.editing import inner, mutation, pick, subscript
+from tests.random_graphs.mutations.editing import Unfit, inner, mutation, pick, subscript
 
 
 @mutation(weight=2, most=3, needs="training")
@@ -12,6 +12,17 @@ def frozen(program, rng):
     program.operands[name] = replace(
         program.operands[name], trains=not program.operands[name].trains
     )
+
+
+@mutation(weight=40)  # few programs have a quantiser
+def infinity(program, rng):
+    if not any(".amin(" in step.line for step in program.steps):
+        raise Unfit
+    name = pick(rng, (x for x in program.operands if x == "x"))
+    operand = program.operands[name]
+    value = rng.choice(["math.inf", "-math.inf", "math.nan"])
+    recipe = f"{operand.recipe}.put(torch.tensor(3), torch.tensor({value}).to(DTYPE))"
+    program.operands[name] = replace(operand, recipe=recipe)
 
 
 @mutation(weight=2)
