@@ -16,7 +16,7 @@ from tests.random_graphs.mutations import MUTATIONS
 from tests.random_graphs.mutations.editing import NO_GRAD, Unfit
 from tests.random_graphs.oracle import Refused, eager_results, load
 from tests.random_graphs.program import Program, Step
-from tests.random_graphs.situations import MISHAPS, SHARES
+from tests.random_graphs.situations import FORCED, FORCED_WITH_CODE, MISHAPS, SHARES
 from tests.random_graphs.spellings import CHOICES, OPS, SIZES, UNIT_SIZES
 
 # Training doubles the time to compile, and changing sizes treble it.
@@ -24,6 +24,7 @@ TRAINING = 0.4
 DYNAMISM = {"static": 92, "dynamic": 3, "automatic": 2, "marked": 3}
 # A second attempt goes wrong most easily in a subgraph.
 CONTROL_FLOW, CONTROL_FLOW_WITH_A_MISHAP = 0.05, 0.7
+STRIDES_IN_CODE = 0.4
 TRIES = 12
 
 
@@ -49,6 +50,9 @@ def source_of(seed):
     if rng.random() < (CONTROL_FLOW_WITH_A_MISHAP if situation in MISHAPS else CONTROL_FLOW):
         program = mutated(program, control_flow, rng)
         program.title += ", control_flow" * bool(program.functions)
+    # Node by node, an inner value has its strides anyway. In generated code it may not.
+    if situation == FORCED and "as_strided" in program.source() and rng.random() < STRIDES_IN_CODE:
+        program.situation = FORCED_WITH_CODE
     return program.source()
 
 

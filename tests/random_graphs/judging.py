@@ -14,7 +14,7 @@ from mylib.compile_backend.recorder import Recorder
 from mylib.registry import errors
 from tests.helpers import ALWAYS, kernels_that_run
 from tests.random_graphs.oracle import Oracle, Refused, load, results_of
-from tests.random_graphs.situations import FORCED, MISHAPS, PATCHES, first_compile
+from tests.random_graphs.situations import FORCED, FORCED_WITH_CODE, MISHAPS, PATCHES, first_compile
 
 ERROR = "error", None
 WARNING = "warning", None
@@ -47,8 +47,8 @@ def judge(source, inductor=False):
     except Refused:
         return Verdict(skipped=True)
     verdict = Verdict(situation=oracle.script.get("SITUATION", FORCED))
-    if verdict.situation == FORCED:
-        recorder = WithInductor if inductor else Recorder
+    if verdict.situation not in PATCHES:
+        recorder = WithInductor if inductor or verdict.situation == FORCED_WITH_CODE else Recorder
         ours, plain = Trial(oracle, recorder(), ALWAYS), (recorder(), ALWAYS | {"mylib.only": []})
     else:
         with first_compile(), PATCHES[verdict.situation]() as patched:

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import multiprocessing.connection
+import os
 import random
 import time
 import traceback
@@ -26,10 +27,15 @@ def warm_up(inductor):
     gc.freeze()
 
 
+def _cpu_seconds():
+    """With the C++ compiler's."""
+    return sum(os.times()[:4])
+
+
 def verdict_of(seed, inductor=False):
-    start = time.process_time()
+    start = _cpu_seconds()
     source = source_of(seed)
-    return replace(judge(source, inductor), seconds=time.process_time() - start, source=source)
+    return replace(judge(source, inductor), seconds=_cpu_seconds() - start, source=source)
 
 
 # CPython maps and unmaps its stack of frames in small chunks, thousands of times in a compile.

@@ -19,7 +19,7 @@ from mylib.compile_backend.select import load, timing, verdicts
 from mylib.registry.errors import BuildError
 from mylib.registry.kernel import Kernel
 
-FORCED = "forced kernels"
+FORCED, FORCED_WITH_CODE = "forced kernels", "forced kernels and code"
 
 
 def _timings_are_won():
@@ -65,6 +65,7 @@ MISHAPS = {
 PATCHES = {"default options": contextlib.nullcontext, "timings won": _timings_are_won} | MISHAPS
 # Generating code takes some twenty times as long as the rest.
 SHARES = {FORCED: 92, "default options": 1, "timings won": 3} | dict.fromkeys(MISHAPS, 1)
+SITUATIONS = (FORCED, FORCED_WITH_CODE, *PATCHES)
 
 
 @contextlib.contextmanager

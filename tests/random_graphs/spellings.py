@@ -234,7 +234,7 @@ OPS = {
             "squares": squares("N 1 1"),
             "filled": operand(
                 "torch.randn({}).index_fill(-2, torch.tensor(-1), -1e9).to(DTYPE)",
-            )("2 32 9 S"),
+            )("2 32 10 S"),
             "spikes": operand(
                 "(torch.rand({}) * (torch.rand(9, 10) < 0.1) * 10 ** (4 * torch.rand(9, 10)))"
                 ".to(DTYPE)"

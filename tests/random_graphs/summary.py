@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from mylib.registry.text import table
-from tests.random_graphs.situations import FORCED, MISHAPS, SHARES
+from tests.random_graphs.situations import MISHAPS, PATCHES, SITUATIONS
 from tests.random_graphs.spellings import OPS
 
 SEEDS_SHOWN = 20
@@ -16,7 +16,7 @@ class Summary:
         self.findings = defaultdict(list)
         self.inductors_own = defaultdict(list)
         self.fused = Counter()
-        self.situations = {name: Counter() for name in SHARES}
+        self.situations = {name: Counter() for name in SITUATIONS}
 
     def add(self, seed, verdict):
         self.programs += 1
@@ -35,7 +35,7 @@ class Summary:
     def progress(self):
         failed = {seed for seeds in self.findings.values() for seed in seeds}
         each = self.seconds / max(self.programs, 1)
-        by_default = self.programs - self.situations[FORCED]["programs"]
+        by_default = sum(self.situations[name]["programs"] for name in PATCHES)
         return (
             f"{self.programs} programs: {self.skipped} skipped, {self.with_an_op} with a fused op, "
             f"{by_default} under default options with Inductor, "
