@@ -131,13 +131,12 @@ FAULTS = {
 def test_the_judge_sees_a_planted_fault(name, in_baseline_too, monkeypatch):
     fault, kinds = FAULTS[name]
 
-    class Faulty(Recorder):
-        def __call__(self, module, inputs, options):
-            if "mylib.only" in options and not in_baseline_too:
-                return module
-            return lambda *args: [fault(args[-1], *module(*args))]
+    def faulty(module, inputs, options=None):
+        return lambda *args: [fault(args[-1], *module(*args))]
 
-    monkeypatch.setattr(judging, "Recorder", Faulty)
+    monkeypatch.setattr(judging, "Recorder", lambda: faulty)
+    if in_baseline_too:
+        monkeypatch.setattr(judging, "inductor_without_code", faulty)
     verdict = judge(PROGRAM)
     assert verdict.findings.keys() == (set() if in_baseline_too else kinds)
     assert verdict.inductors_own.keys() == (kinds if in_baseline_too else set())
@@ -181,16 +180,15 @@ RARE_FAULTS = {
 def judge_with(monkeypatch, program, inputs, computed, draws=range(DRAWS)):
     """With a backend that computes something else on these draws."""
 
-    class Faulty(Recorder):
-        def __call__(self, module, _, options):
-            def run(x, w):
-                if "mylib.only" in options or torch.initial_seed() not in draws:
-                    return module(x, w)
-                return [eval(computed, {"torch": torch, "x": x, "w": w})]
+    def faulty(module, _, options):
+        def run(x, w):
+            if torch.initial_seed() not in draws:
+                return module(x, w)
+            return [eval(computed, {"torch": torch, "x": x, "w": w})]
 
-            return run
+        return run
 
-    monkeypatch.setattr(judging, "Recorder", Faulty)
+    monkeypatch.setattr(judging, "Recorder", lambda: faulty)
     return judge(OF_TWO_MATRICES.format(program, inputs))
 
 
@@ -219,8 +217,7 @@ def test_a_jump_that_another_order_of_summing_tips_is_no_finding(jump, monkeypat
 def test_the_judge_counts_graphs(monkeypatch):
     class Specializing(Recorder):
         def __call__(self, module, inputs, options):
-            if "mylib.only" not in options:
-                int(inputs[0])  # guards on the length
+            int(inputs[0])  # guards on the length
             return super().__call__(module, inputs, options=options)
 
     monkeypatch.setattr(judging, "Recorder", Specializing)

@@ -1,4 +1,4 @@
-"""Compiling a program, with our ops and without, and saying what goes wrong only with them."""
+"""Compiling a program, with our backend and without, and saying what goes wrong only with it."""
 
 import re
 import warnings
@@ -10,6 +10,7 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mylib
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry import errors
 from tests.helpers import ALWAYS, kernels_that_run
@@ -25,7 +26,7 @@ class Verdict:
     findings: dict[str, str] = field(default_factory=dict)
     """What went wrong, by kind."""
     inductors_own: dict[str, str] = field(default_factory=dict)
-    """What goes wrong in the same result with no op of ours too."""
+    """What goes wrong in the same result without our backend too."""
     fused: set[str] = field(default_factory=set)
     """The ops whose kernels ran."""
     situation: str = FORCED
@@ -40,6 +41,12 @@ class WithInductor(Recorder):
         return super().compile(*args, lower=compile_fx_inner)
 
 
+def inductor_without_code(module, inputs):
+    """As `Recorder`, with no pass of ours. One that fails in every graph must not excuse itself."""
+    with torch_private.uncached(), torch_private.eager_backward():
+        return torch_private.compile_graph(module, inputs, torch_private.lower_to_python, {})
+
+
 def judge(source, inductor=False):
     """With `inductor`, code is generated for a program with forced kernels too."""
     try:
@@ -47,16 +54,18 @@ def judge(source, inductor=False):
     except Refused:
         return Verdict(skipped=True)
     verdict = Verdict(situation=oracle.script.get("SITUATION", FORCED))
-    if verdict.situation not in PATCHES:
-        recorder = WithInductor if inductor or verdict.situation == FORCED_WITH_CODE else Recorder
-        ours, plain = Trial(oracle, recorder(), ALWAYS), (recorder(), ALWAYS | {"mylib.only": []})
-    else:
+    plain = "inductor"
+    if verdict.situation in PATCHES:
         with first_compile(), PATCHES[verdict.situation]() as patched:
-            ours, plain = Trial(oracle, "mylib"), ("inductor",)
+            ours = Trial(oracle, "mylib")
         verdict.met_its_mishap = verdict.situation in MISHAPS and patched.called
+    elif inductor or verdict.situation == FORCED_WITH_CODE:
+        ours = Trial(oracle, WithInductor(), ALWAYS)
+    else:
+        ours, plain = Trial(oracle, Recorder(), ALWAYS), inductor_without_code
     verdict.fused = ours.fused
     if ours.failures or ours.graphs > _fewest_graphs(oracle.script):
-        baseline = Trial(oracle, *plain)
+        baseline = Trial(oracle, plain)
         for key, detail in ours.failures.items():
             listed = verdict.inductors_own if key in baseline.failures else verdict.findings
             listed.setdefault(key[0], detail)
