@@ -12,7 +12,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.confirm.confirmer import Confirmer
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.compile_backend.match import precedence, search, sites
+from mylib.compile_backend.match import exactness, precedence, search, sites
 from mylib.compile_backend.match.near_misses import NearMiss
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import Decision, Stage, Status, source_line
@@ -67,7 +67,13 @@ def fuse(
     def why_illegal(site: Site) -> str | None:
         return sites.why_illegal(site, writes, stage == "forward")
 
-    ordered = precedence.in_order(found, ops, lambda site: not why_illegal(site))
+    exact = []
+    for site in found:  # before the ranking, or these would hide the steps that can replace them
+        if reason := exactness.why_inexact(site, form):
+            refused[site.op, site.work] = reason
+        else:
+            exact.append(site)
+    ordered = precedence.in_order(exact, ops, lambda site: not why_illegal(site))
     foresee(_first_of_each_op(ordered, why_illegal))
     with contextlib.closing(rewriter):
         for site in ordered:

@@ -31,6 +31,7 @@ class Term(ABC):
     shape: tuple[Any, ...]
     dtype: torch.dtype
     users: Sequence[Term]
+    before_tie: bool
 
     def other(self, arg: Term) -> Any:
         """The operand of a binary term that is not `arg`."""

@@ -16,7 +16,9 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.confirm import libraries
+from mylib.compile_backend.confirm.bits import Compared
 from mylib.compile_backend.confirm.excerpt import Excerpt, Scene
+from mylib.compile_backend.form import ties
 from mylib.compile_backend.form.normalize import short_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
@@ -28,8 +30,6 @@ from mylib.registry.errors import warn_once
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds
 from mylib.registry.signature import as_tuple, tensors_in
-
-_MOST_ELEMENTS = 1 << 22  # 32 MB in float64, for each side and each pass
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,15 @@ _DRAWS = (
     _Draw(lambda noise: noise.abs() / 64, 1e-5),  # an epsilon shows, and a root has a value
     _Draw(lambda noise: noise * 16, 1e-3),  # a clamp or a cap shows
 )
+_WHOLE = _Draw(lambda noise: (noise * 8).round(), 1e-3)  # values tie
 
 
 class _Differs(Exception):
     pass
+
+
+class _Inexact(_Differs):
+    """In the last bit, so no matcher is at fault."""
 
 
 class _CannotRun(Exception):
@@ -77,7 +82,7 @@ def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
     try:
         remark = _compare(excerpt, Scene({}), _DRAWS)
     except _Differs as difference:
-        if not site.match.proved:
+        if not site.match.proved and not isinstance(difference, _Inexact):
             file, line = source_line(min(site.work))
             warn_once(
                 f"A matcher or pattern of {site.op.name} is wrong about {file}:{line}, so Inductor "
@@ -103,10 +108,10 @@ def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
 def _compare(excerpt: Excerpt, scene: Scene, draws: Sequence[_Draw]) -> str:
     """Raises unless both sides agree. Gives a remark for the report."""
     own = _own_dtypes(excerpt.site)
-    if excerpt.elements(scene) <= _MOST_ELEMENTS:
+    if excerpt.fits(scene):
         _compare_at(excerpt, scene, draws, own)
         return ""
-    for smaller in excerpt.smaller(scene, _MOST_ELEMENTS):
+    for smaller in excerpt.smaller(scene):
         with contextlib.suppress(_Differs, _CannotRun):  # the resizing itself may be the cause
             _compare_at(excerpt, smaller, draws, own)
             return "it is too large to confirm, and was confirmed at smaller sizes"
@@ -137,7 +142,8 @@ def _compare_at(
 
     with torch_private.outside_tracing(), torch.inference_mode(False), torch.random.fork_rng([]):
         noise = _noise(excerpt, scene)
-        for draw in draws:
+        has_ties = any(map(ties.jumps, excerpt.steps))
+        for draw in [*draws, _WHOLE] if has_ties else draws:
             try:
                 _compare_on(excerpt, scene, noise, draw, widened)
             except (_Differs, _CannotRun):
@@ -145,6 +151,39 @@ def _compare_at(
                 # sides must agree in their own dtypes.
                 ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
                 _compare_on(excerpt, scene, noise, replace(draw, tolerance=ulp), lambda d: d)
+        if has_ties:
+            _compare_bits(excerpt, scene, noise)
+
+
+def _compare_bits(excerpt: Excerpt, scene: Scene, noise: dict[fx.Node, Tensor]) -> None:
+    """In the site's own dtypes, and on whole numbers, so that sums are exact."""
+    values = _drawn(excerpt, noise, _WHOLE, lambda dtype: dtype)
+    theirs, ours = Compared(values.values()), Compared(values.values())
+    with torch.no_grad(), nested.spelled_out():
+        try:
+            with theirs.watching:
+                excerpt.run_nodes(scene, values)
+            with ours.watching:
+                excerpt.run_op(scene, values)
+        except Exception as problem:
+            raise _Inexact(f"it fails on values that tie ({_summary(problem)})") from problem
+    if not theirs.is_within(ours):
+        raise _Inexact("the op does not compute what it compares or rounds as the graph does")
+
+
+def _drawn(
+    excerpt: Excerpt,
+    noise: dict[fx.Node, Tensor],
+    draw: _Draw,
+    convert: Callable[[torch.dtype], torch.dtype],
+) -> dict[fx.Node, Any]:
+    values = {}
+    for leaf, sample in noise.items():
+        is_drawn = sample.is_floating_point() and excerpt.known(leaf) is None
+        values[leaf] = (draw.spread(sample) if is_drawn else sample).to(
+            convert(leaf.meta["val"].dtype), copy=True
+        )
+    return values
 
 
 def _compare_on(
@@ -154,12 +193,7 @@ def _compare_on(
     draw: _Draw,
     convert: Callable[[torch.dtype], torch.dtype],
 ) -> None:
-    values = {}
-    for leaf, sample in noise.items():
-        is_drawn = sample.is_floating_point() and excerpt.known(leaf) is None
-        values[leaf] = (draw.spread(sample) if is_drawn else sample).to(
-            convert(leaf.meta["val"].dtype), copy=True
-        )
+    values = _drawn(excerpt, noise, draw, convert)
     trained = [values[leaf].requires_grad_() for leaf in excerpt.trained if draw.with_gradients]
     with torch.enable_grad(), _converting(convert), nested.spelled_out():
         try:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend import guards, memory, torch_private
 from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
 from mylib.compile_backend.form.normalize import GIVEN, PYTHON_FLOAT, VIEWS, op_name, short_name
@@ -24,7 +24,7 @@ from mylib.registry.signature import as_tuple, invoke
 
 _RESHAPES = ("view", "_unsafe_view", "reshape")
 _FROM_ONE_VALUE = ("cast", "detached", "not", "slice")
-_SCORE_COPIES = 8  # about how many tensors of the scores' size a plain attention makes
+_COPIES = 6  # of each value: both sides, both passes, and the comparison
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[Tensor]:
@@ -144,17 +144,20 @@ class Excerpt:
 
     # Sizes
 
-    def elements(self, scene: Scene) -> int:
-        """About how many the nodes hold together."""
+    def fits(self, scene: Scene) -> bool:
+        """Whether both sides can run in float64, with gradients, within the bound on memory."""
         made = [step for step in self.steps if op_name(step) not in VIEWS]
         values = _values([*self.leaves, *made])
         total = sum(math.prod(scene.shape(x)) * (8 if libraries.is_tiled(x) else 1) for x in values)
-        for call in (step for step in made if op_name(step) == "sdpa"):
-            query, key = (scene.shape(x.meta["val"]) for x in call.args[:2])  # type: ignore[union-attr]
-            total += _SCORE_COPIES * math.prod(query[:-1]) * key[-2]
-        return total
+        hidden = 0
+        for step in made:
+            shapes = [scene.shape(x) for x in _values(_arguments(step))]
+            for result in _values([step])[:1]:
+                own = memory.hidden_elements(op_name(step), shapes, scene.shape(result))
+                hidden = max(hidden, own)
+        return 8 * (_COPIES * total + 2 * hidden) <= memory.MOST_BYTES
 
-    def smaller(self, scene: Scene, most: int) -> Iterator[Scene]:
+    def smaller(self, scene: Scene) -> Iterator[Scene]:
         sizes = {size for x in _values([*self.leaves, *self.steps]) for size in scene.shape(x)}
         reshapes = [
             (scene.shape(step.all_input_nodes[0].meta["val"]), scene.shape(step.meta["val"]))
@@ -163,7 +166,7 @@ class Excerpt:
         ]
 
         def fits(resizing: Resizing) -> bool:
-            return self.elements(Scene(scene.symbols, resizing)) <= most
+            return self.fits(Scene(scene.symbols, resizing))
 
         yield from (
             Scene(scene.symbols, found) for found in shrink.resizings(sizes, reshapes, fits)
@@ -246,6 +249,11 @@ def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_number(node: fx.Node) -> bool:
     value = node.meta["val"]
     return torch_private.is_symbolic(value) or isinstance(value, int | float)
+
+
+def _arguments(node: fx.Node) -> list[fx.Node]:
+    """Unlike `all_input_nodes`, with repeats."""
+    return [arg for arg in node.args if isinstance(arg, fx.Node)]
 
 
 def _values(nodes: list[fx.Node]) -> list[Tensor]:

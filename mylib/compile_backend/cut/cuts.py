@@ -22,6 +22,8 @@ def cuts(form: NormalForm, anchors: Sequence[Term]) -> list[Cut]:
     starts = [_first_node(anchor) for anchor in anchors]
     if None in starts or anchors[0].dtype not in CASTS.values() or not anchors[0].shape:
         return []
+    if any(x.op == "cast" and (x.before_tie or form.emulates_casts) for x in anchors):
+        return []  # the tile would skip the rounding before that cast
     values = dict(zip(anchors, map(step, "xy"), strict=False))
     translation = Translation(form, anchors[0].dtype, values)
     found = list(_walk(form, translation, set(filter(None, starts))))
@@ -88,7 +90,7 @@ class _Wholes:
 
     def look_from(self, term: Term, node: fx.Node) -> None:
         for name, function in self._spellings if holds(term.dtype, self._dtype) else ():
-            if (result := term.then(function)) and result.node:
+            if (result := term.then(function)) and result.node and not result.before_tie:
                 self.ending.setdefault(result, (name, term))
                 between = list(result.node.all_input_nodes)
                 for each in between:
@@ -111,6 +113,8 @@ def _cut(translation: Translation, out: Term, shape: Shape, expression: Expressi
         operands += [] if operand in operands else [operand]
         names[name] = step(OPERANDS[operands.index(operand)])
     expression = expression.given(names)
+    if (last := expression.outputs[0]).name == dtype_name(out.dtype):
+        expression = Expression(*last.args)  # storing the result rounds it
     if result_dtype(expression, translation.dtype) != out.dtype:
         expression = Expression(step(dtype_name(out.dtype), *expression.outputs))
     text = spell(expression)

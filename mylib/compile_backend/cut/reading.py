@@ -13,6 +13,9 @@ from mylib.registry.numbers import Varying
 from mylib.registry.steps import primitives
 from mylib.registry.steps.syntax import is_number
 
+_ARITHMETIC = ("add", "mul", "reciprocal", "rsqrt", "sigmoid")
+"""Without a node, these are a part of one op of eager's, such as `add` with `alpha`."""
+
 
 class Reading(NamedTuple):
     name: str
@@ -25,6 +28,15 @@ class Reading(NamedTuple):
 
 
 def read(term: Term) -> Reading | None:
+    """None also where the primitive would not give the bits that a later comparison needs."""
+    reading = _reading(term.twin if term.twin and term.twin.op == "div" else term)
+    if reading is None or not term.before_tie:
+        return reading
+    is_one_step = not any(x.node is None and x.op in _ARITHMETIC for x in reading.terms)
+    return reading if is_one_step and reading.name in (*primitives.EXACT, "cast") else None
+
+
+def _reading(term: Term) -> Reading | None:
     args = _arguments(term)
     if args is None:
         return None

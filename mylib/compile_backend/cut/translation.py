@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.cut import positions
 from mylib.compile_backend.cut.reading import Reading, constant, read
 from mylib.compile_backend.form.normalize import NormalForm
@@ -19,6 +20,8 @@ from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.primitives import CHEAP, COMPARISONS
 
 _DTYPES = (*CASTS.values(), torch.bool)
+_HALVES = (torch.bfloat16, torch.float16)
+_WITHOUT_ROUNDING = ("relu", "abs", "neg")
 _TERM_VIEWS = ("reshape", "permute", "expand", "slice")
 _LARGEST_SIDE = 32
 _LONGEST_DETOUR = 6
@@ -42,7 +45,10 @@ class Translation:
         self.nodes = set(nodes)
         """Those that have been added, or are known to come."""
         self.left_shared_work = False
-        self._inside: dict[Term, Step | None] = dict(anchors)
+        self._inside: dict[Term, Step | None] = {
+            term: step(dtype_name(dtype), value) if self.rounds_as_eager(term) else value
+            for term, value in anchors.items()
+        }
         """None within a function that is only known as a whole."""
         self._beside: dict[tuple[Term, Shape], Step] = {}
         self.operands: dict[str, tuple[Term, Shape]] = {}
@@ -59,7 +65,10 @@ class Translation:
         except Unknown:
             self._inside[term] = None
             raise
+        if whole and self.rounds_as_eager(term):
+            result = step(dtype_name(term.dtype), result)
         self._inside[term] = result
+        self._form.computed_by_steps.add(node)
         return result
 
     def _follows(self, term: Term | float, node: fx.Node) -> bool:
@@ -97,7 +106,11 @@ class Translation:
             raise Unknown
         if reading.name in COMPARISONS and any(map(self._is_narrow, reading.terms)):
             raise Unknown  # eager rounds the other side too
+        if _rounds_an_argument(term, reading):
+            raise Unknown
         args = [argument(x) if isinstance(x, Term) else number(x) for x in reading.args]
+        if term.node is not None:
+            self._form.computed_by_steps.add(term.node)
         if reading.name != "cast":
             result, rounds = step(reading.name, *args), self._is_narrow(term)
         elif term.dtype == torch.bool:
@@ -106,7 +119,15 @@ class Translation:
             source = reading.terms[0].dtype
             is_count = source not in _DTYPES and term.dtype != torch.float32
             result, rounds = args[0], self._is_narrow(term) or is_count
+        rounds |= self.rounds_as_eager(term) and reading.name not in _WITHOUT_ROUNDING
         return step(dtype_name(term.dtype), result) if rounds else result
+
+    def rounds_as_eager(self, term: Term) -> bool:
+        """Elsewhere the tile holds half precision in float32, and rounds only its result."""
+        stored = term if term.node else term.source
+        if term.dtype not in _HALVES or stored is None or stored.node is None:
+            return False
+        return stored.before_tie or term.before_tie or self._form.emulates_casts
 
     def _is_narrow(self, term: Term) -> bool:
         """Whether it has less precision than the product, so that its rounding is meant."""
@@ -131,7 +152,8 @@ class Translation:
             return found
         if term.dtype in CASTS.values() and (filling := constant(term, self._form)) is not None:
             found = number(filling)
-            return step(dtype_name(term.dtype), found) if self._is_narrow(term) else found
+            rounds = self._is_narrow(term) or self.rounds_as_eager(term)
+            return step(dtype_name(term.dtype), found) if rounds else found
         reading = read(term)
         if reading is None or not (term in taken or _is_free(term)) or self._is_round_trip(term):
             return None
@@ -203,6 +225,22 @@ class Translation:
 
 def _give_up() -> Any:
     raise Unknown
+
+
+def _rounds_an_argument(term: Term, reading: Reading) -> bool:
+    """Whether eager may round a number or a scalar to half precision, before a tie.
+
+    Which ops do depends on the device. A product and a quotient never do.
+    """
+    halves = [x.dtype for x in reading.terms if x.dtype in _HALVES]
+    matters = term.before_tie or reading.name in COMPARISONS
+    if not halves or not matters or reading.name == "cast":
+        return False
+    if reading.name in COMPARISONS and len({x.dtype for x in reading.terms}) > 1:
+        return True
+    numbers = [x for x in reading.args if not isinstance(x, Term)]
+    is_scaling = reading.name in ("mul", "div")
+    return not is_scaling and any(torch_private.rounded(x, halves[0]) != x for x in numbers)
 
 
 def _is_free(term: Term) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-from mylib.compile_backend.form import rules
+from mylib.compile_backend.form import rules, ties
 from mylib.compile_backend.form.shapes import axes, plain, shape_of
 from mylib.compile_backend.form.terms import Queries, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
@@ -89,6 +89,12 @@ class NormalForm:
         """For each symbolic size, a node that is that size or a tensor axis that has it."""
         self.varying: set[fx.Node] = set()
         """The nodes whose terms hold a number that changes from call to call."""
+        self.before_ties = ties.before_ties(graph)
+        """The nodes that must give eager's bits."""
+        self.emulates_casts = bool(torch_private.inductor_setting("emulate_precision_casts", {}))
+        self.computed_by_steps: set[fx.Node] = set()
+        """The nodes that have been read as steps, which give those bits where they must."""
+        self._visible = self.before_ties | ties.before_results(graph)
         self._numbers: dict[fx.Node, float] = {}
         for node in graph.nodes:
             self._read(node)
@@ -115,6 +121,7 @@ class NormalForm:
         term = self._simplified(node, value) if _is_dense(value) else None
         term = self.term_of[node] = term or self._verbatim(node, value)
         term.node = term.node or node
+        term.before_tie |= node in self.before_ties
 
     def _note_number(self, node: fx.Node, value: Tensor) -> None:
         """A 0-d tensor whose value is known counts as that number."""
@@ -162,7 +169,11 @@ class NormalForm:
         if call is not node:
             earlier = list(map(shape_of, call.meta["val"][: node.args[1]]))
         operand = functools.partial(self._operand, node)
-        return rule(rules.Call(given, shape_of(value), value.dtype, self._term, operand, earlier))
+        read = rules.Call(given, shape_of(value), value.dtype, self._term, operand, earlier)
+        term = rule(read)
+        if term is not None and op_name(node) == "div" and node in self._visible:
+            rules.keep_quotient(term, read, value.device)
+        return term
 
     def _term(self, arg: Any) -> Term | None:
         return self.term_of.get(arg) if isinstance(arg, fx.Node) else None

@@ -5,6 +5,7 @@ A rule gives None for a call that it does not cover, which then keeps its ATen n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -116,6 +117,22 @@ def _subtract(left: Any, right: Any, alpha: Any = 1, *, dtype: torch.dtype) -> T
 
 def _divide(left: Any, right: Any, *rounding: Any, dtype: torch.dtype) -> Term | None:
     return None if rounding else algebra.mul(left, algebra.reciprocal(right, dtype), dtype)
+
+
+def keep_quotient(product: Term, division: Call, device: torch.device) -> None:
+    """Gives the term of a division its twin, since a product with the reciprocal rounds twice.
+
+    That is exact for a power of two, and on CUDA eager divides by the host's numbers that way too.
+    """
+    dividend, divisor = list(division.given.values())[:2]
+    left, right = division.operand(dividend), division.operand(divisor)
+    is_from_host = division.term(divisor) is None or divisor.meta["val"].device != device
+    is_power_of_two = not isinstance(right, Term) and abs(math.frexp(right)[0]) == 0.5
+    if is_power_of_two or (device.type == "cuda" and is_from_host):
+        return
+    if product.node is None:
+        args = tuple(x.cast(product.dtype) if isinstance(x, Term) else x for x in (left, right))
+        product.twin = Term(product.graph, "div", args, {}, product.shape, product.dtype)
 
 
 def _power(base: Any, exponent: Any, *, dtype: torch.dtype) -> Term | None:

@@ -36,6 +36,8 @@ class Term(matcher.Term):
     """For a product that was raised to another shape: the term that it is a reshape of."""
     twin: Term | None = None
     """The same value as the graph spells it, if that is by another op. A pattern may fit either."""
+    before_tie: bool = False
+    """Whether a comparison, a rounding or an index follows it, with no sum between."""
 
     def __repr__(self) -> str:
         return f"{self.op}{list(self.shape)}"

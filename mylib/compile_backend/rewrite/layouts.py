@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.match import views
 
 aten = torch.ops.aten
 
@@ -59,6 +60,20 @@ def pass_on(
                 node.replace_all_uses_with(copy)
                 if copy is not new:
                     ours[copy] = new
+
+
+def pin_visible_strides(graph: fx.Graph, insert: Callable[..., fx.Node]) -> None:
+    """Inductor lays a loop's result out like its inputs, and a view of a part does not stop it."""
+    parts = [node for node in graph.nodes if views.is_part(node) and views.shows_strides(node)]
+    for base in dict.fromkeys(views.back_to_base(part)[-1] for part in parts):
+        if base.op == "call_function" and not torch_private.mutates(base):
+            call, users = functools.partial(insert, base.next, base), [*base.users]
+            strides = [
+                call(aten.sym_stride.int, base, dim) if torch_private.is_symbolic(step) else step
+                for dim, step in enumerate(base.meta["val"].stride())
+            ]
+            pinned = call(torch_private.with_strides, base, strides)
+            base.replace_all_uses_with(pinned, users.__contains__)
 
 
 def _prefer_own_layout(node: fx.Node, call: Any) -> dict[fx.Node, fx.Node]:

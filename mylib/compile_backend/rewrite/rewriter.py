@@ -54,6 +54,7 @@ class Rewriter:
         self._replacements: dict[fx.Node, fx.Node] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
         self._any_layout: set[fx.Node] = set()
+        self._has_other_layouts = False
 
     def why_unplaceable(self, site: Site) -> str | None:
         """An op with several outputs may need an input that is made after the first of them."""
@@ -83,6 +84,7 @@ class Rewriter:
             results[index] = call(aten.reshape.default, results[index], sizes)
         own = results
         results = [_laid_out_as(old, new, call) for old, new in zip(site.outputs, own, strict=True)]
+        self._has_other_layouts |= site.op.sets_layout or results != own
         if site.op.sets_layout:
             self._copies |= {new: x for new, x in zip(results, own, strict=True) if new is not x}
         for node in late:
@@ -139,6 +141,9 @@ class Rewriter:
             torch_private.drop_dead_nodes(self.graph)
         if self._any_layout:
             layouts.pass_on(self.graph, self._copies, self._any_layout, _insert)
+            torch_private.drop_dead_nodes(self.graph)
+        if self._has_other_layouts:
+            layouts.pin_visible_strides(self.graph, _insert)
             torch_private.drop_dead_nodes(self.graph)
 
     def current(self, node: fx.Node) -> fx.Node:

@@ -40,6 +40,7 @@ from mylib.compile_backend.torch_private.inductor import (
     tuning,
     uncached,
     uses_cuda_graphs,
+    with_strides,
 )
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,

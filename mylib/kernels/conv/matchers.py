@@ -52,7 +52,7 @@ def _crops(out: Term, sides: list[int], stride: list[int]) -> Iterator[tuple[Ter
 
 
 def _endings(out: Term, arguments: dict[str, Any]) -> Iterator[Found]:
-    if found := _batch_norm(out):
+    if (found := _batch_norm(out)) and not found[0].before_tie:  # folding it changes the last bit
         yield Found(out, **arguments)
         out, arguments = found[0], arguments | found[1]
     for cut in out.cuts():

@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import linecache
+import math
 import struct
 from typing import Any
 
@@ -71,15 +72,13 @@ def _body(steps: str, by: tuple[str, ...]) -> str:
 
 
 def _with_reciprocals(expression: Expression) -> Expression:
-    """A division takes ten instructions. It stays on positions, where a tie may decide a mask."""
+    """A division takes ten instructions. By a power of two, a product gives the same bits."""
     new: dict[Step, Step] = {}
-    of_tile = set(map(step, "xyg"))
     for old in expression.steps:
         name, args = old.name, [new[arg] for arg in old.args]
-        if not of_tile.isdisjoint(old.args):
-            of_tile.add(old)
-            if name == "div" and _TINY <= abs(args[1].number) <= 1 / _TINY:
-                name, args[1] = "mul", number(1 / args[1].number)
+        divisor = abs(args[1].number) if name == "div" else 0
+        if _TINY <= divisor <= 1 / _TINY and math.frexp(divisor)[0] == 0.5:
+            name, args[1] = "mul", number(1 / args[1].number)
         new[old] = step(name, *args) if args else old
     return Expression(*map(new.__getitem__, expression.outputs))
 

@@ -50,7 +50,7 @@ CASES = {
     "where(x > 0.0, x, x * 0.1)": (lambda h: F.leaky_relu(h, 0.1),),
     "a0 - x / (abs(x) + 1.0)": (lambda h, b: b - h / (1 + h.abs()), ()),
     "bfloat16(minimum(x, 3.0) * a0)": (lambda h, g: (h.clamp(max=3) * g).bfloat16(), (9, 1)),
-    "(x - a0) * rsqrt(a1 * a1 + 0.5)": (lambda h, m, s: (h - m) / (s * s + 0.5).sqrt(), ROW, ROW),
+    "(x - a0) / sqrt(a1 * a1 + 0.5)": (lambda h, m, s: (h - m) / (s * s + 0.5).sqrt(), ROW, ROW),
     "where(a0 > 0.0, -inf, x)": (lambda h, m: h.masked_fill(m > 0, -math.inf), FULL),
     "x * (col * 2.0 + 3.0 - row)": (
         lambda h: h * (torch.arange(3, 51, 2) - torch.arange(9)[:, None]),
@@ -107,7 +107,7 @@ def test_an_operand_that_goes_through_the_products_dtype_and_back_stays_rounded(
 def test_in_half_precision_casts_are_free_and_equality_ends_the_steps(calls):
     after(lambda h: h.float().tanh().bfloat16() * 3, dtype=torch.bfloat16)
     after(lambda h: torch.where(h.abs() == 100, 0, 1), dtype=torch.bfloat16)
-    assert calls == ["tanh(x) * 3.0", "abs(x)"]
+    assert calls == ["tanh(x) * 3.0", "abs(bfloat16(x))"]
 
 
 def test_what_a_released_op_covers_stays_with_it(calls):
