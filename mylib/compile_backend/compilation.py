@@ -18,14 +18,13 @@ from mylib.compile_backend.options import Options
 from mylib.compile_backend.report.decisions import Stage, source_line
 from mylib.compile_backend.report.journal import Journal
 from mylib.compile_backend.rewrite.rewriter import Rewriter
-from mylib.compile_backend.select import verdicts
+from mylib.compile_backend.select import retiming, verdicts
 from mylib.compile_backend.select.selector import Choice, Selector
 from mylib.compile_backend.training.before_autograd import BeforeAutograd
 from mylib.compile_backend.training.convolutions import has_convolutions, split_gradients
-from mylib.compile_backend.training.dropout import draw_masks_again, spell_out_draws
+from mylib.compile_backend.training.dropout import save_seeds_not_masks, spell_out_draws
 from mylib.compile_backend.training.overwritten import save_old_values
 from mylib.compile_backend.training.recompute import decode_weights_again
-from mylib.compile_backend.training.snapshots import steady_inputs
 from mylib.registry import machine
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source
@@ -34,7 +33,7 @@ from mylib.registry.steps import primitives
 
 
 class _Uncacheable(BaseException):
-    """Leaves Inductor before it stores a graph that a failure of ours or a busy moment has shaped.
+    """Leaves Inductor before it stores a graph that a failure of ours has shaped.
 
     Not an `Exception`, which Inductor would wrap.
     """
@@ -59,10 +58,9 @@ class Compilation:
         repeatable = _is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
         self._name = digest(module.code)
-        self._is_busy = self._policy == "auto" and verdicts.stays_postponed(self._name)
-        self._selector = Selector(self._policy, self._fail, self._is_busy)
+        self._attempt = retiming.attempt(self._name) if self._policy == "auto" else retiming.FIRST
+        self._selector = Selector(options.select, self._policy, self._fail, self._attempt.is_busy)
         self._floats = torch_private.python_floats(module.graph)
-        self._steady = steady_inputs(example_inputs)
         self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
         # Inductor's caches take equal graphs from different lines for one.
         self._lines = _source_lines(module) if options.names_places() else None
@@ -70,7 +68,9 @@ class Compilation:
         self._failed = False
         self._stage: Stage = "inference"
         self._lowering: fx.Graph | None = None
-        self._written_in_backward: set[str] = set()
+        """The graph that Inductor is compiling with its caches on."""
+        self._overwritten: set[str] | None = None
+        """The inputs that only the forward pass writes to, once the joint graph has been seen."""
 
     def _devices_with_own_dropout(self, config: dict[str, Any]) -> tuple[str, ...]:
         """On CUDA, Inductor would no longer turn hand-written attention into SDPA."""
@@ -99,12 +99,26 @@ class Compilation:
         """Wraps Inductor's compile of each inference, forward and backward graph."""
         training: Stage = "backward" if kwargs.get("is_backward") else "forward"
         self._stage = "inference" if kwargs.get("is_inference") else training
-        self._lowering = module.graph
-        try:
-            return compiler(module, *args, **kwargs)
-        except _Uncacheable:
-            with torch_private.uncached(post_grad_custom_pre_pass=None):  # that hook has run
+        if self._stage == "forward" and self._ops:
+            self._save_old_values(module)
+        if not self._failed:
+            backup, recorded = torch_private.Backup(module), self.journal.mark()
+            self._lowering = module.graph
+            try:
                 return compiler(module, *args, **kwargs)
+            except _Uncacheable:
+                backup.restore()
+                self.journal.roll_back(recorded)
+            finally:
+                self._lowering = None
+        with torch_private.uncached():
+            return compiler(module, *args, **kwargs)
+
+    def _save_old_values(self, forward: fx.GraphModule) -> None:
+        """Before Inductor looks in its cache, whose key does not say which inputs are written."""
+        if self._overwritten is None:
+            raise RuntimeError("Inductor did not show the joint graph, or not its inputs' roles")
+        save_old_values(forward, self._overwritten)
 
     def _pre_grad(self, graph: fx.Graph) -> None:
         """As a hook, this is skipped where AOTAutograd's cache has the graph."""
@@ -113,20 +127,24 @@ class Compilation:
         try:
             forced = self._policy == "always"
             stage = BeforeAutograd(self._ops, self._choose, self._fail, forced, self._seeded)
-            self.journal.record(stage.run(self._module, self._steady))
+            self.journal.record(stage.run(self._module))
         except Exception as problem:
             self._fail("rewriting a graph before autograd", problem)
 
     def _joint(self, graph: fx.Graph) -> None:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
+        if torch_private.is_outermost(graph):
+            for node in graph.find_nodes(op="placeholder"):  # the forward graph inherits the marks
+                if (position := torch_private.input_position(node)) in self._floats:
+                    node.meta[PYTHON_FLOAT] = self._floats[position]
+            self._overwritten = torch_private.written_by_forward_alone(graph)
         if not torch_private.is_joint(graph):
             self._fuse(graph, "inference", self._ops)
             if self._late_pass and any(d.status == "fused" for d in self.journal.decisions):
                 _warn_of_late_pass()
         elif self._ops:
-            self._written_in_backward |= torch_private.written_in_backward(graph)
-            decode_weights_again(graph, self._steady)
-            draw_masks_again(graph)
+            decode_weights_again(graph)
+            save_seeds_not_masks(graph)
             self._fuse_both_passes(graph)
 
     def _fuse_both_passes(self, graph: fx.Graph) -> None:
@@ -139,21 +157,15 @@ class Compilation:
 
     def _post_grad(self, graph: fx.Graph) -> None:
         """Training graphs are taken here, once it is settled what the backward pass keeps."""
-        if self._stage == "forward" and self._ops and graph is self._lowering:
-            save_old_values(graph, self._written_in_backward)
         if self._stage != "inference":
             self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
         spell_out_draws(graph)
         if self._selector.was_disturbed:
-            verdicts.postpone(self._name)
-        if (self._failed or self._selector.was_disturbed) and graph is self._lowering:
+            retiming.postpone(self._name, self._attempt)
+        if self._failed and graph is self._lowering:
             raise _Uncacheable
 
     def _fuse(self, graph: fx.Graph, stage: Stage, ops: list[FusedOp]) -> None:
-        if stage != "backward":  # whose inputs are not Dynamo's
-            for node in graph.find_nodes(op="placeholder"):
-                if (position := torch_private.input_position(node)) in self._floats:
-                    node.meta[PYTHON_FLOAT] = self._floats[position]
         allowed = self._options.allowed() if stage == "inference" else []
         how = self._choose, self._fail, allowed, self._foresee
         try:
@@ -204,9 +216,9 @@ class Compilation:
             machine.identity(),
             machine.interpreting(),
             verdicts.epoch() if self._policy == "auto" else None,
-            self._is_busy,
+            self._attempt.number,
             self._overridden,
-            sorted(self._steady),
+            sorted(self._floats),
             self._lines,
         )
 

@@ -54,7 +54,13 @@ class Backend:
             warn_once(str(problem))
             return module.forward
         compilation = Compilation(ours, module, example_inputs, inductor.config)
-        return self.compile(compilation, module, example_inputs, inductor.config)
+        backup = torch_private.Backup(module)
+        try:
+            return self.compile(compilation, module, example_inputs, inductor.config)
+        except Exception:  # plain Inductor gets the module next
+            backup.restore()
+            torch_private.forget_traced_regions()
+            raise
 
     def compile(
         self,

@@ -49,6 +49,13 @@ class Journal:
         self.snapshots.append(Snapshot(stage, nodes, decisions))
         self.record(decisions)
 
+    def mark(self) -> tuple[int, int]:
+        return len(self.decisions), len(self.snapshots)
+
+    def roll_back(self, mark: tuple[int, int]) -> None:
+        """Forgets what was recorded since, as that graph is about to be rewritten again."""
+        del self.decisions[mark[0] :], self.snapshots[mark[1] :]
+
     def record(self, decisions: list[Decision]) -> None:
         self.decisions += decisions
         if decisions:

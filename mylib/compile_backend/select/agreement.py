@@ -2,86 +2,171 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from mylib.compile_backend import torch_private
-from mylib.compile_backend.match.sites import Site
+from mylib.compile_backend import memory, torch_private
+from mylib.compile_backend.select import sizing
 from mylib.compile_backend.select.samples import Pool
-from mylib.registry import machine, nested
+from mylib.compile_backend.select.sizing import Sizing
+from mylib.registry import catalog, machine, nested
 from mylib.registry.kernel import Kernel
 from mylib.registry.lists import gathered, map_tensors, parameter_of, spread
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, bind, invoke
+from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 Function: TypeAlias = Callable[..., Any]
 
 _HALVES = (torch.float16, torch.bfloat16)
-_MOST_ELEMENTS = 1 << 27
+_WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)
+_COPIES = 4  # of what the reference holds: it runs widened too, beside the kernel's results
 
 
-def is_correct(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None) -> bool:
+def is_correct(
+    op: FusedOp, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None
+) -> bool:
     """With `needs_grad`, a training step of the op. `fakes` have plain sizes."""
-    fakes = _affordable(site, kernel, fakes)
+    ours, reference = (
+        (kernel.overload, plain_reference(op)) if needs_grad is None else steps(op, needs_grad)
+    )
+    sized = affordable(op, kernel, fakes, torch_private.at_hint, reference)
+    smaller = sized and map_tensors(sized, fakes)
     with torch_private.outside_tracing(), torch.no_grad():
-        if needs_grad is None:
-            return agrees(kernel.overload, plain_reference(site.op), samples(site.op, fakes))
-        return agrees(*steps(site.op, needs_grad), samples(site.op, fakes))
+        calls = [samples(op, smaller, varied=True)] if smaller else []
+        if not smaller or _has_unknown_integers(op, fakes):
+            calls += _examples(op, kernel, tensors_in(fakes)[0])
+        if not calls:
+            raise RuntimeError("the site is too large to compare, and the kernel takes no example")
+        return all(agrees(ours, reference, args, op.spec.outputs) for args in calls)
 
 
-def rehearse(site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None) -> None:
-    """Raises now what the first call would: only a launch shows that a GPU can run a kernel."""
-    ours = kernel.overload if needs_grad is None else steps(site.op, needs_grad)[0]
-    # The samples need memory that the model's own call does not.
-    with torch_private.outside_tracing(), torch.no_grad(), suppress(torch.OutOfMemoryError):
-        ours(*samples(site.op, fakes))
+def affordable(
+    op: FusedOp, kernel: Kernel, fakes: Arguments, start: Sizing, reference: Function
+) -> Sizing | None:
+    """Sizes at which the reference stays within the bound on memory."""
+
+    def cost(sized: Sizing) -> int:
+        args = [*map_tensors(sized, fakes).values()]
+        try:
+            return _COPIES * memory.peak_bytes(reference, *args)
+        except Exception:  # a reference with a fake of its own may need real values
+            return _COPIES * memory.peak_bytes(op.registration.overload, *args)
+
+    tensors = tensors_in(fakes)
+    is_valid = functools.partial(takes, op, kernel, fakes)
+    return sizing.fitting(start, tensors, is_valid, cost, memory.most_bytes(tensors[0].device))
 
 
-def _affordable(site: Site, kernel: Kernel, fakes: Arguments) -> Arguments:
-    """At an example's shapes, if the reference would need the memory that the kernel saves."""
-    values = torch_private.tensors_within([node.meta["val"] for node in site.work])
-    if sum(torch_private.hint(x.numel()) or 0 for x in values) <= _MOST_ELEMENTS:
-        return fakes
-    with torch_private.outside_tracing():
-        examples = site.op.examples()
-    for example in examples:
-        with suppress(Exception):  # it does not fit the site's other arguments
-            like = spread(example)
-            small = gathered(
-                {
-                    key: x.new_empty(like[key].shape) if isinstance(x, Tensor) else x
-                    for key, x in spread(fakes).items()
-                }
-            )
-            site.op.registration.fake(small)
-            if kernel.op != site.op.spec or not kernel.why_unsupported(small):
-                return small
-    return fakes
+def takes(op: FusedOp, kernel: Kernel, fakes: Arguments, sized: Sizing) -> bool:
+    """Whether the arguments still fit together at these sizes, and the kernel supports them."""
+    arguments = map_tensors(sized, fakes)
+    try:
+        with torch_private.quiet_fakes():
+            op.registration.fake(arguments)
+        return _supports(op, kernel, arguments)
+    except Exception:
+        return False
 
 
-def agrees(ours: Function, reference: Function, args: list[Any]) -> bool:
-    """A net for gross faults, against the reference in at least float32."""
-    outputs = as_tuple(ours(*args))
-    tensors = [x for x in torch_private.tensors_within((args, outputs)) if x.is_floating_point()]
-    rounded = [x.dtype for x in tensors if x.element_size() > 1]  # nothing is computed in 8 bits
-    rounded += [machine.product_dtype(x.device) for x in tensors if x.dtype == torch.float32]
-    tolerance = max((torch.finfo(dtype).eps ** 0.5 / 2 for dtype in rounded), default=0.0)
+def _supports(op: FusedOp, kernel: Kernel, arguments: Arguments) -> bool:
+    """A kernel of the backward pass has other parameters. Its op's own kernels speak for it."""
+    own = [kernel] if kernel.op == op.spec else op.kernels
+    return not own or any(k.why_unsupported(arguments) is None for k in own)
+
+
+def _has_unknown_integers(op: FusedOp, fakes: Arguments) -> bool:
+    """They may be offsets or lengths, so only the user's own values are sure to be valid."""
+    is_unknown = op.spec.namespace != catalog.BUILT_IN and op.sample_function is None
+    return is_unknown and any(x.dtype in _WIDE_INTEGERS for x in tensors_in(fakes))
+
+
+def _examples(op: FusedOp, kernel: Kernel, like: Tensor) -> Iterator[list[Any]]:
+    def converted(x: Tensor) -> Tensor:
+        is_like = x.is_floating_point() and like.is_floating_point()
+        return x.to(like.device, like.dtype if is_like else x.dtype)
+
+    for example in op.examples():
+        if _supports(op, kernel, arguments := map_tensors(converted, example)):
+            yield [*arguments.values()]
+
+
+def agrees(ours: Function, reference: Function, args: list[Any], outputs: int) -> bool:
+    """Against the reference in at least float32. Results after the `outputs` are gradients."""
+    got = as_tuple(ours(*args))
     widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))
-    for got, want in zip(outputs, as_tuple(reference(*widened.values())), strict=True):
-        if got.shape != want.shape:
+    wanted = [*map(_computable, as_tuple(reference(*widened.values())))]
+    if [y.shape for y in got] != [y.shape for y in wanted]:
+        return False
+    unwidened = functools.cache(lambda: as_tuple(reference(*args)))
+    tolerance = _tolerance(torch_private.tensors_within((args, got)))
+    sizes = [_size(y) for y in wanted]
+    # A gradient may cancel to zero, and is then judged at the size of the others.
+    floor = _Size(*(max(own) / 16 for own in zip(*sizes[outputs:], (0, 0), strict=True)))
+    for index, (result, want, size) in enumerate(zip(got, wanted, sizes, strict=True)):
+        is_gradient = index >= outputs
+        if not _is_as_finite(result, want, is_gradient):
             return False
-        scale = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
-        if not torch.allclose(got.to(want.dtype), want, 0, tolerance * scale, equal_nan=True):
-            return False
+        slack = tolerance * (4 if is_gradient else 1)
+        size = _Size(*map(max, size, floor)) if is_gradient else size
+        error = _size(_difference(result, want))
+        excess = _Size(error.largest - 4 * slack * size.largest, error.mean - slack * size.mean)
+        if max(excess) > 0:  # the reference may round that much itself
+            own = _size(_difference(unwidened()[index], want))
+            if any(more > 2 * theirs for more, theirs in zip(excess, own, strict=True)):
+                return False
     return True
 
 
-def samples(op: FusedOp, fakes: Arguments) -> list[Any]:
-    return Pool(op, fakes).call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
+class _Size(NamedTuple):
+    largest: float
+    mean: float
+    """The root of the mean square."""
+
+
+def _size(x: Tensor) -> _Size:
+    if x.numel() == 0:
+        return _Size(0, 0)
+    magnitudes = (x.abs() if x.is_complex() else x).double().nan_to_num(0, 0, 0).abs_()
+    return _Size(magnitudes.max().item(), magnitudes.square_().mean().sqrt().item())
+
+
+def _difference(x: Tensor, want: Tensor) -> Tensor:
+    return x.to(want.dtype) - want if _is_inexact(want) else x.double() - want.double()
+
+
+def _tolerance(tensors: Sequence[Tensor]) -> float:
+    """Of a result's mean size: half an ulp in half precision, and else half of the digits."""
+    floats = [x for x in tensors if x.is_floating_point() and x.element_size() > 1]
+    # Under a setting that lets torch round its products, the widened reference does so too.
+    summed = [machine.product_dtype(x.device) for x in floats if x.dtype == torch.float32]
+    summed += [x.dtype for x in floats if x.dtype == torch.float64]
+    rounded = [torch.finfo(x.dtype).eps / 2 for x in floats if x.dtype in _HALVES]
+    return max([*rounded, *(torch.finfo(dtype).eps ** 0.5 / 4 for dtype in summed)], default=0.0)
+
+
+def _computable(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _is_as_finite(ours: Tensor, want: Tensor, is_gradient: bool) -> bool:
+    """A kernel may keep a masked row's NaN out of a gradient."""
+    if not _is_inexact(want):
+        return True
+    ours, want = ours.to(want.dtype), want.to(ours.dtype).to(want.dtype)  # both overflow alike
+    special = ~ours.isfinite() & want.isfinite() if is_gradient else ~(ours - want).isfinite()
+    return torch.allclose(ours[special], want[special], equal_nan=True)
+
+
+def samples(op: FusedOp, fakes: Arguments, varied: bool = False) -> list[Any]:
+    return Pool(op, fakes, varied).call(None, [*fakes.values()], {}, [0] * len(fakes)).args()
 
 
 def positional_reference(op: FusedOp) -> Function:

@@ -40,6 +40,11 @@ def is_busy() -> bool:
         return is_disturbed()
 
 
+def stays_quiet() -> bool:
+    """A loaded machine has quiet moments too."""
+    return not any(is_busy() for _ in range(_PATIENCE))
+
+
 def calms_down() -> bool:
     for _ in range(_PATIENCE):
         time.sleep(_PAUSE_SECONDS)

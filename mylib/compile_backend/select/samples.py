@@ -1,4 +1,4 @@
-"""Real arguments for a site that has only fake ones, so that it can be timed."""
+"""Real arguments for a site that has only fake ones, so that it can be timed and compared."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
 
-_MOST_COPIES = 256
+MOST_COPIES = 256
+_DRAWN = 65537  # drawing is slow, so a prime number of values repeats
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,12 @@ class Cycling:
 class Pool:
     """Real tensors for fake ones. Contenders share the memory that cold arguments cycle through."""
 
-    def __init__(self, op: FusedOp, fakes: Arguments) -> None:
-        """Those of the `fakes` for which the op has samples of its own get those."""
+    def __init__(self, op: FusedOp, fakes: Arguments, varied: bool = False) -> None:
+        """Those of the `fakes` for which the op has samples of its own get those.
+
+        For a timing, masks hide nothing. For a comparison, they and the integers are `varied`.
+        """
+        self._limits = _integer_limits(op, fakes) if varied else None
         self._generator = torch.Generator().manual_seed(0)
         self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
         self._supplied: dict[int, Tensor] = {}
@@ -68,7 +74,7 @@ class Pool:
             (size - 1) * step for size, step in zip(fake.shape, fake.stride(), strict=True)
         )
         span = -(-max(span, 1) // 64) * 64
-        count = max(1, min(cold_bytes // (span * fake.element_size()), _MOST_COPIES))
+        count = max(1, min(cold_bytes // (span * fake.element_size()), MOST_COPIES))
         supplied = self._supplied.get(id(fake), self._indices.get((fake.dtype, fake.numel())))
         key = span, count, fake.dtype, fake.device, id(supplied)
         if count == 1 or key not in self._cold:
@@ -81,14 +87,32 @@ class Pool:
         return (views[turn] for turn in turns)
 
     def _filled(self, count: int, like: Tensor) -> Tensor:
-        if like.dtype == torch.bool:
-            return torch.ones(count, dtype=torch.bool, device=like.device)  # it hides nothing
-        if not like.is_floating_point() and like.dtype != torch.int8:
-            return torch.zeros(count, dtype=like.dtype, device=like.device)  # valid as an index
-        # Drawing is slow, so a prime number of values repeats.
-        noise = torch.randn(min(count, 65537), generator=self._generator)
-        noise = (noise if like.is_floating_point() else 30 * noise).to(like.device, like.dtype)
-        return noise.repeat(-(-count // len(noise)))[:count]
+        values = self._drawn(min(count, _DRAWN), like.dtype).to(like.device, like.dtype)
+        return values.repeat(-(-count // len(values)))[:count]
+
+    def _drawn(self, count: int, dtype: torch.dtype) -> Tensor:
+        noise = torch.randn(count, generator=self._generator)
+        if dtype.is_floating_point:
+            # On this grid, sums of products are exact in any order, and so no tie falls apart.
+            return ((noise * 64).floor() + 0.5) / 64
+        if dtype == torch.int8:
+            return 30 * noise
+        if self._limits is None:
+            return torch.full((count,), dtype == torch.bool)
+        if dtype == torch.bool:
+            return noise > -0.7
+        return torch.randint(self._limits.get(dtype, 1), (count,), generator=self._generator)
+
+
+def _integer_limits(op: FusedOp, fakes: Arguments) -> dict[torch.dtype, int]:
+    """By dtype, a number that valid values stay below. Other integers are 0, which is an index."""
+    if op.spec.namespace != catalog.BUILT_IN:
+        shown = (x for example in op.examples() for x in tensors_in(example))
+        largest = [int(x.max()) for x in shown if x.dtype == torch.uint8 and x.numel()]
+        return {torch.uint8: max(largest, default=255) + 1}
+    first, *others = (x for x in tensors_in(fakes) if x.is_floating_point() and x.ndim)
+    classes = min(first.shape[-1], *(len(x) for x in others), 1 << 16)
+    return {torch.uint8: 1 << 8, torch.int32: 1 << 32, torch.int64: max(classes, 1)}
 
 
 def _store(values: Tensor, view: Tensor) -> None:

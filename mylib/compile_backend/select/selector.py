@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,15 +14,17 @@ from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select import agreement, builds, load, timing, verdicts
+from mylib.compile_backend.select.sizing import Sizing
 from mylib.registry import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.kernel import IF_TIMED_FASTER, Kernel
 from mylib.registry.signature import Arguments, map_tensors, tensors_in
-from mylib.registry.steps import primitives
 
 _LIKELY_SIZE = 512
 _MOST_GROWTH = 32 << 20  # in bytes. A batch of 512 images is unlikely, and slow to time
 _BUSY = "the machine was too busy to time it"
+_TOO_LARGE = "it is too large to time"
+_NO_EVIDENCE = "it has no rule, and was not timed"
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,17 @@ class Choice:
 
 class Selector:
     def __init__(
-        self, policy: str, on_failure: Callable[[str, Exception], None], is_busy: bool = False
+        self,
+        select: str,
+        policy: str,
+        on_failure: Callable[[str, Exception], None],
+        is_busy: bool = False,
     ) -> None:
-        """On a machine that `is_busy`, a site that has no verdict follows its rule."""
+        """`select` is the option, and `policy` what it comes to in this process.
+
+        On a machine that `is_busy`, a site that has no verdict follows its rule.
+        """
+        self._needs_evidence = select == "auto"
         self._policy = policy
         self._on_failure = on_failure
         self._choices: dict[Any, Choice] = {}
@@ -116,16 +127,20 @@ class Selector:
         if self._policy != "auto" or (any(kernel.profitable for kernel in used) and not must_win):
             return self._untimed(site, used, hinted, needs_grad)
         first = used[0]
+        reference = agreement.steps(op, needs_grad)[1]
         try:
             timed = self._timed(
-                first, fakes, lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad)
+                first,
+                fakes,
+                lambda at: agreement.affordable(op, first, fakes, at, reference),
+                lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad),
             )
         except torch.OutOfMemoryError:  # so the model may well need the memory that the op saves
             return self._untimed(site, used, hinted, needs_grad)
-        if timed is None and must_win:
-            return _as_busy(Choice(None, IF_TIMED_FASTER))
-        if timed is None:
-            return _as_busy(self._untimed(site, used, hinted, needs_grad))
+        if isinstance(timed, str) and must_win:
+            return _with_note(Choice(None, IF_TIMED_FASTER), timed)
+        if isinstance(timed, str):
+            return _with_note(self._untimed(site, used, hinted, needs_grad), timed)
         return Choice(timed[0].kernel, f"with its backward, {timed[0].reason}")
 
     def _choose(self, site: Site, fakes: Arguments) -> Choice:
@@ -164,24 +179,24 @@ class Selector:
             if reason := kernel.why_unsupported(fakes):
                 return Choice(None, reason), None
         hinted = map_tensors(torch_private.at_hint, fakes)
-        choice, seconds, timed = None, None, not site.direct and self._times(site, kernel, fakes)
-        if timed:
+        timed: tuple[Choice, float] | str = ""
+        if not site.direct and self._times(site, kernel, fakes):
             kernel.prepare()
-
-            def trial(at: timing.Sizing) -> timing.Trial:
-                arriving = timing.as_they_arrive(site, map_tensors(at, fakes))
-                return timing.Trial(site, kernel, arriving, at)
-
-            choice, seconds = self._timed(kernel, fakes, trial) or (None, None)
-        if choice is None:
-            is_forced = site.direct or self._policy == "always"
-            if not is_forced and (reason := _why_unprofitable(kernel, fakes)):
-                choice = Choice(None, reason)
-            else:
-                kernel.prepare()
-                choice = self._untimed(site, [kernel], hinted, None)
-            choice = _as_busy(choice) if timed else choice
-        return replace(choice, deferred=bool(undecided)), seconds
+            timed = self._timed(
+                kernel,
+                fakes,
+                functools.partial(timing.Trial.affordable, site, kernel, fakes),
+                functools.partial(timing.Trial.of, site, kernel, fakes),
+            )
+        if not isinstance(timed, str):
+            return replace(timed[0], deferred=bool(undecided)), timed[1]
+        is_forced = site.direct or self._policy == "always"
+        if not is_forced and (reason := _why_unprofitable(kernel, fakes)):
+            choice = Choice(None, reason)
+        else:
+            kernel.prepare()
+            choice = self._untimed(site, [kernel], hinted, None)
+        return replace(_with_note(choice, timed), deferred=bool(undecided)), None
 
     def _times(self, site: Site, kernel: Kernel, fakes: Arguments) -> bool:
         if self._policy != "auto" or not kernel.is_timed:
@@ -193,16 +208,25 @@ class Selector:
         self,
         kernel: Kernel,
         fakes: Arguments,
-        trial_at: Callable[[timing.Sizing], timing.Trial | timing.Step],
-    ) -> tuple[Choice, float] | None:
-        """With the time at the first call's sizes. A gain at larger ones may outweigh a loss."""
-        first = self._verdict(trial_at(torch_private.at_hint))
-        if first is None:
-            return None
+        affordable: Callable[[Sizing], Sizing | None],
+        trial_at: Callable[[Sizing], timing.Trial | timing.Step],
+    ) -> tuple[Choice, float] | str:
+        """With the time at the first call's sizes, or else why it was not timed.
+
+        A gain at larger sizes may outweigh a loss.
+        """
+        if (sized := affordable(torch_private.at_hint)) is None:
+            return _TOO_LARGE
+        if (first := self._verdict(trial_at(sized))) is None:
+            return _BUSY
         wins, reason = first.wins, f"kernel {kernel.spec.name} {first}"
+        if sized is not torch_private.at_hint:
+            reason += " at smaller sizes"
         for larger in _sizes_to_time(kernel, fakes) if first.correct and not wins else ():
+            if affordable(larger) is not larger:
+                continue
             if (later := self._verdict(trial_at(larger))) is None:
-                return None
+                return _BUSY
             if later.wins and later.gain + first.gain > 0:
                 wins, reason = True, f"{reason}; at a larger size it {later}"
                 break
@@ -220,17 +244,16 @@ class Selector:
     def _untimed(
         self, site: Site, used: list[Kernel], fakes: Arguments, needs_grad: list[bool] | None
     ) -> Choice:
-        """Timing holds a kernel against its reference. Without it, a user's is checked here.
+        """Timing holds a kernel against its reference. Without it, that is done here.
 
         `always` forces a kernel that has no rule yet, so that its author can watch it run.
         """
         kernel = used[0]
-        is_forced = self._policy == "always" and not any(k.profitable for k in used)
-        is_ours = all(k.is_built_in for k in used) and not primitives.of_users(fakes.values())
-        is_trusted = site.direct or is_forced or is_ours
-        if is_ours and not site.direct and _is_on_a_gpu(fakes):
-            agreement.rehearse(site, kernel, fakes, needs_grad)
-        if is_trusted or agreement.is_correct(site, kernel, fakes, needs_grad):
+        has_rule = any(k.profitable or not k.is_timed for k in used)
+        if self._needs_evidence and not has_rule and not site.direct:
+            return Choice(None, _NO_EVIDENCE)
+        is_draft = self._policy == "always" and not any(k.profitable or k.is_built_in for k in used)
+        if site.direct or is_draft or agreement.is_correct(site.op, kernel, fakes, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
         op = kernel.op.public_name
@@ -247,7 +270,7 @@ def _why_unprofitable(kernel: Kernel, fakes: Arguments) -> str | None:
     return reason
 
 
-def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[timing.Sizing]:
+def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[Sizing]:
     tensors = tensors_in(fakes)
     for larger in torch_private.at_larger_sizes(tensors, _LIKELY_SIZE):
         growth = sum(larger(x).nbytes - torch_private.at_hint(x).nbytes for x in tensors)
@@ -255,12 +278,8 @@ def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[timing.Sizing]:
             yield larger
 
 
-def _is_on_a_gpu(fakes: Arguments) -> bool:
-    return tensors_in(fakes)[0].is_cuda and torch.cuda.is_available()
-
-
-def _as_busy(choice: Choice) -> Choice:
-    return replace(choice, reason=f"{choice.reason}; {_BUSY}")
+def _with_note(choice: Choice, note: str) -> Choice:
+    return replace(choice, reason=f"{choice.reason}; {note}") if note else choice
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

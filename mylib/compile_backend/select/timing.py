@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import PRODUCTS, Site, is_view
-from mylib.compile_backend.select import agreement, rival
-from mylib.compile_backend.select.samples import Pool
+from mylib.compile_backend.select import agreement, rival, sizing
+from mylib.compile_backend.select.samples import MOST_COPIES, Pool
+from mylib.compile_backend.select.sizing import Sizing
 from mylib.compile_backend.select.stopwatch import Call, race
 from mylib.compile_backend.select.verdicts import MARGIN, Verdict
 from mylib.registry import machine
@@ -24,7 +26,7 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.lists import gathered, spread
 from mylib.registry.matcher import GROUPED_PRODUCTS
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, tensors_in
+from mylib.registry.signature import Arguments, as_tuple, map_tensors, tensors_in
 from mylib.registry.steps import primitives
 
 # In a loop on the CPU, each of these costs as much as a sigmoid at least.
@@ -32,9 +34,6 @@ _SLOW_STEPS = frozenset({"exp", "tanh", "erf", "sigmoid"})
 _REDUCTIONS = frozenset({"amax", "amin", "sum"})
 # More than a core's share of the last cache level, or than twice a GPU's.
 _COLD_BYTES, _COLD_BYTES_ON_CUDA = 64 << 20, 256 << 20
-
-Sizing = Callable[[Any], Any]
-"""Gives a fake tensor plain sizes, or a symbol its number."""
 
 
 def library_calls(site: Site) -> list[fx.Node]:
@@ -50,6 +49,41 @@ class Trial:
     sized: Sizing
     """What made them so."""
 
+    @staticmethod
+    def of(site: Site, kernel: Kernel, fakes: Arguments, sized: Sizing) -> Trial:
+        return Trial(site, kernel, _as_they_arrive(site, map_tensors(sized, fakes)), sized)
+
+    @staticmethod
+    def affordable(site: Site, kernel: Kernel, fakes: Arguments, start: Sizing) -> Sizing | None:
+        """Sizes at which the timing stays within the bound on memory."""
+        op, tensors = site.op, tensors_in(fakes)
+        most = memory.most_bytes(tensors[0].device)
+        if not Trial.of(site, kernel, fakes, start)._baseline_calls():
+            return agreement.affordable(op, kernel, fakes, start, agreement.plain_reference(op))
+
+        def cost(sized: Sizing) -> int:
+            return Trial.of(site, kernel, fakes, sized)._bytes()
+
+        def is_valid(sized: Sizing) -> bool:
+            if _races_own_nodes(site, fakes):  # which hold their sizes as constants
+                return False
+            with contextlib.suppress(Exception), torch_private.quiet_fakes():
+                return agreement.takes(op, kernel, fakes, sized) and cost(sized) > 0
+            return False
+
+        return sizing.fitting(start, tensors, is_valid, cost, most)
+
+    def _bytes(self) -> int:
+        """Each contender has its own operands, and all of the baseline's results are kept."""
+        total = memory.peak_bytes(self.site.op.registration.overload, *self.fakes.values())
+        for call in self._baseline_calls():
+            args, kwargs = self._passed(call)
+            total += memory.peak_bytes(functools.partial(call.target, **kwargs), *args)  # type: ignore[arg-type]
+        made = sum(x.nbytes for x in self._plain(_made(self.site)))
+        weights = zip(self._cold(self.site.recipes.values()), self.fakes.values(), strict=True)
+        copies = [_cycled_bytes(cold, value) for cold, value in weights]
+        return total + made + max(copies)
+
     def key(self) -> str:
         calls = [(str(x.target), _describe(self._plain(x.args))) for x in self._baseline_calls()]
         nodes = [str(x.target) for x in sorted(self.site.work)] if _is_on_cuda(self.fakes) else []
@@ -59,11 +93,14 @@ class Trial:
         calls = [(n.target, *self._passed(n), self._cold(n.args)) for n in self._baseline_calls()]
         cold, made = self._cold(self.site.recipes.values()), self._plain(_made(self.site))
         own = None
-        if calls and (_is_on_cuda(self.fakes) or _is_grouped(self.site)):
+        if calls and _races_own_nodes(self.site, self.fakes):
             function, leaves = rival.nodes_of(self.site)
             own = function, self._plain(leaves), self._cold(leaves)
-        with torch_private.outside_tracing(), torch.no_grad():
-            correct, seconds = self._measure(cold, calls, made, own)
+        correct = agreement.is_correct(self.site.op, self.kernel, self.fakes, None)
+        seconds = [0.0, 0.0]
+        if correct:
+            with torch_private.outside_tracing(), torch.no_grad():
+                seconds = self._measure(cold, calls, made, own)
         return _verdict(self.key(), self.kernel, self.fakes, correct, seconds)
 
     def _baseline_calls(self) -> list[fx.Node]:
@@ -90,15 +127,13 @@ class Trial:
 
     def _measure(
         self, cold: list[int], calls: list[Any], made: list[Tensor], own: Any
-    ) -> tuple[bool, list[float]]:
+    ) -> list[float]:
         op, pool = self.site.op, Pool(self.site.op, self.fakes)
         ours = pool.call(self.kernel.overload, list(self.fakes.values()), {}, cold)
         arguments = dict(zip(self.fakes, ours.args(), strict=True))
         device = tensors_in(arguments)[0].device
-        reference = agreement.plain_reference(op)
-        correct = agreement.agrees(self.kernel.overload, reference, list(arguments.values()))
         seconds = [0.0, 0.0]
-        if correct and calls:
+        if calls:
             if not (is_grouped := _is_grouped(self.site)):
                 parts = [pool.call(*call) for call in calls]
                 fills = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in made]
@@ -111,10 +146,11 @@ class Trial:
                 theirs = pool.call(function, fakes, {}, their_cold)
                 compiled = torch_private.compile_with_inductor(function, theirs.args())
                 seconds = race([ours, replace(theirs, function=compiled)], device)
-        elif correct:
+        else:
+            reference = agreement.plain_reference(op)
             compiled = torch_private.compile_with_inductor(reference, list(arguments.values()))
             seconds = race([ours, pool.call(compiled, list(self.fakes.values()), {}, cold)], device)
-        return correct, seconds
+        return seconds
 
 
 @dataclass(frozen=True)
@@ -130,11 +166,12 @@ class Step:
         return digest(_identity(self.op, self.fakes), self.needs_grad)
 
     def measure(self) -> Verdict:
-        with torch_private.outside_tracing():
-            ours, reference = agreement.steps(self.op, self.needs_grad)
-            args = agreement.samples(self.op, self.fakes)
-            correct, seconds = agreement.agrees(ours, reference, args), [0.0, 0.0]
-            if correct:
+        correct = agreement.is_correct(self.op, self.kernel, self.fakes, self.needs_grad)
+        seconds = [0.0, 0.0]
+        if correct:
+            with torch_private.outside_tracing():
+                ours, reference = agreement.steps(self.op, self.needs_grad)
+                args = agreement.samples(self.op, self.fakes)
                 calls = [ours, torch_private.compile_with_inductor(reference, args)]
                 device = tensors_in(self.fakes)[0].device
                 seconds = race([functools.partial(call, *args) for call in calls], device)
@@ -150,6 +187,16 @@ def _identity(op: FusedOp, fakes: Arguments) -> tuple[str, ...]:
 def _is_grouped(site: Site) -> bool:
     """Such a call cannot be timed apart from the nodes that give it its offsets."""
     return any(op_name(node) in GROUPED_PRODUCTS for node in site.work)
+
+
+def _races_own_nodes(site: Site, fakes: Arguments) -> bool:
+    return _is_on_cuda(fakes) or _is_grouped(site)
+
+
+def _cycled_bytes(cold: int, value: Any) -> int:
+    """Of the further copies of an argument."""
+    own = sum(x.nbytes for x in torch_private.tensors_within(value))
+    return max(min(cold, MOST_COPIES * own) - own, 0)
 
 
 def _is_on_cuda(fakes: Arguments) -> bool:
@@ -229,7 +276,7 @@ def _is_graph_input(recipe: Any) -> bool:
     return node is not None and node.op == "placeholder"
 
 
-def as_they_arrive(site: Site, fakes: Arguments) -> Arguments:
+def _as_they_arrive(site: Site, fakes: Arguments) -> Arguments:
     """For an op that sets the layout, what the graph computes will have its channels last."""
     if not site.op.sets_layout:
         return fakes

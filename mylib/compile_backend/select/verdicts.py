@@ -17,7 +17,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.select import load
 from mylib.registry import machine
 from mylib.registry.fingerprint import digest
 
@@ -68,21 +67,17 @@ def epoch() -> str:
     return "" if first == name.encode() else name
 
 
-def postpone(graph: str) -> None:
-    """Notes that the machine was too busy to time the sites of the graph with this digest."""
-    with contextlib.suppress(OSError):
-        _write_once(_folder() / "postponed" / graph, "")
-
-
-def stays_postponed(graph: str) -> bool:
-    note = _folder() / "postponed" / graph
-    if not os.path.exists(note):
+def note(name: str) -> bool:
+    """Leaves an empty file among the verdicts. False if that cannot be done."""
+    try:
+        _write_once(_folder() / "notes" / name, "")
+    except OSError:
         return False
-    if load.is_busy():
-        return True
-    with contextlib.suppress(OSError):
-        note.unlink()
-    return False
+    return True
+
+
+def is_noted(name: str) -> bool:
+    return os.path.exists(_folder() / "notes" / name)
 
 
 def recall(key: str) -> Verdict | None:

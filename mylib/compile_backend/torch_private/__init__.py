@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from mylib.compile_backend.torch_private.backups import Backup, forget_traced_regions
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,
     forget_compiled,
@@ -17,11 +18,12 @@ from mylib.compile_backend.torch_private.graphs import (
     input_position,
     is_joint,
     is_of_backward,
+    is_outermost,
     is_tangent,
     module_path,
     saved_results,
-    written_in_backward,
-    written_inputs,
+    saves_only_inputs,
+    written_by_forward_alone,
 )
 from mylib.compile_backend.torch_private.inductor import (
     compile_graph,
@@ -64,6 +66,7 @@ from mylib.compile_backend.torch_private.tracing import (
     mode_of,
     observing_ops,
     outside_tracing,
+    quiet_fakes,
     rounded,
     trace_to_aten,
 )

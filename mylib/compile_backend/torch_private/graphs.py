@@ -1,18 +1,32 @@
-"""The inputs and outputs of AOTAutograd's graphs."""
+"""The inputs and outputs of AOTAutograd's graphs.
+
+Safety copies rest on these answers. So nothing here reads a private field with a default: after a
+rename it raises, and plain Inductor compiles the graph.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.partitioners import (
+    _has_tag_is_backward,
+    _has_tag_must_be_in_backward,
+    _is_tangent,
+)
 from torch.utils import _pytree as pytree
 
 from mylib.compile_backend.torch_private.schemas import mutates
 
+_SAVED = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
+_OF_SUBCLASS = descriptors.SubclassGetAttrAOTInput, descriptors.SubclassGetAttrAOTOutput
+
 
 def is_tangent(node: fx.Node) -> bool:
-    return node.op == "placeholder" and "tangents" in node.name
+    return _is_tangent(node)
 
 
 def is_joint(graph: fx.Graph) -> bool:
@@ -20,41 +34,67 @@ def is_joint(graph: fx.Graph) -> bool:
     return any(map(is_tangent, graph.find_nodes(op="placeholder")))
 
 
+def is_outermost(graph: fx.Graph) -> bool:
+    """AOTAutograd describes the inputs and outputs of the whole graph, and of no subgraph."""
+    return "desc" in graph.output_node().meta
+
+
 def is_of_backward(node: fx.Node) -> bool:
     """In a joint graph."""
-    return node.meta.get("partitioner_tag") == "is_backward"
+    return _has_tag_is_backward(node) or _has_tag_must_be_in_backward(node)
 
 
-def written_inputs(graph: fx.Graph) -> set[Any]:
-    """Of a graph from AOTAutograd, which leaves some writes to its wrapper."""
-    returned = pytree.tree_leaves(graph.output_node().meta.get("desc"))
-    origins = [getattr(output, "mutated_input", None) for output in returned]
-    inputs = graph.find_nodes(op="placeholder")
-    by_wrapper = {node for node in inputs if node.meta.get("desc", node) in origins}
-    return by_wrapper | {node.args[0] for node in graph.nodes if mutates(node)}
+def written_by_forward_alone(joint: fx.Graph) -> set[str]:
+    """The names of those inputs, which they keep in the forward graph.
 
-
-def written_in_backward(joint: fx.Graph) -> set[str]:
-    """The names of those inputs, which they keep in the forward graph."""
-    late = (x for x in joint.nodes if x.meta.get("partitioner_tag", "").endswith("backward"))
-    return {x.all_input_nodes[0].name for x in late if mutates(x) and x.all_input_nodes}
+    AOTAutograd leaves some writes to its wrapper, and those are no nodes.
+    """
+    roles = map(_whole, pytree.tree_leaves(joint.output_node().meta["desc"]))
+    updates = [x.mutated_input for x in roles if isinstance(x, descriptors.InputMutationAOTOutput)]
+    inputs = joint.find_nodes(op="placeholder")
+    by_wrapper = {node.name for node in inputs if _whole(node.meta["desc"]) in updates}
+    writes = {x: x.all_input_nodes[0].name for x in joint.nodes if mutates(x) and x.all_input_nodes}
+    by_backward = {name for write, name in writes.items() if is_of_backward(write)}
+    return by_wrapper.union(writes.values()) - by_backward
 
 
 def saved_results(forward: fx.Graph) -> dict[int, fx.Node]:
-    """The tensors that a forward graph returns for its backward pass, by position."""
+    """The tensors that a forward graph may return for its backward pass, by position."""
     output = forward.output_node()
-    roles = map(type, pytree.tree_leaves(output.meta.get("desc")))
-    results = enumerate(zip(pytree.tree_leaves(output.args), roles, strict=False))
-    saved = {i: x for i, (x, role) in results if role.__name__.startswith("SavedForBackwards")}
-    return {i: x for i, x in saved.items() if isinstance(x.meta.get("val"), Tensor)}
+    results = dict(enumerate(pytree.tree_leaves(output.args)))
+    # To return a generator's state too, the partitioner makes a new output node without the roles.
+    if not any(map(_keeps_generator_state, forward.nodes)):
+        roles = enumerate(pytree.tree_leaves(output.meta["desc"]))
+        results = {index: results[index] for index, role in roles if isinstance(role, _SAVED)}
+    nodes = {index: x for index, x in results.items() if isinstance(x, fx.Node)}
+    return {index: x for index, x in nodes.items() if isinstance(x.meta["val"], Tensor)}
+
+
+def _keeps_generator_state(node: fx.Node) -> bool:
+    ops = torch.ops.higher_order
+    return node.target in (ops.run_and_save_rng_state, ops.graphsafe_run_with_rng_state)
 
 
 def input_position(placeholder: fx.Node) -> int | None:
-    """Which of Dynamo's inputs this is, or is a part of."""
-    origin = placeholder.meta.get("desc")
-    while isinstance(origin, SubclassGetAttrAOTInput):
-        origin = origin.base
-    return origin.idx if isinstance(origin, PlainAOTInput) else None
+    """Which of Dynamo's inputs this is, or is a part of. For the outermost graph."""
+    origin = _whole(placeholder.meta["desc"])
+    return origin.idx if isinstance(origin, descriptors.PlainAOTInput) else None
+
+
+def _whole(descriptor: Any) -> Any:
+    """For an inner tensor of a subclass, the descriptor of the subclass's instance."""
+    while isinstance(descriptor, _OF_SUBCLASS):
+        descriptor = descriptor.base
+    return descriptor
+
+
+def saves_only_inputs(joint: fx.Graph) -> bool:
+    """Under a memory budget of 0, the partitioner ignores what is marked to be saved."""
+    budgets = [functorch_config.activation_memory_budget]
+    for node in joint.nodes:
+        notes = node.meta | node.meta.get("custom", {})
+        budgets += [value for key, value in notes.items() if str(key).endswith("memory_budget")]
+    return 0 in budgets
 
 
 def module_path(node: fx.Node) -> str:

@@ -84,7 +84,7 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.Grap
         torch._C._DisableAutocast(),
         enable_python_dispatcher(),
         torch._guards.tracing(None),
-        _quiet(),
+        quiet_fakes(),
     ):
         fakes = [
             x.new_empty_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in fakes
@@ -97,7 +97,7 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.Grap
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_fakes() -> Iterator[None]:
     """A fake kernel logs its errors, but for us a reference that refuses operands is an answer."""
     log = logging.getLogger(FakeTensor.__module__)
     was_disabled, log.disabled = log.disabled, True

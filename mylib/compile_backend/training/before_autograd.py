@@ -45,13 +45,14 @@ class BeforeAutograd:
         self._traces: dict[Any, fx.Graph | None] = {}
 
     def run(
-        self, module: fx.GraphModule, steady: Collection[int] | None, selective: bool = False
+        self, module: fx.GraphModule, checkpointed: bool = False, selective: bool = False
     ) -> list[Decision]:
         """Rewrites the graph and its checkpointed regions. Gives what was not fused, and why."""
         if self._has_ops:
             unfold_layers(module)
             leave_fresh_tensors_alone(module)
-            seed_dropout(module, self._seeded_devices)
+            if not checkpointed:
+                seed_dropout(module, self._seeded_devices)
         graph = module.graph
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
         if not self._ops or not any(map(dynamo_nodes.needs_gradient, calls)):
@@ -63,9 +64,9 @@ class BeforeAutograd:
                 if (body := dynamo_nodes.checkpointed(node)) is not None:
                     with dynamo_nodes.autocast(shadow.autocast[node]):
                         decisions += self.run(
-                            body, None, selective or dynamo_nodes.is_selective(body)
+                            body, True, selective or dynamo_nodes.is_selective(body)
                         )
-            lifter = Lifter(shadow, steady)
+            lifter = Lifter(shadow, checkpointed)
 
             def choose(site: Site) -> Choice:
                 results = [shadow.origin[node] for node in site.outputs]

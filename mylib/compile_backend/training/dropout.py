@@ -112,15 +112,19 @@ def _is_rate(p: Any) -> bool:
 
 
 def seed_dropout(module: fx.GraphModule, devices: Collection[str]) -> None:
+    """In its checkpointed regions too."""
     graph = module.graph
     calls = {node for node in graph.nodes if node.op == "call_function" and node.target in _SEEDED}
-    if not calls or not devices:
+    regions = {node: body for node in graph.nodes if (body := dynamo_nodes.checkpointed(node))}
+    if not (calls or regions) or not devices:
         return
     restyled = dynamo_nodes.restyled(graph)
     with dynamo_nodes.fake_mode(graph), dynamo_nodes.restoring_autocast():
         for node in graph.nodes:
             if dynamo_nodes.switches_autocast(node):
                 dynamo_nodes.replay(node)
+            elif node in regions:
+                seed_dropout(regions[node], devices)
             elif node in calls and dynamo_nodes.is_plain(node, restyled):
                 _seed(node, devices)
     module.recompile()
@@ -145,13 +149,26 @@ def _seed(node: fx.Node, devices: Collection[str]) -> None:
                 node.target, node.args, node.kwargs = target, tuple(args), {}
 
 
-def draw_masks_again(joint: fx.Graph) -> None:
-    """The partitioner would save the mask, as it knows nothing of our op."""
+def save_seeds_not_masks(joint: fx.Graph) -> None:
+    """The partitioner would save the mask, and under a memory budget draw new seeds."""
     for drawn in joint.find_nodes(op="call_function", target=draws.as_one_node):
         if all(map(_is_own_seed, drawn.args[:2])):
             for node in (drawn, *drawn.users, drawn.args[2]):
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
                 node.meta.setdefault("ac_graph_id", 0)
+    random = joint.find_nodes(op="call_function", target=aten.rand.default)
+    seeds = [node for node in random if _gives_seeds(node)]
+    for node in seeds:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if seeds and torch_private.saves_only_inputs(joint):
+        # With this mark it saves the generator's state. Inductor merges all draws into the first.
+        for node in filter(torch_private.is_random, joint.nodes):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _gives_seeds(rand: fx.Node) -> bool:
+    """By its shape, since a fused op's backward may be all that reads it."""
+    return rand.meta["val"].ndim > 0 and guards.is_known(rand.meta["val"].shape[-1] == 2)
 
 
 def _is_own_seed(node: Any) -> bool:

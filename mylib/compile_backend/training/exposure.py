@@ -8,7 +8,6 @@ graph, the next graph or the caller may write to those.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
 from itertools import chain
 from typing import Any
 
@@ -29,11 +28,11 @@ _NO_NEW_MEMORY = VIEWS | {"cast", "detached"}
 
 
 class Exposure:
-    def __init__(self, shadow: Shadow, form: NormalForm, steady: Collection[int] | None) -> None:
-        """`steady` is None in a checkpointed region, whose inputs eager reads late as well."""
+    def __init__(self, shadow: Shadow, form: NormalForm, checkpointed: bool) -> None:
+        """Eager reads the inputs of a `checkpointed` region late as well."""
         self._shadow = shadow
         self._form = form
-        self._steady = steady
+        self._checkpointed = checkpointed
 
     def shields(self, site: Site) -> dict[str | int, Any]:
         """For each operand or output that needs it, the op that keeps it from later writes."""
@@ -98,15 +97,10 @@ class Exposure:
 
     @functools.cached_property
     def _exposed(self) -> set[int]:
-        if self._steady is None:
+        if self._checkpointed:
             return set()
         shadow, graph = self._shadow, self._shadow.source
-        inputs = [
-            node
-            for index, node in enumerate(graph.find_nodes(op="placeholder"))
-            if index not in self._steady or shadow.last_write(shadow.storages(node))
-        ]
-        outside: list[fx.Node] = [*inputs, *graph.find_nodes(op="get_attr")]
+        outside = [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")]
         exposed = {storage for node in outside for storage in shadow.storages(node)}
         for node in shadow.results:
             if term := self._form.term_of.get(node):

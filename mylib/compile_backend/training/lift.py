@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +43,9 @@ _WITH_GRADIENT = {
 class Lifter(Rewriter):
     """Inserts the op itself, so that autograd finds its backward. Kernels are chosen after that."""
 
-    def __init__(self, shadow: Shadow, steady: Collection[int] | None) -> None:
+    def __init__(self, shadow: Shadow, checkpointed: bool) -> None:
         super().__init__(shadow.graph)
-        self.exposure = Exposure(shadow, self.form, steady)
+        self.exposure = Exposure(shadow, self.form, checkpointed)
         self._shadow = shadow
         self._ends: dict[fx.Node, fx.Node] = {}
         """Dynamo's nodes that get a new value, and ours that held the old one."""

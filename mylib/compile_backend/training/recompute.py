@@ -1,36 +1,69 @@
 """Keeping quantised weights as bytes between the forward and the backward pass."""
 
-from collections.abc import Collection
-
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import VIEWS, op_name
-from mylib.compile_backend.training.snapshots import snapshot
+from mylib.compile_backend.training.snapshots import insert_snapshot
 
 _BYTES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _UNPACKING = {"__rshift__", "bitwise_and", "index", "cat"}
 _DECODING = VIEWS | _UNPACKING | {"convert_element_type", "add", "sub", "mul", "div"}
 
 
-def decode_weights_again(joint: fx.Graph, steady: Collection[int]) -> None:
+def decode_weights_again(joint: fx.Graph) -> None:
     """Inductor would save the float copy that a product reads, and no kernel could then spare it.
 
-    Eager saves that copy too, so its inputs may change before the backward pass. The decoding
-    therefore reads snapshots of all but the `steady` ones.
+    Where eager saves that copy too, the bytes may change before the backward pass. The decoding
+    then reads snapshots of them.
     """
     steps = _decoding_for_backward(joint)
+    saved_by_eager = _saved_by_eager(steps)
+    for node in joint.find_nodes(op="placeholder"):
+        if isinstance(node.meta["val"], torch.Tensor) and not saved_by_eager.isdisjoint(node.users):
+            parts, selections = _parts_read(node, steps)
+            steps -= selections
+            for part in parts:
+                _read_snapshot(part, steps)
     for node in steps:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         node.meta.setdefault("ac_graph_id", 0)
-    written = torch_private.written_inputs(joint)
-    for node in joint.find_nodes(op="placeholder"):
-        readers = steps.intersection(node.users)
-        is_steady = torch_private.input_position(node) in steady and node not in written
-        if readers and not is_steady and isinstance(node.meta["val"], torch.Tensor):
-            _read_snapshot(node, readers)
+
+
+def _saved_by_eager(steps: set[fx.Node]) -> set[fx.Node]:
+    """The steps of the forward pass whose result reaches the backward pass.
+
+    A checkpoint, or a backward pass that decodes for itself, reads the bytes late in eager too.
+    """
+    found: set[fx.Node] = set()
+    for node in sorted(steps, reverse=True):
+        is_early = not torch_private.is_of_backward(node) and "recompute" not in node.meta
+        if is_early and any(x in found or torch_private.is_of_backward(x) for x in node.users):
+            found.add(node)
+    return found
+
+
+def _parts_read(source: fx.Node, steps: set[fx.Node]) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The input, or the rows that the steps pick from it, and then the nodes that pick those."""
+    picked = {source}
+    for node in sorted(steps):
+        if node.args[0] in picked and (op_name(node) in VIEWS or _picks_rows(node)):
+            picked.add(node)
+    parts = [x for x in sorted(picked) if any(user not in picked for user in steps & {*x.users})]
+    if parts and sum(map(_elements, parts)) < _elements(source):
+        return parts, picked - {source}
+    return [source], set()
+
+
+def _picks_rows(node: fx.Node) -> bool:
+    return op_name(node) == "index" and _elements(node) < _elements(node.all_input_nodes[0])
+
+
+def _elements(node: fx.Node) -> int:
+    values = torch_private.tensors_within(node.meta["val"])
+    return sum(torch_private.hint(x.numel()) or 0 for x in values)
 
 
 def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
@@ -66,10 +99,6 @@ def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
 
 
 def _read_snapshot(source: fx.Node, readers: set[fx.Node]) -> None:
-    """Made right after the inputs, so before anything writes to them."""
-    first = next(node for node in source.graph.nodes if node.op != "placeholder")
-    with source.graph.inserting_before(first):
-        copy = source.graph.call_function(snapshot, (source,))
-    torch_private.propagate(copy)
+    copy = insert_snapshot(source)
     copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "is_forward"}
     source.replace_all_uses_with(copy, readers.__contains__)

@@ -1,14 +1,11 @@
 """A copy that Inductor cannot remove, for values that a backward pass must find unchanged."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-
-_LARGEST_COPIED_WEIGHT = 1 << 20
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -29,14 +26,12 @@ torch.library.register_fake(snapshot, _copy, lib=_library)
 torch.library.register_autograd(snapshot, lambda ctx, grad: grad, lib=_library)
 
 
-def steady_inputs(inputs: Sequence[Any]) -> frozenset[int]:
-    """The positions of the weights. Copying those would double a model's memory.
-
-    Autograd raises if one of them changes between the passes, as it does for any eager layer.
-    """
-    return frozenset(
-        index
-        for index, x in enumerate(inputs)
-        if isinstance(x, torch.nn.Parameter)
-        and (torch_private.hint(x.numel()) or 0) * x.element_size() > _LARGEST_COPIED_WEIGHT
-    )
+def insert_snapshot(node: fx.Node) -> fx.Node:
+    """As early as can be, so before anything writes to that memory."""
+    later = node.next
+    while later.op == "placeholder":
+        later = later.next
+    with node.graph.inserting_before(later):
+        copy = node.graph.call_function(snapshot, (node,))
+    torch_private.propagate(copy)
+    return copy

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, randn
 
 import mylib
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.confirm import confirmer
 from mylib.compile_backend.confirm.shrink import resizings
-from mylib.compile_backend.select import agreement
 from tests.helpers import ALWAYS, fused, kernels_that_run, trained
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
@@ -117,7 +116,7 @@ def shifted_loss(h, w, y):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_large_site_is_confirmed_at_smaller_sizes(monkeypatch, training):
-    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 19)
+    monkeypatch.setattr(memory, "MOST_BYTES", 24 << 20)
     args = randn(3, 200, 80), randn(500, 80).requires_grad_(training), torch.randint(500, (3, 200))
     report = mylib.explain(shifted_loss, args, options=ALWAYS)
     assert report.counts()["mylib::linear_cross_entropy"] == 1
@@ -136,7 +135,7 @@ def test_a_large_square_weight_in_groups_is_confirmed(width):
 
 
 def test_a_large_wrong_claim_is_declined(monkeypatch):
-    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(memory, "MOST_BYTES", 768 << 10)
     skipping_steps(declare())
     assert fused(lambda x: (2 * x).sin(), randn(300, 300)).counts()
     report = fused(lambda x: (2 * x + 1).sin(), randn(300, 300))
@@ -176,11 +175,12 @@ def test_a_users_kernel_for_a_built_in_op_is_checked_too(monkeypatch):
         assert not fused(lambda x: x.flip(0).cumsum(0).flip(0), randn(9), options=RULES).counts()
 
 
-def test_at_a_very_large_site_a_kernel_is_checked_on_an_example(monkeypatch):
-    monkeypatch.setattr(agreement, "_MOST_ELEMENTS", 100)
+@pytest.mark.parametrize(("most", "shape"), [(20_000, (20, 15)), (100, (4, 4))])
+def test_at_a_very_large_site_a_kernel_is_checked_on_less(monkeypatch, most, shape):
+    monkeypatch.setattr(memory, "most_bytes", lambda device: most)
     shapes = []
     declare().kernel("cpu", profitable=lambda x, gain: True)(
         lambda x, gain: shapes.append(x.shape) or (x * gain).sin()
     )
     assert mylib.explain(lambda x: (2 * x).sin(), randn(20, 30), options=RULES).counts()
-    assert shapes == [(4, 4), (20, 30)]
+    assert shapes == [shape, (20, 30)]

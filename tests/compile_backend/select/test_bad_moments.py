@@ -12,6 +12,8 @@ import torch
 from torch import randn
 from torch._dynamo.utils import counters
 
+import mylib
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import load, stopwatch, verdicts
 from mylib.tools.bench.race import race
@@ -79,9 +81,29 @@ def test_a_later_quiet_compile_measures(busy, trains):
                     out.sum().backward()
         return bool(ran), counters["inductor"]["fxgraph_cache_hit"] == 1 + trains
 
-    assert [compile_when(True) for _ in range(3)] == [(True, False), (True, False), (True, True)]
+    assert compile_when(True) == (True, False)
+    assert torch.compiler.save_cache_artifacts() is not None
+    assert compile_when(True) == (True, True)
     assert not verdicts.stored()
     assert [compile_when(False), compile_when(True)] == [(False, False), (False, True)]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("obstacle", ["a busy machine", "deterministic mode"])
+def test_a_kernel_without_a_rule_or_a_timing_stays_out(busy, obstacle, trains, monkeypatch):
+    @mylib.fused_op("demo::wave")
+    def wave(x: torch.Tensor) -> torch.Tensor:
+        return x.sin().cos()
+
+    wave.kernel("cpu")(wave.reference)
+    wave.backward(lambda grads, xs, *_: -grads[0] * xs.x.sin().sin() * xs.x.cos())
+    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda function, _: function)
+    busy[:] = [obstacle == "a busy machine"]
+    options = {"deterministic": obstacle == "deterministic mode"}
+    x = randn(9, requires_grad=trains)
+    report = mylib.explain(lambda x: x.sin().cos(), x, options=options)
+    assert not report.counts()
+    assert "it has no rule, and was not timed" in str(report)
 
 
 @pytest.mark.core

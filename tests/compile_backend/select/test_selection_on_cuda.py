@@ -7,7 +7,7 @@ from torch import randn
 
 import mylib
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.select import selector, timing
+from mylib.compile_backend.select import timing
 from mylib.compile_backend.torch_private import compile_with_inductor
 from mylib.kernels.loss import rules as loss_rules
 from tests.compile_backend.match.test_experts import library, routed
@@ -87,7 +87,6 @@ def test_a_gpu_that_lacks_the_shared_memory_declines_the_site(run, monkeypatch):
 
     last = "triton_forward" if run is fused else "triton_backward"
     monkeypatch.setattr(f"mylib.kernels.attention.{last}.launch", launch)
-    monkeypatch.setattr(selector, "_is_on_a_gpu", lambda _: True)
     with pytest.warns(mylib.FallbackWarning, match="shared memory"):
         report = run(*SITES["attention"](), options={"mylib.select": "always"})
     assert "mylib::attention" not in report.counts()

@@ -179,12 +179,43 @@ def test_a_write_that_eager_refuses_gives_no_wrong_gradient():
     torch.testing.assert_close(got, unwritten)
 
 
-def test_a_weight_that_the_graph_changes_is_not_steady():
-    w = torch.nn.Parameter(int8(2048, 1024), requires_grad=False)
-    x, scale, before = randn(4, 1024, requires_grad=True), randn(2048, 1) / 999, w.clone()
-    compiled = torch.compile(with_write(int8_layer, 1), backend=Recorder(), options=ALWAYS)
-    (got,) = torch.autograd.grad(compiled(x, w, scale).sum(), x)
-    torch.testing.assert_close(got[0], (before * scale).sum(0), rtol=1e-4, atol=1e-4)
+LARGE = {
+    "attention": lambda: (by_hand, *randn(2, 8, 192, 16), randn(8, 192, 192), randn(192) > -1),
+    "int8_linear": lambda: (int8_layer, randn(4, 1024), int8(2048, 1024), randn(2048, 1) / 99),
+}
+
+
+@pytest.mark.parametrize("op", LARGE)
+def test_a_large_parameter_is_overwritten(op):
+    plain, *inputs = LARGE[op]()
+    index = 2 if op == "attention" else 1
+
+    def run(function, inputs):
+        args = [x.clone() for x in inputs]
+        args[index] = torch.nn.Parameter(args[index], requires_grad=False)
+        out = function(args[0].requires_grad_(), *args[1:])
+        overwrite(args[index].data)
+        return torch.autograd.grad(out, args[0], noise_like([out]))
+
+    with kernels_that_run() as ran:
+        got = run(torch.compile(plain, backend=Recorder(), options=ALWAYS), inputs)
+    assert_accurate(got, run(plain, inputs), run(plain, widened(inputs)))
+    assert f"mylib::{op}" in ran
+
+
+@pytest.mark.parametrize("rows", [torch.tensor([5, 900, 7]), slice(40, 48)], ids=["index", "slice"])
+def test_of_a_byte_table_only_the_rows_that_are_read_are_copied(rows):
+    def function(w, data):
+        return F.linear(data[rows].to(w.dtype) / 255, w).square()
+
+    inputs = randn(10, 64), torch.randint(256, (1000, 64), dtype=torch.uint8)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        compiled = torch.compile(function, backend=Recorder(), options=ALWAYS)
+        got = step(compiled, inputs, lambda y, w, data: overwrite(data))
+    runs = (function, inputs), (function, widened(inputs))
+    assert_accurate(got, *(step(*run, lambda y, w, data: overwrite(data)) for run in runs))
+    copies = [e for e in profile.kineto_results.events() if e.name() == "mylib_runtime::snapshot"]
+    assert 0 < max(e.shapes()[0][0] for e in copies) <= 8
 
 
 def snapshots_in(function, *args):

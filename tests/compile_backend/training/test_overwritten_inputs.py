@@ -3,7 +3,10 @@
 import pytest
 import torch
 from torch import randn
+from torch.utils.checkpoint import checkpoint
 
+import mylib
+from mylib.compile_backend import compilation, torch_private
 from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, assert_accurate, widened
 
@@ -26,6 +29,11 @@ def with_a_gradient(x, r):
     y = (x @ x + r).sin() * (x @ x)
     r.add_(x)
     return y
+
+
+def beside_a_random_draw(x, r):
+    """To save the generator's state, the partitioner makes a new output node."""
+    return whole(x, r) + checkpoint(lambda x: x * (torch.rand(8) < 2), x, use_reentrant=False)
 
 
 class Counts(torch.autograd.Function):
@@ -56,7 +64,9 @@ def require_eagers(function, backend, dynamic=False):
     assert_accurate(step(compiled, inputs), step(function, inputs), step(function, widened(inputs)))
 
 
-@pytest.mark.parametrize("function", [whole, through_a_view, with_a_gradient, in_both_passes])
+@pytest.mark.parametrize(
+    "function", [whole, through_a_view, with_a_gradient, beside_a_random_draw, in_both_passes]
+)
 def test_the_backward_pass_reads_the_old_values(function):
     require_eagers(function, Recorder())
 
@@ -67,3 +77,30 @@ def test_the_backward_pass_reads_the_old_values(function):
 )
 def test_through_inductor(function, dynamic):
     require_eagers(function, "mylib", dynamic)
+
+
+def test_a_cached_graph_that_only_returns_the_sum_is_not_taken():
+    def returned(x, r):
+        y = (x @ x + r).sin() * (x @ x)
+        return r + x, y
+
+    compiled = torch.compile(returned, backend="mylib", options=ALWAYS)
+    sum(compiled(randn(8, 8, requires_grad=True), randn(8, 8))).sum().backward()
+    require_eagers(with_a_gradient, "mylib")
+
+
+@pytest.mark.parametrize("nodes", ["placeholder", "output"])
+def test_a_renamed_field_ends_in_plain_inductor(monkeypatch, nodes):
+    joint = compilation.Compilation._joint
+
+    def renamed(self, graph):
+        metas = [node.meta for node in graph.find_nodes(op=nodes)]
+        hidden = [meta.pop("desc") for meta in metas]
+        joint(self, graph)
+        for meta, value in zip(metas, hidden, strict=True):
+            meta["desc"] = value
+
+    monkeypatch.setattr(compilation.Compilation, "_joint", renamed)
+    compiled = torch.compile(torch.mm, backend="mylib", options={"mylib.select": "always"})
+    with torch_private.uncached(), pytest.warns(mylib.FallbackWarning, match="plain Inductor"):
+        compiled(randn(8, 8, requires_grad=True), randn(8, 8))
