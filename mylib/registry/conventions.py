@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from torch import Tensor
 
 from mylib.registry import torch_private
 from mylib.registry.errors import DeclarationError
+from mylib.registry.examples import on_one_thread
+from mylib.registry.fingerprint import is_own
 from mylib.registry.signature import (
     Arguments,
     as_declared,
@@ -38,7 +41,9 @@ REMEMBERED_CALLS = 1024
 class Saving:
     """The op's own parameters, perhaps `needs_grad`, and its outputs followed by the saved ones."""
 
-    def __init__(self, op: OpSpec, function: Callable[..., Any], example: Arguments) -> None:
+    def __init__(
+        self, op: OpSpec, function: Callable[..., Any], examples: Callable[[], list[Arguments]]
+    ) -> None:
         self._op = op
         self.function = function
         self._answers: dict[Hashable, list[bool]] = {}
@@ -54,7 +59,12 @@ class Saving:
                 f"{op.name}: `saves` has the signature {inspect.signature(function)}. "
                 f"Give it the reference's parameters, and `{NEEDS_GRAD}` last if it wants that."
             )
-        self.count = len(self.saved(self.arguments(example, [])))
+        if is_own(function):  # its annotation tells, so that importing does not run it
+            result = typing.get_type_hints(function)["return"]
+            self.count = len(typing.get_args(result)) if typing.get_origin(result) is tuple else 1
+        else:
+            with on_one_thread():
+                self.count = len(self.saved(self.arguments(examples()[0], [])))
         self.spec = _derived(op, "__saving", parameters, op.outputs + self.count)
 
     def arguments(self, inputs: Arguments, needs_grad: Sequence[bool]) -> Arguments:

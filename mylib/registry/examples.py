@@ -1,7 +1,8 @@
 """An op's example arguments, and what running the reference on them proves at declaration."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -127,6 +128,18 @@ def _sample(parameter: ParameterSpec) -> Any:
     )
 
 
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Ops are declared on import, and a child forked after OpenMP has started threads hangs."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+@on_one_thread()
 def prove(spec: OpSpec, reference: Callable[..., Any], examples: Examples | None) -> None:
     """Raises unless the reference runs, mutates nothing and returns what it says."""
     try:

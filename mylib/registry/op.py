@@ -19,7 +19,7 @@ from mylib.registry.definition import Convention, Definition, Derived
 from mylib.registry.dispatch import Registration, needs_reference
 from mylib.registry.errors import DeclarationError
 from mylib.registry.examples import Examples
-from mylib.registry.fingerprint import fingerprint
+from mylib.registry.fingerprint import fingerprint, is_own
 from mylib.registry.kernel import Kernel, KernelOptions, Rule, dtype_name
 from mylib.registry.matcher import Walk
 from mylib.registry.signature import (
@@ -62,7 +62,8 @@ def _declare(
         spec = read_signature(name, reference, match)
     except ValidationError as problem:
         raise _invalid(name, problem, f'{_NAMING}, as in "demo::bias_gelu".') from None
-    examples.prove(spec, reference, make_examples)
+    if not is_own(reference):  # a test proves ours, so that importing runs no reference
+        examples.prove(spec, reference, make_examples)
     if spec.overload == "default":
         raise DeclarationError(f"{name}: `default` is the op without an overload. Leave it out.")
     entries.require_free(spec)
@@ -158,8 +159,10 @@ class FusedOp(Definition):
         It returns a dict of the tensors that it replaces.
         """
         supply = self._accept(self.in_full(function, "`samples`"), "`samples`", gives_outputs=False)
-        for example in self.examples():
-            examples.with_own_samples(self.spec, supply, example)
+        if not is_own(function):
+            with examples.on_one_thread():
+                for example in self.examples():
+                    examples.with_own_samples(self.spec, supply, example)
         self.sample_function = supply
         self._changed()
         return function
@@ -167,7 +170,9 @@ class FusedOp(Definition):
     @takes_no_arguments
     def pattern(self, function: Function) -> Function:
         """Adds another spelling of the reference, for one that the normal form does not reach."""
-        examples.prove(self.spec, self._accept(function, "the pattern"), self._make_examples)
+        spelling = self._accept(function, "the pattern")
+        if not is_own(function):
+            examples.prove(self.spec, spelling, self._make_examples)
         self.spellings.append(function)
         self._changed()
         return function
@@ -198,7 +203,7 @@ class FusedOp(Definition):
         """
         if self.gradient is not None:
             raise DeclarationError(f"{self.name}: declare `saves` before `backward`.")
-        convention = Saving(self.spec, function, self.examples()[0])
+        convention = Saving(self.spec, function, self.examples)
 
         def reference(*args: Any, **kwargs: Any) -> Any:
             arguments = bind(convention.spec, args, kwargs)

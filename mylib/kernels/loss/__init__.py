@@ -93,7 +93,7 @@ def cross_entropy_backward(
 
 
 @linear_cross_entropy.saves
-def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor | None, ...]:
+def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Any, Any, Any]:
     """A scalar loss also saves the gradients of the losses' sum, which spares a fourth product."""
     _require_fixed_class_weights(needs_grad)
     (x, weight, target, bias), settings = arguments[:4], Settings.of(arguments)
