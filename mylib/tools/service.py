@@ -5,11 +5,12 @@ from __future__ import annotations
 import ipaddress
 import socket
 import sys
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
 
 import uvicorn
-from fastapi import FastAPI, HTTPException
-from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import HTMLResponse
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from mylib.registry import catalog
 from mylib.tools import catalogue, markup, sharing
@@ -57,12 +58,36 @@ def serve(host: str, port: int) -> None:
         raise BadInput(f"Cannot listen on {host}, port {port}: {problem}.") from None
     app = application()
     address, port = listener.getsockname()[:2]
-    if family == socket.AF_INET and ipaddress.ip_address(address).is_loopback:
-        # Otherwise a web page could read the answers, by pointing its own name at loopback.
-        app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", address, host])
+    if _is_loopback(address):
+        _require_local_host(app, host)
     shown = f"[{address}]" if ":" in address else address
     print(f"Serving on http://{shown}:{port}", file=sys.stderr, flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def _require_local_host(app: FastAPI, own_name: str) -> None:
+    """Otherwise a web page could read the answers, by pointing its own name at loopback.
+
+    In older releases, Starlette's `TrustedHostMiddleware` cuts an IPv6 address at its first colon.
+    """
+
+    @app.middleware("http")
+    async def _(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        try:
+            name = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+        except ValueError:
+            name = ""
+        if name in ("localhost", own_name.lower()) or _is_loopback(name):
+            return await answer(request)
+        return PlainTextResponse("Invalid host header", 400)
+
+
+def _is_loopback(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _page(ops: Catalogue, bundle: Bundle) -> Markup:
