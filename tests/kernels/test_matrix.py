@@ -89,6 +89,12 @@ def test_values_that_are_not_finite(name, value, target):
             check(name, arguments)
 
 
+def test_a_nan_in_a_bias_comes_through_a_mask_that_is_added():
+    arguments = make("attention", (20,)) | {"keep": torch.arange(37) < 5}
+    arguments["bias"][3, -1] = math.nan
+    assert check("attention", arguments)[3].isnan().all()
+
+
 @each_op
 def test_every_choice(name, target):
     for arguments in choices(name):

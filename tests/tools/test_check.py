@@ -197,3 +197,44 @@ def test_a_triton_op_as_a_kernel(triton_target):
     with kernels_that_run() as ran:
         torch.testing.assert_close(swish(x, y), swish.reference(x, y))
     assert ran == ["demo::swish"]
+
+
+def masked_total(x: Tensor, keep: Tensor) -> Tensor:
+    return (x * keep).sum(0)
+
+
+def masked_softmax(x: Tensor, keep: Tensor) -> Tensor:
+    return x.masked_fill(~keep, -torch.inf).softmax(-1)
+
+
+def total_by_length(x: Tensor, keep: Tensor) -> Tensor:
+    return (x * (torch.arange(x.shape[0])[:, None] < keep)).sum(0)
+
+
+def skips_rows(x, keep):
+    return torch.where(keep != 0, x * keep, 0).sum(0)
+
+
+def gives_zeros(x, keep):
+    return torch.where(keep.any(-1, keepdim=True), masked_softmax(x, keep), 0)
+
+
+def stops_early(x, keep):
+    return skips_rows(x, torch.arange(x.shape[0])[:, None] < keep)
+
+
+@pytest.mark.parametrize(
+    ("reference", "keep", "kernel"),
+    [
+        (masked_total, torch.arange(6)[:, None] < 4, skips_rows),
+        (masked_total, torch.ones(6, 1), skips_rows),
+        (masked_softmax, torch.ones(6, 16, dtype=torch.bool).tril(1), gives_zeros),
+        (total_by_length, torch.full((16,), 4), stops_early),
+    ],
+)
+def test_a_nan_that_is_dropped_in_a_masked_row(reference, keep, kernel):
+    op = mylib.fused_op("demo::masked", examples=lambda: [(randn(6, 16), keep)])(reference)
+    op.kernel("cpu", name="right", dtypes=[torch.float32])(lambda x, keep: reference(x, keep))
+    op.kernel("cpu", name="planted", dtypes=[torch.float32])(kernel)
+    failures = {(failure.subject, failure.kind) for failure in mylib.check(op).failures}
+    assert failures == {("kernel planted", "lost NaN")}

@@ -68,7 +68,8 @@ class Panel {
     if (head_.keep.data) {
       const MaskSummary mask = summarize<kKeys>(part(head_.keep, first, last));
       const int64_t from = first + mask.first, to = first + mask.last, mixed = first + mask.mixed;
-      if ((from > first || to < last) && scoring_.mask_erases(least_peak()) && can_skip())
+      if ((from > first || to < last) && scoring_.mask_erases(least_peak()) && can_skip() &&
+          keep_hides_bias(first, last))
         first = from, last = to;
       first_masked = first == from ? mixed : first;
     }
@@ -133,6 +134,13 @@ class Panel {
       can_skip_ =
           keys_.are_finite() && is_finite({queries_, at::kFloat, 1, keys_.key.cols * width_, 0, 1});
     return *can_skip_;
+  }
+
+  // Without a fill the mask is added, so a NaN or an infinity in the bias comes through it.
+  bool keep_hides_bias(int64_t first, int64_t last) const {
+    if (!head_.bias.data || scoring_.fill) return true;
+    const Matrix bias = part(head_.bias, first, last);
+    return bias.col_stride == 1 && is_finite(bias);
   }
 
   float least_peak() const {

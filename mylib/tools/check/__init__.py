@@ -17,7 +17,7 @@ from mylib.registry.kernel import Kernel
 from mylib.registry.lists import spread
 from mylib.registry.op import Companion, FusedOp
 from mylib.registry.signature import tensors_in
-from mylib.tools.check import backward, features, values
+from mylib.tools.check import backward, features, masks, values
 from mylib.tools.check.inputs import Case, derived, resampled
 from mylib.tools.check.results import Checked, CheckedOps, Declined, Fault, summary
 
@@ -114,7 +114,7 @@ class _Checker:
             failures = sum(failure.count for failure in self._result.failures)
             test(subject, example)
             if failures == sum(failure.count for failure in self._result.failures):
-                for case in derived(example, floats):
+                for case in (*derived(example, floats), *masks.derived(self._op, example)):
                     test(subject, resampled(self._op, case) if case.change == "size" else case)
 
     def _values(self, kernel: Kernel, device: str, subject: str, case: Case) -> None:
@@ -123,7 +123,8 @@ class _Checker:
 
     def _gradients(self, kernel: Kernel | None, device: str, subject: str, case: Case) -> None:
         """Of all inputs together, and on the examples of each alone."""
-        if case.change == "not finite":  # equal formulas spread NaN differently through gradients
+        # Equal formulas spread NaN differently through gradients, and a hidden row may give NaN.
+        if case.change in ("not finite", "mask"):
             return
         names = [
             n

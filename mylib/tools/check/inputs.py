@@ -19,7 +19,7 @@ from mylib.registry.specs import OpSpec, ParameterSpec
 from mylib.tools.catalogue import describe
 from mylib.tools.check import layouts
 
-Change = Literal["none", "size", "layout", "dtype", "not finite", "scalar"]
+Change = Literal["none", "size", "layout", "dtype", "not finite", "mask", "scalar"]
 
 
 _LAYOUTS = {

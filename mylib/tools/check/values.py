@@ -59,7 +59,7 @@ def _diagnosis(case: Case, found: Difference, gives_the_same: Callable[[Case], b
         name = case.label.removeprefix("with ").partition("=")[0]
         return Fault("ignored scalar", f"its result does not depend on `{name}`: {facts}")
     if math.isnan(abs(found.expected)):
-        advice = "A comparison, a maximum or a fast-math flag may drop NaN"
+        advice = "A comparison, a maximum, skipping what is masked or a fast-math flag may drop NaN"
         return Fault("lost NaN", f"{facts}. {advice}")
     if found.allowed and abs(found.got - found.expected) < _ROUNDING * found.scale:
         advice = "Look for a narrow intermediate dtype, an approximation or a short constant"
@@ -69,6 +69,7 @@ def _diagnosis(case: Case, found: Difference, gives_the_same: Callable[[Case], b
         "size": "It is right on the example: look at tails, and at sizes that it assumes",
         "dtype": "It is right in the example's dtype: convert the data, or declare `dtypes`",
         "not finite": "It is right on finite values",
+        "mask": "It is right with the example's mask: look at rows that are hidden whole",
         "scalar": "It is right with the example's value of this parameter",
     }[case.change]
     return Fault("wrong value", f"{facts}. {advice}")
