@@ -392,6 +392,10 @@ def check_gradients(name, arguments, trainable=None, used=slice(None), twice=Non
 
 
 def choices(name):
-    for parameter in Spread(name).spec.parameters:
-        for choice in parameter.choices + (None,) * parameter.optional:
-            yield make(name) | {parameter.name: choice}
+    """The usual arguments, and those with each other choice. Some ops have no choices."""
+    others = [
+        make(name) | {parameter.name: choice}
+        for parameter in Spread(name).spec.parameters
+        for choice in parameter.choices + (None,) * parameter.optional
+    ]
+    return [make(name), *others]
