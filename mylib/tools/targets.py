@@ -27,7 +27,7 @@ from mylib.registry import catalog, examples, gradients
 from mylib.registry.kernel import Kernel
 from mylib.registry.lists import floats_among
 from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, invoke, map_tensors
+from mylib.registry.signature import Arguments, invoke, map_tensors, tensors_in
 from mylib.registry.text import printable_lines, table
 from mylib.tools.errors import BadInput
 
@@ -108,9 +108,7 @@ def build(op: FusedOp, architecture: str, only: Sequence[str] = ()) -> list[Buil
     found: dict[Any, Build] = {}
     for member in op.family():
         for kernel in (k for k in member.kernels if k.spec.device == "cuda"):
-            for dtype, arguments in _cases(op, member, kernel):
-                if only and dtype not in only:
-                    continue
+            for dtype, arguments in cases(op, member, kernel, only):
                 blank = Build(op=member.name, architecture=architecture, dtype=dtype)
                 with _compiling_for(capability(architecture)) as compiled:
                     try:
@@ -125,23 +123,35 @@ def build(op: FusedOp, architecture: str, only: Sequence[str] = ()) -> list[Buil
     return list(found.values())
 
 
-def _cases(op: FusedOp, member: FusedOp, kernel: Kernel) -> Iterator[tuple[str, Arguments]]:
+def cases(
+    op: FusedOp, member: FusedOp, kernel: Kernel, only: Sequence[str]
+) -> Iterator[tuple[str, Arguments]]:
+    """Fake arguments from each example in each dtype. Those in float32 come again with TF32 on."""
     drawn = op.examples()
     if kernel.examples is not None:
         drawn += examples.draw(op.spec, kernel.examples)
+    dtypes = [x for x in kernel.spec.dtypes or _FLOATS if not only or x in only]
     with torch_private.fresh_fake_mode(), torch.no_grad():
-        for dtype in kernel.spec.dtypes or _FLOATS:
-            for example in drawn:
-                inputs = map_tensors(lambda x, d=dtype: _on_gpu(x, d), example)  # type: ignore[misc]
-                for arguments in _calls_of(op, member, inputs):
-                    if kernel.why_unsupported(arguments) is None:
-                        yield dtype, arguments
-                        break
+        for dtype in dtypes:
+            for precision in ("ieee", "tf32") if dtype == "float32" else ("ieee",):
+                with _replaced(torch.backends.cuda.matmul, "fp32_precision", precision):
+                    for example in drawn:
+                        calls = _calls_of(op, member, _on_gpu(example, getattr(torch, dtype)))
+                        supported = (x for x in calls if kernel.why_unsupported(x) is None)
+                        if arguments := next(supported, None):
+                            yield dtype, arguments
 
 
-def _on_gpu(x: Tensor, dtype: str) -> Tensor:
-    wanted = getattr(torch, dtype) if x.is_floating_point() and x.element_size() > 1 else x.dtype
-    return torch.empty_strided(x.shape, x.stride(), dtype=wanted, device="cuda:0")
+def _on_gpu(example: Arguments, dtype: torch.dtype) -> Arguments:
+    """Floats unlike the first stay as they are, such as float32 scales beside a half input."""
+    floats = (x.dtype for x in tensors_in(example) if x.is_floating_point() and x.itemsize > 1)
+    usual = next(floats, None)
+
+    def moved(x: Tensor) -> Tensor:
+        wanted = dtype if x.dtype == usual else x.dtype
+        return torch.empty_strided(x.shape, x.stride(), dtype=wanted, device="cuda:0")
+
+    return map_tensors(moved, example)
 
 
 def _calls_of(op: FusedOp, member: FusedOp, inputs: Arguments) -> Iterator[Arguments]:

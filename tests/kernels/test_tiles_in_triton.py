@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import randn
 
+import mylib
 from tests.kernels.matrix import check, check_gradients, make
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("triton_target")]
@@ -44,3 +45,14 @@ def test_gradients_of_wide_rows_that_are_flat_or_far_from_zero():
     x = torch.stack([torch.full((4099,), 1234.567), randn(4099) + 1e3, torch.zeros(4099)])
     check_gradients("layer_norm", {"x": x, "weight": randn(4099), "bias": randn(4099)})
     check_gradients("layer_norm", {"x": x[1:]})
+
+
+def test_tf32_operands_are_rounded_to_nearest(monkeypatch):
+    monkeypatch.setattr("mylib.registry.machine.uses_tf32", lambda: True)
+    ulp = 2.0**-10
+    x = torch.tensor([1 + 0.75 * ulp, -1 - 0.75 * ulp, 1 + 0.25 * ulp, torch.inf, torch.nan])
+    x[-1:].view(torch.int32).fill_(0x7FFFFFFF)  # CUDA's NaN, which a carry would turn into zero
+    expected = torch.tensor([1 + ulp, -1 - ulp, 1, torch.inf, torch.nan])
+    one = torch.ones(1, 1)
+    for got in (mylib.ops.linear(x[:, None], one), mylib.ops.linear(one, x[:, None])):
+        torch.testing.assert_close(got.flatten(), expected, rtol=0, atol=0, equal_nan=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,14 +41,20 @@ def _examples_with_steps() -> list[Any]:
 def _cuda_examples() -> list[Any]:
     """They reach each tile: with masks, which take shared memory too, plain, and with a cap."""
     examples: list[Any] = []
-    for width in (64, 128, 256):
-        pair = [randn(1, 2, 128, width)] * 2
-        for queries in (1, 128):
-            masks = randn(queries, 128), torch.ones(queries, 128, dtype=torch.bool)
-            examples.append((randn(1, 2, queries, width), *pair, *masks))
-        causal = randn(1, 8, 128, width), *pair, None, None, True, None
-        examples += [(*causal, softcap) for softcap in (None, 30.0)[width > 128 :]]
+    for width, queries in itertools.product((64, 128, 256), (1, 100)):
+        tensors = randn(1, 2, queries, width), *[randn(1, 2, 1024, width)] * 2
+        masks = randn(queries, 1024), torch.ones(queries, 1024, dtype=torch.bool)
+        examples.append((*tensors, *masks))
+        examples += [(*tensors, None, None, True, None, softcap) for softcap in (None, 30.0)]
+    for width in (120, 248):  # heads that are no multiple of 16
+        examples.append((randn(1, 2, 100, width), *[randn(1, 2, 1024, width)] * 2))
     return examples
+
+
+def _cuda_examples_with_steps() -> list[Any]:
+    """One operand as large as the scores is the most that a pipeline of several stages holds."""
+    masked = (x for x in _cuda_examples() if len(x) == 5)
+    return [(*x, False, None, "x * a0", [x[3]]) for x in masked]
 
 
 @fused_op("mylib::attention", examples=_examples)
@@ -151,7 +158,7 @@ for _op in (backward, backward_with_steps):
 _on_cuda = both(rules.fits_a_tile, rules.is_in_triton)
 for _forward, _backward, _examples_on_cuda in (
     ((attention, saving), backward, _cuda_examples),
-    ((with_steps, saving_with_steps), backward_with_steps, list),
+    ((with_steps, saving_with_steps), backward_with_steps, _cuda_examples_with_steps),
 ):
     for _op in _forward:
         triton_kernel(

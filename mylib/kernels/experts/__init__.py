@@ -31,6 +31,10 @@ def _examples(tokens: int = 19, width: int = 40, inner: int = 24) -> list[Any]:
     return [(*routed, *weights, [], randn(5, 2 * inner), randn(5, width))]
 
 
+def _cuda_examples() -> list[Any]:
+    return _examples(8, 256, 128) + _examples(512, 256, 128)
+
+
 @fused_op("mylib::experts", examples=_examples)
 def experts(
     x: Tensor,
@@ -138,7 +142,7 @@ for _op in (experts, experts_saving):
         "experts.triton_experts",
         supports=rules.in_triton,
         profitable=only_if_timed,
-        examples=lambda: _examples(512, 256, 128),
+        examples=_cuda_examples,
     )
 experts_backward.cpp_kernel(
     "experts.cpp",
@@ -146,4 +150,9 @@ experts_backward.cpp_kernel(
     supports=_backward_rule(rules.in_cpp),
     profitable=of_inputs(rules.profitable),
 )
-triton_kernel(experts_backward, "experts.triton_experts", supports=_backward_rule(rules.in_triton))
+triton_kernel(
+    experts_backward,
+    "experts.triton_experts",
+    supports=_backward_rule(rules.in_triton),
+    examples=_cuda_examples,
+)

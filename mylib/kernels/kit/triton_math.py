@@ -21,9 +21,18 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) ->
     elif PRECISION == "exact":  # Triton's float32 product is one long chain of roundings
         wide = tl.dot(a.to(tl.float64), b.to(tl.float64), sums.to(tl.float64), out_dtype=tl.float64)
         sums = wide.to(sums.dtype)
+    elif PRECISION == "tf32":
+        sums = tl.dot(_to_tf32(a), _to_tf32(b), sums, input_precision="tf32")
     else:
         sums = tl.dot(a, b, sums, input_precision=PRECISION)
     return sums
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """To nearest, as cuBLAS rounds. Tensor cores truncate, which shrinks every product."""
+    bits = tl.add(x.to(tl.int32, bitcast=True), 0x1000, sanitize_overflow=False) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit

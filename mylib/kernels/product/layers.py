@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from mylib.kernels.kit.cuda import only_if_timed, triton_kernel
 from mylib.kernels.kit.formulas import like, rows, wide
 from mylib.kernels.kit.rules import FLOATS, of_inputs
 from mylib.kernels.product import matchers, rules
-from mylib.kernels.product.formats import int8
+from mylib.kernels.product.formats import blanks, int8
 from mylib.registry.op import FusedOp, fused_op
 
 
@@ -130,18 +131,22 @@ def qkv_linear(
 
 
 def _cuda_examples(op: FusedOp) -> list[Any]:
-    """The op's own example at sizes that reach each tile."""
-    example = op.examples()[0]
-    sizes = dict(zip((*example["x"].shape[-2:], 50, 7), (0, 1024, 2048, 256), strict=True))
-    return [
-        {
-            name: x.new_empty([sizes.get(n, n) or count for n in x.shape])
-            if isinstance(x, Tensor)
-            else x
-            for name, x in example.items()
-        }
-        for count in (1, 64, 4096)
-    ]
+    """The op's own examples at sizes that reach each tile."""
+    # Widths and features that are no multiples of 16 have tiles of their own.
+    cases = [(count, 1024, 4096) for count in blanks.ROWS] + [(64, 1000, 4096), (512, 1024, 4095)]
+    resized = []
+    for example, (count, width, features) in itertools.product(op.examples(), cases):
+        *batch, own_count, own_width = example["x"].shape
+        sizes = {own_count: count, own_width: width, 50: features, 7: 256} | dict.fromkeys(batch, 1)
+        resized.append(
+            {
+                name: x.new_empty([sizes.get(n, n) for n in x.shape])
+                if isinstance(x, Tensor)
+                else x
+                for name, x in example.items()
+            }
+        )
+    return resized
 
 
 for _op, _matcher, _supports in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,15 +29,6 @@ def _int8(features: int = 50) -> list[Tensor]:
 def _example(weight: list[Tensor], format: str) -> tuple[Any, ...]:
     operands = [randn(50), randn(2, 1, 50), randn(2, 19, 50)]
     return randn(2, 19, 64), weight, "h = relu(x + a0); h * h * a1 + a2", operands, format
-
-
-def _in_each_format(size: int = 4096) -> list[Any]:
-    """A token and a prompt, which get different tiles. A backward pass has no single tokens."""
-    return [
-        (torch.empty(rows, size), weight, "x", [], format)
-        for format, weight in blanks.weights(size)
-        for rows in (1, size)[format.endswith(".T") :]
-    ]
 
 
 def product(
@@ -195,11 +187,12 @@ def _declare_autocast(op: FusedOp) -> None:
         }
 
 
-for _op, _walk in (
-    (linear, walks.linear),
-    (int8_linear, walks.int8_linear),
-    (gated_linear, walks.gated_linear),
-    (qkv_linear, walks.qkv_linear),
+# Only a backward pass has transposed formats, and it multiplies by one weight at a time.
+for _op, _walk, _after_x, _formats in (
+    (linear, walks.linear, lambda w: (w, "x", []), ".*"),
+    (int8_linear, walks.int8_linear, lambda w: (w, "x", []), "int8"),
+    (gated_linear, walks.gated_linear, lambda w: (w, w, "x * y", []), "[^.]*"),
+    (qkv_linear, walks.qkv_linear, lambda w: (w, w, w, "x", "x", "x", [], [], []), "int8"),
 ):
     _declare_fake(_op)
     _declare_autocast(_op)
@@ -216,5 +209,5 @@ for _op, _walk in (
         "product.triton_linear",
         supports=both(supports, is_in_triton),
         profitable=only_if_timed,
-        examples=_in_each_format if _op is linear else list,
+        examples=functools.partial(blanks.calls, _after_x, _formats),
     )

@@ -35,6 +35,8 @@ def choose(
         tile = _for_many_rows(x, 0 if is_crowded else features, len(groups) > 1, reads_tiles)
     else:
         tile = Tile(8 if len(x) <= 8 else 16, 16, 64 if format == "int4" else 128, 4, 3, 4)
+        if len(groups) > 1 and len(x) > 8 and not has_large_shared_memory(x.device):
+            tile = tile._replace(STAGES=2)  # a third, of two weights, would take up to 112 kB
     if format == "tiled4":  # its tiles are so deep
         tile = tile._replace(DEPTH=128, STAGES=tile.STAGES if tile.PARTS > 1 else 2)
         if x.dtype == torch.float32:

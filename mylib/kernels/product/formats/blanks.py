@@ -1,16 +1,37 @@
 """A weight of each format without its values, to compile kernels for."""
 
+import re
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, empty
 
 from mylib.kernels.product.formats import bnb
 
+ROWS = (1, 16, 64, 512, 4096)
+"""With 4,096 features, these reach each tile of the Triton product."""
+
+
+def calls(after_x: Callable[[list[Tensor]], Any], formats: str, size: int = 4096) -> list[Any]:
+    """A product's arguments for each tile, and each format that the pattern matches."""
+    return [
+        (empty(rows, size, dtype=torch.bfloat16), *after_x(weight), format)
+        for format, weight in weights(size)
+        if re.fullmatch(formats, format)
+        for rows in ROWS
+    ]
+
 
 def weights(size: int) -> list[tuple[str, list[Tensor]]]:
-    """Square ones, in the groups that their libraries make by default."""
+    """Square ones, in the groups that their libraries make by default, with float32 scales.
+
+    Groups of 32 with zero points take the most shared memory.
+    """
     values, halves = empty(size, size, dtype=torch.int8), empty(size, size // 2, dtype=torch.uint8)
-    scales, pairs = empty(size, size // 64), empty(size // 128, size, 2)
-    by_row, by_group = [values, empty(size)], [values, scales, scales.char()]
+    scales, pairs = empty(size, size // 64), empty(size // 128, size, 2, dtype=torch.bfloat16)
+    short = empty(size, size // 32)
+    by_row, by_group = [values, empty(size)], [values, short, short.char()]
     nested = scales.byte(), empty(scales.numel() // bnb.NESTED_BLOCK), empty(256), empty(())
     trainable = [
         ("int8", by_row),
@@ -21,6 +42,7 @@ def weights(size: int) -> list[tuple[str, list[Tensor]]]:
         ("fp4", [halves, scales]),
     ]
     return [
+        ("float", [empty(size, size, dtype=torch.bfloat16)]),
         *trainable,
         *((f"{name}.T", parts) for name, parts in trainable),
         ("tiled4", [empty(size // 8, size // 128, 32, 4, dtype=torch.int32), pairs]),
