@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+import signal
 import subprocess
 
 from mylib.registry.errors import BuildError
@@ -27,13 +28,21 @@ def compiler() -> list[str]:
 @functools.cache
 def version(*command: str) -> str | None:
     """None if the command does not run. Only the first line: the others may be translated."""
-    try:
-        result = subprocess.run(
-            [*command, "--version"], capture_output=True, text=True, errors="replace"
-        )
-    except OSError:
-        return None
+    for _ in range(2):  # Ctrl-C also reaches what a background thread has started
+        try:
+            result = subprocess.run(
+                [*command, "--version"], capture_output=True, text=True, errors="replace"
+            )
+        except OSError:
+            return None
+        if not was_killed(result.returncode):
+            break
     return result.stdout.partition("\n")[0] if result.returncode == 0 else None
+
+
+def was_killed(status: int) -> bool:
+    """A wrapper script reports the signal that ended its command as 128 plus the number."""
+    return status < 0 or status - 128 in signal.valid_signals()
 
 
 def identity() -> str | None:

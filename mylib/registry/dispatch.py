@@ -18,7 +18,7 @@ from mylib.registry.conventions import REMEMBERED_CALLS
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.definition import Definition
 from mylib.registry.entries import Entry
-from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.errors import BuildError, CompilerKilled, warn_once
 from mylib.registry.kernel import Kernel
 from mylib.registry.signature import (
     Arguments,
@@ -161,7 +161,10 @@ class Registration:
         if key not in self._choices:
             if len(self._choices) >= REMEMBERED_CALLS:
                 self._choices.clear()
-            self._choices[key] = self._choose(arguments)
+            try:
+                self._choices[key] = self._choose(arguments)
+            except CompilerKilled as problem:  # the next call chooses again
+                warn_once(str(problem))
         kernel = self._choices.get(key)
         return kernel.overload(*arguments.values()) if kernel else self.run_reference(arguments)
 

@@ -16,6 +16,10 @@ class BuildError(RuntimeError):
         return printable_lines(super().__str__())  # a compiler quotes the source
 
 
+class CompilerKilled(BuildError):
+    """A signal ended the compiler, so another attempt may succeed."""
+
+
 class FallbackWarning(UserWarning):
     """mylib stepped aside. The result is right, but it comes from PyTorch's own kernels."""
 
@@ -23,8 +27,11 @@ class FallbackWarning(UserWarning):
 _warned: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    """Python's own filter is no help here: Dynamo resets it around every compile."""
-    if message not in _warned:
-        _warned.add(message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Once for each topic, which by default is the message.
+
+    Python's own filter is no help here: Dynamo resets it around every compile.
+    """
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
         warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,17 +1,13 @@
-"""The processor at hand, and the folder where mylib remembers things about it."""
+"""The processor at hand, and the settings that a choice of kernel rests on."""
 
-import contextlib
 import functools
 import importlib
 import os
 import platform
-import stat
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 
 from mylib.registry import compilers
@@ -22,29 +18,6 @@ _ONEDNN_VARIABLES = [
     for prefix in ("ONEDNN", "DNNL")
     for name in ("DEFAULT_FPMATH_MODE", "MAX_CPU_ISA")
 ]
-
-
-def cache_directory() -> Path:
-    chosen = os.environ.get("MYLIB_CACHE_DIR")
-    # With no home directory, `~` raises, or in an older platformdirs stays in the path.
-    with contextlib.suppress(RuntimeError):
-        if chosen:
-            return Path(chosen).expanduser().absolute()
-        if (usual := platformdirs.user_cache_path("mylib")).is_absolute():
-            return usual
-    return _among_temporary_files()
-
-
-def _among_temporary_files() -> Path:
-    """Binaries are loaded from it, so a folder that another user could fill will not do."""
-    with contextlib.suppress(OSError, AttributeError):  # Windows has no user ids
-        folder = Path(tempfile.gettempdir(), f"mylib-uid{os.getuid()}")
-        folder.mkdir(0o700, exist_ok=True)
-        status = folder.lstat()
-        is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not is_shared:
-            return folder
-    return Path(os.devnull, "mylib")  # a cache that cannot be written
 
 
 def interpreting() -> bool:

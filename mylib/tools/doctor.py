@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel
 
 from mylib.compile_backend.select import verdicts
-from mylib.registry import compilers, machine, plugins
+from mylib.registry import cache, compilers, plugins
 from mylib.registry.errors import BuildError
 from mylib.registry.text import table
 from mylib.tools.bench.results import Machine
@@ -46,7 +46,9 @@ class Findings(BaseModel):
 
 
 def examine() -> Findings:
-    cache, problems = machine.cache_directory(), []
+    folder, problems = cache.folder(), []
+    if reason := cache.why_refused("builds") or cache.why_refused("verdicts"):
+        problems.append(f"The cache {cache.configured()} is not used: {reason}.")
     try:
         compiler = compilers.version(*compilers.compiler())
     except BuildError as problem:
@@ -66,8 +68,8 @@ def examine() -> Findings:
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         compiler=compiler,
         plugins=states,
-        cache=str(cache),
-        builds=len(list(cache.glob("builds/*/*.so"))),
+        cache=str(folder),
+        builds=len(list(folder.glob("builds/*/*.so"))),
         verdicts=len(verdicts.stored()),
         problems=problems,
     )

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mylib.kernels.product import formats
-from mylib.registry import machine
+from mylib.registry import cache, machine
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.cpp.parts import Part
 from mylib.registry.cpp.source import KIT, sources
@@ -31,6 +31,8 @@ class Built(BaseModel):
 
 
 def build(ops: list[FusedOp], jobs: int) -> Built:
+    if reason := cache.why_refused("builds"):
+        raise BadInput(f"The cache is not used: {reason}. Set MYLIB_CACHE_DIR.")
     bodies = (kernel.body for op in ops for member in op.family() for kernel in member.kernels)
     files: dict[str, CppFunction | Part] = {
         str(body.path): body for body in bodies if isinstance(body, CppFunction)
@@ -40,7 +42,7 @@ def build(ops: list[FusedOp], jobs: int) -> Built:
         files |= {part.label: part for part in parts if KIT / "mylib" / header in included}
     with ThreadPoolExecutor(jobs) as pool:
         binaries = list(pool.map(lambda file: file.build(), files.values()))
-    if not all(binary.is_relative_to(machine.cache_directory()) for binary in binaries):
-        raise BadInput(f"{machine.cache_directory()} cannot be written. Set MYLIB_CACHE_DIR.")
+    if not all(binary.is_relative_to(cache.configured()) for binary in binaries):
+        raise BadInput(f"{cache.configured()} cannot hold the builds. Set MYLIB_CACHE_DIR.")
     by_file = dict(zip(files, map(str, binaries), strict=True))
     return Built(instruction_set=machine.instruction_set(), binaries=by_file)

@@ -1,23 +1,28 @@
 """C++ builds. A script stands in for the compiler wherever only the cache's behaviour is tested."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import Tensor, randn
 
 import mylib
-from mylib.registry import compilers, machine
+from mylib.compile_backend.select import builds, verdicts
+from mylib.registry import cache, compilers, errors, machine
 from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.build import build
+from mylib.registry.cpp.parts import Part
 from tests.helpers import ALWAYS, fused, kernels_that_run, python
 
+REAL_COMPILER = shlex.join(compilers.compiler())
 KERNEL = """
 #include <ATen/core/Tensor.h>
 #include "factor.h"
@@ -247,3 +252,133 @@ def test_killed_build_blocks_nobody(source, compiles):
     process.communicate()
     assert build(source, "").read_text() == "whole\n"
     assert compiles() == 2
+
+
+KILLS = {
+    "Ctrl-C": "kill -INT $$",
+    "the driver": "kill -KILL $$",
+    "below a wrapper": "exit 143",
+    "below GCC": "echo 'g++: fatal error: Killed signal terminated program cc1plus' >&2; exit 1",
+    "below clang": "echo 'clang: error: clang frontend command failed due to signal' >&2; exit 1",
+}
+
+
+def kill_compiles(tmp_path, how, count):
+    """The stand-in ends like that in its first runs. After them it makes a real library."""
+    text = COMPILER.partition("echo half")[0]
+    text += f'if [ "$(wc -l < "$0.log")" -le {count} ]; then {how}; fi\n'
+    text += f'echo "int found;" | {REAL_COMPILER} -x c++ -shared -fPIC - -o "$last"\n'
+    (tmp_path / "compiler").write_text(text)
+
+
+@pytest.mark.parametrize("how", KILLS)
+def test_a_killed_compiler_is_started_again(source, compiles, tmp_path, how):
+    kill_compiles(tmp_path, KILLS[how], 2)
+    kernel, part = mylib.fused_op("demo::scaled")(scaled), Part(source)
+    kernel.cpp_kernel(source)
+    builds.together(kernel.kernels)
+    with pytest.raises(mylib.BuildError, match="signal"):
+        part.address("found")
+    assert kernel.kernels[0].body.try_to_build()
+    assert part.address("found")
+
+
+def test_a_compiler_that_is_always_killed_is_not_started_by_every_call(source, compiles, tmp_path):
+    kill_compiles(tmp_path, KILLS["the driver"], 100)
+    op, x = mylib.fused_op("demo::scaled")(scaled), randn(5)
+    op.cpp_kernel(source)
+    with pytest.warns(mylib.FallbackWarning, match="signal"):
+        for _ in range(20):
+            assert torch.equal(op(x), scaled(x))
+    assert 1 < compiles() < 10
+
+
+def test_a_killed_build_of_a_primitive_does_not_settle_a_calls_kernel(monkeypatch):
+    def killed(name):
+        raise errors.CompilerKilled("A signal ended it.")
+
+    arguments = randn(3, 13), [randn(11, 13)], "tanh(x)"
+    with monkeypatch.context() as patch, pytest.warns(mylib.FallbackWarning, match="signal"):
+        patch.setattr("mylib.registry.steps.native.address", killed)
+        mylib.kit.product(*arguments)
+    with kernels_that_run() as ran:
+        mylib.kit.product(*arguments)
+    assert ran
+
+
+def open_to_all(path):
+    path.chmod(0o777)
+
+
+def open_to_a_group(path):
+    os.chown(path, -1, 54321)
+    path.chmod(0o775)
+
+
+def give_away(path):
+    os.chown(path, 54321, -1)
+
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+EXPOSURES = [open_to_all, *(pytest.param(x, marks=as_root) for x in (open_to_a_group, give_away))]
+
+
+@pytest.mark.parametrize("expose", EXPOSURES)
+@pytest.mark.parametrize("level", range(5), ids=["binary", "build", "builds", "cache", "parent"])
+def test_a_cache_that_others_can_change_is_refused(
+    homeless, source, compiles, monkeypatch, expose, level
+):
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(source.parent / "cache"))
+    planted = build(source, "")
+    expose([planted, *planted.parents][level])
+    with pytest.warns(mylib.FallbackWarning, match="MYLIB_TRUST_CACHE") as caught:
+        assert build(source, "").is_relative_to(homeless)
+        assert build(source, "").is_relative_to(homeless)
+    assert (len(caught), compiles()) == (1, 2)
+    monkeypatch.setenv("MYLIB_TRUST_CACHE", "1")
+    assert build(source, "") == planted
+
+
+def test_a_link_is_followed_to_the_folder_that_others_can_change(homeless, source, monkeypatch):
+    (source.parent / "open" / "verdicts").mkdir(parents=True)
+    (source.parent / "cache").mkdir()
+    (source.parent / "cache" / "verdicts").symlink_to("../open/verdicts")
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(source.parent / "cache"))
+    assert verdicts._folder().is_relative_to(source.parent)
+    open_to_all(source.parent / "open")
+    with pytest.warns(mylib.FallbackWarning, match="open is writable by all"):
+        assert verdicts._folder().is_relative_to(homeless)
+
+
+def test_commands_name_a_refused_cache(homeless, tmp_path, command, monkeypatch):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o1777)
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(tmp_path / "open"))
+    assert "writable by all" in command("build", "glu")[0]
+    with pytest.warns(mylib.FallbackWarning):
+        status, shown = command("doctor")
+    assert status == 1
+    assert "writable by all" in shown
+
+
+def test_what_we_create_passes_under_any_umask(source, compiles, monkeypatch):
+    source.parent.chmod(0o1777)  # as /tmp
+    monkeypatch.setenv("MYLIB_CACHE_DIR", str(source.parent / "new" / "cache"))
+    usual = os.umask(0)
+    try:
+        binary, epoch = build(source, ""), verdicts.epoch()
+    finally:
+        os.umask(usual)
+    assert (build(source, ""), verdicts.epoch(), compiles()) == (binary, epoch, 1)
+
+
+@as_root
+@pytest.mark.parametrize("members", [[], ["another"]])
+def test_roots_cache_and_a_private_group_serve_a_user(source, compiles, monkeypatch, members):
+    binary = build(source, "")
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    monkeypatch.setattr("pwd.getpwuid", lambda _: SimpleNamespace(pw_name="me", pw_gid=54321))
+    monkeypatch.setattr("grp.getgrgid", lambda _: SimpleNamespace(gr_name="me", gr_mem=members))
+    assert build(source, "") == binary
+    open_to_a_group(binary.parent)
+    assert (cache.why_refused("builds", binary.parent.name) is None) == (not members)

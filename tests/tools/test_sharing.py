@@ -1,5 +1,6 @@
 """Exporting and importing verdicts, and the service."""
 
+import asyncio
 import contextlib
 import http.server
 import json
@@ -15,7 +16,7 @@ import urllib.request
 import pytest
 
 from mylib.compile_backend.select import verdicts
-from mylib.registry import machine
+from mylib.registry import cache
 from mylib.tools import sharing
 from mylib.tools.errors import BadInput
 from tests.compile_backend.select.test_selection import AUTO, args, layers
@@ -169,9 +170,9 @@ def test_a_verdict_applies_only_to_its_machine(verdict_folder):
 
 
 @contextlib.contextmanager
-def service(cache, *words):
+def service(folder, *words):
     command = [sys.executable, "-m", "mylib_entry", "serve", "--port", "0", *words]
-    environment = os.environ | {"MYLIB_CACHE_DIR": str(cache)}
+    environment = os.environ | {"MYLIB_CACHE_DIR": str(folder)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(line for line in process.stderr if "Serving on" in line).split()[-1]
@@ -194,7 +195,7 @@ def test_one_machine_tunes_for_another(command, tmp_path, verdict_folder, monkey
     (tmp_path / "mine.py").write_text(OPS)
     second = tmp_path / "second"
     second.mkdir()
-    (second / "builds").symlink_to(machine.cache_directory() / "builds")
+    (second / "builds").symlink_to(cache.folder("builds"))
 
     with service(tmp_path, "--import", "mine.py") as url:
         assert url.startswith("http://127.0.0.1:")
@@ -226,3 +227,33 @@ def test_one_machine_tunes_for_another(command, tmp_path, verdict_folder, monkey
 def test_a_port_in_use(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in command("serve", "--port", taken.getsockname()[1])[0]
+
+
+@pytest.mark.parametrize("host", ["::1", "0:0:0:0:0:0:0:1", "localhost", "127.0.0.2"])
+def test_every_loopback_address_checks_the_host_header(host, monkeypatch):
+    import uvicorn
+
+    from mylib.tools.errors import BadInput
+    from mylib.tools.service import serve
+
+    async def status(app, name):
+        async def send(message):
+            sent.append(message)
+
+        sent, headers = [], [(b"host", name.encode())]
+        scope = {"type": "http", "method": "GET", "path": "/ops/glu", "query_string": b""}
+        await app(scope | {"headers": headers}, asyncio.Event().wait, send)
+        return sent[0]["status"]
+
+    def run(server, listeners):
+        listeners[0].close()
+        found.update({name: asyncio.run(status(server.config.app, name)) for name in expected})
+
+    found, expected = {}, dict.fromkeys(["[::1]:80", "localhost", "127.0.0.2:80"], 200)
+    expected |= dict.fromkeys(["other.example", "localhost.example:80", "[::2]", "["], 400)
+    monkeypatch.setattr(uvicorn.Server, "run", run)
+    try:
+        serve(host, 0)
+    except BadInput:
+        pytest.skip("this machine lacks that address")
+    assert found == expected

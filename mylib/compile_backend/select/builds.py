@@ -21,7 +21,8 @@ def together(kernels: Iterable[Kernel]) -> None:
     """A kernel that does not build raises later, when it is prepared."""
     files = {k.body.path: k.body for k in kernels if isinstance(k.body, CppFunction)}
     start = time.monotonic()
-    with futures.ThreadPoolExecutor() as pool:
+    pool = futures.ThreadPoolExecutor()
+    try:
         names = {pool.submit(body.try_to_build): path.name for path, body in files.items()}
         running = futures.wait(names, _LOOKUP_SECONDS).not_done
         if running:
@@ -30,6 +31,8 @@ def together(kernels: Iterable[Kernel]) -> None:
             progress = f"{done} of {len(running)}, after {time.monotonic() - start:.0f} s"
             if build.result():
                 print(f"mylib: {printable(names[build])} is built ({progress})", file=sys.stderr)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for the compilers
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mylib.compile_backend import torch_private
-from mylib.registry import machine
+from mylib.registry import cache, machine
 from mylib.registry.fingerprint import digest
 
 UNWRITABLE = "unwritable"
@@ -127,13 +127,13 @@ def _recall(file: Path) -> Verdict | None:
 
 def _parse(file: Path) -> Verdict | None:
     try:
-        return Verdict.model_validate_json(_read(file))
+        return Verdict.model_validate_json(_read(file)) if cache.may_read(file) else None
     except (OSError, ValidationError):
         return None
 
 
 def _folder() -> Path:
-    return machine.cache_directory() / "verdicts"
+    return cache.folder("verdicts")
 
 
 def _read(file: Path) -> bytes:
@@ -144,10 +144,11 @@ def _read(file: Path) -> bytes:
 def _write_once(file: Path, text: str) -> bytes:
     """What the file holds afterwards: `text`, or what another process wrote first."""
     if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
+        cache.make_folder(file.parent)
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             draft = Path(folder, "draft")
             draft.write_text(text, "utf-8")
+            cache.protect(draft)
             try:
                 os.link(draft, file)  # atomic, and unlike a rename it never overwrites
             except FileExistsError:

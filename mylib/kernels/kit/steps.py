@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
-from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.errors import BuildError, CompilerKilled, warn_once
 from mylib.registry.matcher import Cut
 from mylib.registry.steps import native
 from mylib.registry.steps.derivatives import differentiated
@@ -111,6 +111,8 @@ def why_not_built(steps: str) -> str | None:
     try:
         for call in parse(steps).calls:
             native.address(call.name)
+    except CompilerKilled:  # a reason would be remembered
+        raise
     except BuildError as problem:
         warn_once(str(problem))
         return str(problem)

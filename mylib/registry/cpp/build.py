@@ -9,7 +9,9 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -19,13 +21,19 @@ from pathlib import Path
 import filelock
 import torch
 
-from mylib.registry import compilers, machine
+from mylib.registry import cache, compilers, machine
 from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.source import KIT, source_digest
-from mylib.registry.errors import BuildError
+from mylib.registry.errors import BuildError, CompilerKilled
 from mylib.registry.fingerprint import digest
 
 _SHOWN_LINES = 12
+# How the drivers of GCC and clang report that a signal ended one of their programs.
+_SIGNALLED = re.compile(
+    r"^\S+: (fatal |internal compiler )?error: "
+    r".*(signal terminated program|terminated with signal|failed due to signal|\(program \w+\))",
+    re.MULTILINE,
+)
 _THREADS = KIT / "mylib" / "torch_threads.h"
 
 
@@ -38,11 +46,10 @@ def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>
     native = "=native" in f"{compiler} {flags}"
     target = machine.processor() if native else platform.machine()
     stem = f"{source.stem}-{digest(inputs, prelude, binding, flags, torch_build, target)}"
-    builds = machine.cache_directory() / "builds"
-    if compiler is None and (binary := _by_any_compiler(builds, stem)):
+    if compiler is None and (binary := _by_any_compiler(stem)):
         return binary
     name = f"{stem}-{digest(compiler)[:8]}"
-    folder = builds / name
+    folder = cache.folder("builds", name)
     try:
         return _published(folder) or _build_in(folder, source, inputs, unit)
     except OSError as problem:
@@ -60,16 +67,18 @@ def load(binary: Path, source: Path) -> ctypes.CDLL:
         raise BuildError(f"mylib could not load its build of {source}: {problem}") from None
 
 
-def _by_any_compiler(builds: Path, stem: str) -> Path | None:
+def _by_any_compiler(stem: str) -> Path | None:
     """What `mylib build` left for a machine that has no compiler."""
     with contextlib.suppress(OSError):
-        folders = sorted(folder for folder in builds.iterdir() if folder.name.startswith(stem))
+        names = sorted(name for name in os.listdir(cache.folder("builds")) if name.startswith(stem))
+        folders = (cache.folder("builds", name) for name in names)
         return next(filter(None, map(_published, folders)), None)
     return None
 
 
 def _published(folder: Path) -> Path | None:
-    return next((file for file in folder.glob("*.so") if file.stem == _checksum(file)), None)
+    files = filter(cache.may_read, folder.glob("*.so"))
+    return next((file for file in files if file.stem == _checksum(file)), None)
 
 
 def _checksum(file: Path) -> str:
@@ -78,7 +87,7 @@ def _checksum(file: Path) -> str:
 
 def _build_in(folder: Path, source: Path, inputs: str, unit: str) -> Path:
     compiler = toolchain.compiler()
-    folder.mkdir(parents=True, exist_ok=True)
+    cache.make_folder(folder)
     with filelock.FileLock(folder / "lock"):  # the kernel frees it when its owner dies
         if binary := _published(folder):
             return binary
@@ -89,6 +98,7 @@ def _build_in(folder: Path, source: Path, inputs: str, unit: str) -> Path:
             binary = _compile(compiler, source, unit, Path(work))
             if source_digest(source) != inputs:
                 raise BuildError(f"{source} changed while mylib compiled it. Run again.")
+            cache.protect(binary)
             return binary.replace(folder / f"{_checksum(binary)}.so")
 
 
@@ -97,12 +107,20 @@ def _compile(compiler: list[str], source: Path, text: str, work: Path) -> Path:
     unit.write_text(text, "utf-8")
     command = [*compiler, *toolchain.code_flags(), str(unit), f"-I{KIT}", *toolchain.torch_flags()]
     result = subprocess.run(
-        [*command, "-o", str(binary)], capture_output=True, text=True, errors="replace"
+        [*command, "-o", str(binary)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | {"LANGUAGE": "en"},  # we read its messages
     )
     if result.returncode == 0 and binary.is_file():
         return binary
     if "No space left" in result.stderr:
         raise OSError("no space left on the device")
+    if compilers.was_killed(result.returncode) or _SIGNALLED.search(result.stderr):
+        raise CompilerKilled(
+            f"A signal ended {compiler[0]} while it compiled {source}. mylib will try again later."
+        )
     lines = result.stderr.splitlines()
     first = next((i for i, line in enumerate(lines) if "error" in line or "undefined" in line), 0)
     output = "\n".join(lines[first : first + _SHOWN_LINES])

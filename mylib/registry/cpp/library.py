@@ -7,6 +7,7 @@ import os
 import threading
 from pathlib import Path
 
+from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.build import build, load
 from mylib.registry.cpp.source import parameter_list, require_function, result_type, source_digest
 from mylib.registry.errors import BuildError
@@ -50,18 +51,13 @@ class CppFunction:
             arguments=", ".join(f"{p.name}_" for p in op.parameters),
         )
         self._loaded: tuple[ctypes.CDLL, int] | None = None
-        self._failure: BuildError | None = None
+        self._attempts = Attempts()
 
     def register(self, entry: str) -> None:
-        """Builds if need be. A failure is remembered, so that it costs one compile at most."""
+        """Builds if need be. Raises `BuildError`."""
         with _lock:
-            if self._failure is None and self._loaded is None:
-                try:
-                    self._loaded = self._load(entry)
-                except BuildError as problem:
-                    self._failure = problem
-            if self._failure is not None:
-                raise self._failure
+            if self._loaded is None:
+                self._loaded = self._attempts.run(lambda: self._load(entry))
 
     def withdraw(self) -> None:
         with _lock:
@@ -71,13 +67,13 @@ class CppFunction:
                 self._loaded = None
 
     def try_to_build(self) -> bool:
-        """Without the lock, so that several can at once. A failure is kept for `register`."""
-        if self._failure is None and self._loaded is None:
-            try:
-                self.build()
-            except BuildError as problem:
-                self._failure = problem
-        return self._failure is None
+        """Without the lock, so that several can at once. `register` reports a failure."""
+        try:
+            if self._loaded is None:
+                self._attempts.run(self.build)
+        except BuildError:
+            return False
+        return True
 
     def build(self) -> Path:
         return build(self.path, "".join(sorted(self._family.values())) + _WITHDRAW)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from pathlib import Path
 
+from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.build import build, load
 from mylib.registry.errors import BuildError
 
@@ -15,20 +16,16 @@ class Part:
         self.path = path
         self.label = label or str(path)
         self._text = text
-        self._loaded: ctypes.CDLL | BuildError | None = None
+        self._loaded: ctypes.CDLL | None = None
+        self._attempts = Attempts()
 
     def build(self) -> Path:
         return build(self.path, self._text, prelude="")
 
     def address(self, symbol: str) -> int:
-        """Builds if need be. A failure is remembered, so that it costs one compile at most."""
+        """Builds if need be. Raises `BuildError`."""
         if self._loaded is None:
-            try:
-                self._loaded = load(self.build(), self.path)
-            except BuildError as problem:
-                self._loaded = problem
-        if isinstance(self._loaded, BuildError):
-            raise self._loaded
+            self._loaded = self._attempts.run(lambda: load(self.build(), self.path))
         if not hasattr(self._loaded, symbol):
             raise BuildError(f"{self.path} does not export `{symbol}`.")
         return ctypes.cast(self._loaded[symbol], ctypes.c_void_p).value or 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mylib.kernels.kit.formulas import wide
 from mylib.registry.cpp.parts import Part
-from mylib.registry.errors import BuildError, warn_once
+from mylib.registry.errors import BuildError, CompilerKilled, warn_once
 from mylib.registry.matcher import Term
 from mylib.registry.text import unknown
 
@@ -129,6 +129,8 @@ def why_not_built(name: str) -> str | None:
         return None if name == "float" else f"the format {name} has no C++ part"
     try:
         _opener(name.partition("/")[0].removesuffix(".T"))
+    except CompilerKilled:  # a reason would be remembered
+        raise
     except BuildError as problem:
         warn_once(str(problem))
         return str(problem)
