@@ -72,7 +72,7 @@ def of_logits(logits: Tensor, target: Tensor, upstream: Tensor, settings: Settin
 
 def of_product(
     gradient: Tensor, x: Tensor, weight: Tensor, needs_grad: Any
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """For the input, the weight and the bias, from the logits' gradient."""
     return (
         gradient @ wide(weight) if needs_grad.x else None,
