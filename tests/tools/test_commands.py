@@ -40,6 +40,7 @@ def files(tmp_path):
     (tmp_path / "broken.py").write_text("import torch\n1 / 0")
 
 
+@pytest.mark.core
 def test_help_imports_no_torch():
     code = """
         import atexit, sys, mylib_entry.cli
@@ -85,6 +86,7 @@ def test_explain_command(command):
     assert "--import" not in command("explain", "model.py:make", "--import", "mine.py")[1]
 
 
+@pytest.mark.core
 def test_verdicts_fit_the_terminal(command, verdict_folder, monkeypatch):
     command("explain", "model.py:make")
     monkeypatch.setenv("COLUMNS", "70")
@@ -93,6 +95,7 @@ def test_verdicts_fit_the_terminal(command, verdict_folder, monkeypatch):
     assert max(map(len, out.splitlines())) <= 70
 
 
+@pytest.mark.core
 def test_the_catalogue_fits_its_schema(command):
     data = json.loads(
         command("list", "--import", "mine.py", "--json")[1], parse_constant=pytest.fail
@@ -108,6 +111,7 @@ def test_the_op_reference_is_current(command):
     assert command("list", "--markdown")[1] == (ROOT / "docs/reference.md").read_text()
 
 
+@pytest.mark.core
 def test_check_fails_on_a_wrong_kernel(command):
     code, out = command("check", "demo::wave", "--import", "mine", "--json")
     assert (code, json.loads(out)["ops"][0]["failures"][0]["kind"]) == (1, "wrong value")
@@ -154,6 +158,7 @@ def test_doctor_without_a_compiler(command, monkeypatch):
         ("lst", "No such command"),
     ],
 )
+@pytest.mark.core
 def test_a_users_error_is_one_line(command, line, words):
     message, _ = command(*line.split())
     assert words in message

@@ -230,6 +230,7 @@ def test_a_port_in_use(command):
 
 
 @pytest.mark.parametrize("host", ["::1", "0:0:0:0:0:0:0:1", "localhost", "127.0.0.2"])
+@pytest.mark.core
 def test_every_loopback_address_checks_the_host_header(host, monkeypatch):
     import uvicorn
 
