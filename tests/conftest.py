@@ -26,6 +26,8 @@ SLOW_IN_THE_INTERPRETER = re.compile(
     r"|test_matrix.py::test_values_that_are_not_finite\[triton-inf"
     r"|test_matrix.py::test_gradients_by_size\[triton-dtype0-\w+_cumsum"
     r"|test_matrix.py::test_sizes\[triton-dtype1"
+    r"|test_matrix.py::test_layouts\[triton-(reversed|offset|expanded last|channels|padded)"
+    r"|test_kernels.py::test_loss_in_several_chunks\[triton-dtype1"
 )
 
 
@@ -35,11 +37,8 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests start each worker's half. Left to the end, one would run alone."""
-    longest = [item for item in items if item.path.name == "test_instruction_sets.py"]
-    items[:] = [item for item in items if item not in longest]
-    for index, item in enumerate(longest):
-        items.insert(index * (len(items) // 2 + 1), item)
+    """The longest test goes first. Left to the end, it would run alone."""
+    items.sort(key=lambda item: item.path.name != "test_instruction_sets.py")
 
 
 def pytest_collection_finish():

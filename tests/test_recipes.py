@@ -115,7 +115,7 @@ def padded(rows):
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_trainer(graphs, lora, tmp_path):
     model, arguments = llama(), training_arguments(tmp_path)
     if lora:

@@ -9,6 +9,7 @@ from torch import randn
 from mylib import BuildError
 from mylib.compile_backend.select import builds
 from mylib.registry import catalog
+from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.library import CppFunction
 from tests.helpers import fused, python
 from tests.test_recipes import blocks
@@ -39,7 +40,7 @@ def test_a_failed_build_is_not_repeated(monkeypatch):
         raise BuildError("planted")
 
     body = catalog.find("rope").kernels[0].body
-    for name, value in {"_loaded": None, "_failure": None, "build": fail}.items():
+    for name, value in {"_loaded": None, "_attempts": Attempts(), "build": fail}.items():
         monkeypatch.setattr(body, name, value)
     assert not body.try_to_build()
     monkeypatch.setattr(body, "build", pytest.fail)

@@ -48,7 +48,7 @@ def test_model(name, attention):
     assert expected.items() <= recorder.report().counts().items(), recorder.report()
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", [pytest.param("dynamic", marks=pytest.mark.slow), "static"])
 @torch.no_grad()
 def test_generate_gives_eagers_tokens(cache):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**GROUPED, initializer_range=0.2)).eval()
@@ -119,8 +119,11 @@ def loss_curve(model, loss, batches):
     return torch.stack(curve).detach()
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("autocast", "checkpointed"),
+    [(x, x) for x in (False, True)]
+    + [pytest.param(x, not x, marks=pytest.mark.slow) for x in (False, True)],
+)
 def test_training_follows_eagers_loss_curve(autocast, checkpointed):
     """With every kernel forced. One of the four runs goes through Inductor's code generation."""
     model, batches = small_llama(checkpointed), torch.randint(3, 2048, (4, 2, 24))

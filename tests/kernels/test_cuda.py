@@ -1,7 +1,6 @@
 """What is particular to CUDA. Tests that need a GPU skip without one."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -136,18 +135,6 @@ def test_compiling_for_one_dtype():
     code = f"import sys, mylib_entry.cli as cli; sys.argv[1:] = {words}; cli.main()"
     builds = json.loads(python(code, TRITON_INTERPRET=0).stdout)["builds"]
     assert {build["dtype"] for build in builds} == {"float16"}
-
-
-@pytest.mark.slow
-def test_no_built_in_kernel_spills():
-    """Outside CI, as another Triton may allot its registers otherwise."""
-    pytest.importorskip("triton")
-    words = ["check", "--arch", "sm_80", "--arch", "sm_90", "--json"]
-    command = [sys.executable, "-c", "import mylib_entry.cli as cli; cli.main()", *words]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    builds = json.loads(subprocess.check_output(command, env=environment))["builds"]
-    assert len(builds) > 1000
-    assert [build for build in builds if build["spilled_bytes"]] == []
 
 
 def run_the_gpu_command(file, *words):

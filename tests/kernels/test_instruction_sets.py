@@ -8,7 +8,6 @@ from mylib.registry import machine
 from tests.helpers import python
 
 NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(machine.instruction_set(), [])
-MARKS = {"avx2": [], "default": [pytest.mark.slow]}
 KINDS = "matrix", "kernels", "attention_gradients", "formats", "conv", "state"
 FILES = [f"test_{kind}.py" for kind in KINDS]
 
@@ -23,8 +22,11 @@ def run(capability, chosen, **environment):
     assert " passed" in result.stdout
 
 
-@pytest.mark.parametrize("capability", [pytest.param(x, marks=MARKS[x]) for x in NARROWER])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_kernels(capability):
+    if capability not in NARROWER:
+        pytest.skip("it is not narrower than this processor's own path")
     run(
         capability,
         "by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"

@@ -29,6 +29,7 @@ def args():
     return randn(9, 16), randn(24, 16) / 4
 
 
+@pytest.mark.slow
 def test_the_example_runs_its_op_and_its_primitive():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/snake_linear.py"))
     given = *args(), torch.rand(24) + 0.5, randn(5, 24) / 5

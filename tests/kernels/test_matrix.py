@@ -47,7 +47,7 @@ def test_sizes(name, dtype, target):
 
 
 @each_op
-@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("dtype", [DTYPES[0], pytest.param(DTYPES[1], marks=pytest.mark.slow)])
 def test_long_rows(name, dtype, target):
     width = {"cpp": 70_000, "gpu": WIDEST_ON_CUDA.get(name, 70_000)}.get(target)
     for rows in [(2,), (17,)] if width else [(2,)]:
@@ -93,6 +93,11 @@ def test_a_nan_in_a_bias_comes_through_a_mask_that_is_added():
     arguments = make("attention", (20,)) | {"keep": torch.arange(37) < 5}
     arguments["bias"][3, -1] = math.nan
     assert check("attention", arguments)[3].isnan().all()
+
+
+def test_no_loop_over_choices_is_empty():
+    """The portable path meets most kernels only through those loops."""
+    assert [name for name in MAKERS if not list(choices(name))] == []
 
 
 @each_op
