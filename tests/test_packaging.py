@@ -17,4 +17,4 @@ def test_torch_chooses_its_own_triton():
 
 def test_each_dependency_has_a_lowest_version_for_ci_to_install():
     assert [name for name, versions in REQUIRED.items() if "0" in versions] == []
-    assert "0.15.1" not in REQUIRED["typer"]  # it crashes with click 8.2 and later
+    assert "0.17.5" not in REQUIRED["typer"]  # with a new click, it passes on a missing argument

@@ -155,6 +155,7 @@ def test_doctor_without_a_compiler(command, monkeypatch):
         ("check demo::wave", "that is --import"),
         ("profile model.py:make --scaffold model.py", "model.py is no folder"),
         ("profile model.py:make --option max_autotun=true", "max_autotun"),
+        ("show", "Missing argument"),
         ("lst", "No such command"),
     ],
 )
