@@ -228,7 +228,7 @@ def stops_early(x, keep):
     [
         (masked_total, torch.arange(6)[:, None] < 4, skips_rows),
         (masked_total, torch.ones(6, 1), skips_rows),
-        (masked_softmax, torch.ones(6, 16, dtype=torch.bool).tril(1), gives_zeros),
+        (masked_softmax, torch.ones(6, 16, dtype=torch.bool), gives_zeros),
         (total_by_length, torch.full((16,), 4), stops_early),
     ],
 )
