@@ -35,8 +35,8 @@ def is_joint(graph: fx.Graph) -> bool:
 
 
 def is_outermost(graph: fx.Graph) -> bool:
-    """AOTAutograd describes the inputs and outputs of the whole graph, and of no subgraph."""
-    return "desc" in graph.output_node().meta
+    """AOTAutograd describes the whole graph's inputs. A partitioned region has its outputs only."""
+    return "desc" in [*graph.find_nodes(op="placeholder"), graph.output_node()][0].meta
 
 
 def is_of_backward(node: fx.Node) -> bool:
