@@ -30,9 +30,9 @@ def is_correct(
     op: FusedOp, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None
 ) -> bool:
     """With `needs_grad`, a training step of the op. `fakes` have plain sizes."""
-    ours, reference = (
-        (kernel.overload, plain_reference(op)) if needs_grad is None else steps(op, needs_grad)
-    )
+    ours, reference = kernel.overload, plain_reference(op)
+    if needs_grad is not None:
+        ours, reference = steps(op, needs_grad, varied=True)
     sized = affordable(op, kernel, fakes, torch_private.at_hint, reference)
     smaller = sized and map_tensors(sized, fakes)
     with torch_private.outside_tracing(), torch.no_grad():
@@ -179,17 +179,21 @@ def plain_reference(op: FusedOp) -> Function:
     return nested.spelled_out()(positional_reference(op))
 
 
-def steps(op: FusedOp, needs_grad: list[bool]) -> tuple[Function, Function]:
-    """A forward and a backward pass through the op, and through its reference."""
+def steps(op: FusedOp, needs_grad: list[bool], varied: bool = False) -> tuple[Function, Function]:
+    """A forward and a backward pass through the op, and through its reference.
+
+    The results serve as upstream gradients too. For a comparison they are `varied`, since a norm's
+    gradient along its own result cancels to rounding errors.
+    """
     ours, reference = op.registration.overload, plain_reference(op)
-    return _with_gradients(ours, needs_grad), _with_gradients(reference, needs_grad)
+    return _with_gradients(ours, needs_grad, varied), _with_gradients(reference, needs_grad, varied)
 
 
 def _by_position(args: Sequence[Any]) -> Arguments:
     return {str(index): x for index, x in enumerate(args)}
 
 
-def _with_gradients(function: Function, needs_grad: list[bool]) -> Function:
+def _with_gradients(function: Function, needs_grad: list[bool], varied: bool) -> Function:
     @torch.enable_grad()
     def step(*args: Any) -> tuple[Tensor, ...]:
         given = spread(_by_position(args))
@@ -200,8 +204,8 @@ def _with_gradients(function: Function, needs_grad: list[bool]) -> Function:
         }
         results = as_tuple(function(*gathered(given | leaves).values()))
         live = [y for y in results if y.requires_grad]
-        values = [y.detach() for y in live]  # they serve as upstream gradients too
-        found = torch.autograd.grad(live, [*leaves.values()], values, materialize_grads=True)
-        return *values, *found
+        upstream = [y.detach().flip(-1) if varied else y.detach() for y in live]
+        found = torch.autograd.grad(live, [*leaves.values()], upstream, materialize_grads=True)
+        return *(y.detach() for y in results), *found
 
     return step
