@@ -61,6 +61,6 @@ def peak_bytes(function: Callable[..., Any], *fakes: Any) -> int:
         peak = max(peak, sum(sizes.values()) + hidden)
         return result
 
-    with torch_private.observing_ops(observe):
+    with torch_private.unobserved_autograd(), torch_private.observing_ops(observe):
         function(*fakes)
     return peak

@@ -289,8 +289,7 @@ def _as_they_arrive(site: Site, fakes: Arguments) -> Arguments:
 
 def _channels_last(x: Tensor) -> Tensor:
     order = 0, *range(2, x.ndim), 1
-    with torch_private.fresh_fake_mode():
-        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -69,6 +69,7 @@ from mylib.compile_backend.torch_private.tracing import (
     quiet_fakes,
     rounded,
     trace_to_aten,
+    unobserved_autograd,
 )
 from mylib.compile_backend.torch_private.values import (
     constant_value,

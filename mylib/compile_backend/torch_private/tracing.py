@@ -46,9 +46,15 @@ def outside_tracing() -> Iterator[None]:
         torch._guards.tracing(None),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
-        _disable_saved_tensors_hooks_during_tracing(),
-        torch.autograd.set_detect_anomaly(False),
+        unobserved_autograd(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def unobserved_autograd() -> Iterator[None]:
+    """A compile may run inside the user's checkpoint, which counts the tensors that are saved."""
+    with _disable_saved_tensors_hooks_during_tracing(), torch.autograd.set_detect_anomaly(False):
         yield
 
 

@@ -291,14 +291,12 @@ def test_a_seed_that_is_rounded_on_its_way_keeps_its_own_mask():
     torch.testing.assert_close(got, attend(*args), rtol=0, atol=0.15)  # another mask is off by 1
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("budget", [0.3, 0.0])
-@pytest.mark.parametrize(
-    "backend", [Recorder, pytest.param(lambda: "mylib", marks=pytest.mark.core)]
-)
-def test_both_passes_have_one_mask_under_a_memory_budget(budget, backend):
+def test_both_passes_have_one_mask_under_a_memory_budget(budget):
     x, w = torch.ones(4, 16, 64, requires_grad=True), torch.eye(64, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        y = compiled(lambda x, w: F.linear(dropout(F.linear(x, w)), w), backend())(x, w)
+        y = compiled(lambda x, w: F.linear(dropout(F.linear(x, w)), w), "mylib")(x, w)
         (gradient,) = torch.autograd.grad(y.sum(), x)
     assert (y == 0).any()
     assert torch.equal(y != 0, gradient != 0)

@@ -381,9 +381,23 @@ def test_frozen_int8_weights_stay_int8(target):
     assert saved_bytes(function, (x.requires_grad_(), w, scale)) < 2 * w.nbytes
 
 
-def test_a_models_int8_weights_are_not_even_copied():
+class DecodesTwice(torch.autograd.Function):
+    """As the layers of bitsandbytes and torchao's NF4 do."""
+
+    @staticmethod
+    def forward(ctx, x, w, scale):
+        ctx.save_for_backward(w, scale)
+        return F.linear(x, w.to(x.dtype) * scale)
+
+    @staticmethod
+    def backward(ctx, grad):
+        w, scale = ctx.saved_tensors
+        return grad @ (w.to(grad.dtype) * scale), None, None
+
+
+def test_int8_weights_that_eager_saves_itself_are_not_even_copied():
     def function(x, w, scale):
-        return F.linear(x.sin(), w.to(x.dtype) * scale).tanh()
+        return DecodesTwice.apply(x.sin(), w, scale).tanh()
 
     w = torch.nn.Parameter(torch.ones(2048, 1024, dtype=torch.int8), requires_grad=False)
     args = randn(4, 1024, requires_grad=True), w, randn(2048, 1)
