@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import randn
 
 import mylib
+from tests.helpers import kernels_that_run
 from tests.kernels.matrix import DTYPES, check
 
 # For each path: the groups, each one's input and output channels, and the taps along an axis.
@@ -84,6 +85,73 @@ def test_winograd_and_a_value_that_is_barely_or_not_finite(value):
     x = randn(1, 32, 12, 12)
     x[0, 3, 5, 5:7] = value
     check("conv", {"x": x, "weight": torch.rand(32, 32, 3, 3) / 4, "padding": [1]})
+
+
+def _mask_of(kind, channels):
+    """Which taps stay."""
+    mask, index = torch.ones(channels, channels, 3, 3), torch.arange(channels)
+    if kind == "causal":
+        mask[..., 2, :] = mask[..., 1, 2] = 0
+    elif kind == "centre by colour":  # as in PixelCNN
+        mask[..., 1, 1] = index[:, None] % 3 >= index % 3
+    elif kind == "pruned":
+        mask = (torch.rand(mask.shape) > 0.002).float()
+    elif kind == "dead channels":
+        mask[5], mask[:, 7], mask[5, 3, 1] = 0, 0, 1
+    mask[-1, -1, 0, 2] = 0
+    return mask
+
+
+def _convolved(x, weight, of_input):
+    """The convolution, or the input's gradient that is the same sum."""
+    if not of_input:
+        return check("conv", {"x": x, "weight": weight, "padding": [1]})
+    given = {"grad": x, "x": x, "weight": weight.transpose(0, 1).flip(2, 3)}
+    return check("conv.input_gradient", given | {"stride": [1], "padding": [1], "dilation": [1]})
+
+
+@pytest.mark.parametrize("of_input", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "centre by colour", "pruned", "dead channels", "one"])
+def test_no_pixel_passes_a_zero_tap(kind, of_input):
+    for channels in (32, 83):
+        weight = randn(channels, channels, 3, 3) / 16 * _mask_of(kind, channels)
+        x, change = randn(1, channels, 11, 12), torch.zeros(1, channels, 11, 12)
+        change[0, -1, 1::3, 1::3] = 1e9  # at each place of a patch
+        hidden = F.conv2d(change.double(), weight.double().abs(), padding=1) == 0
+        before, after = (_convolved(y, weight, of_input) for y in (x, x + change))
+        assert torch.equal(before[hidden], after[hidden])
+
+
+@pytest.mark.parametrize("of_input", [False, True])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("kind", ["all", "one output", "one input", "a sign for each input"])
+def test_terms_of_one_sign_keep_it(kind, sign, of_input):
+    """Small taps and huge pixels side by side, so that an error of the pixels' size would show."""
+    channels, every = 83, slice(None)
+    outputs = slice(70, 71) if kind == "one output" else every
+    inputs = slice(70, 71) if kind == "one input" else every
+    weight, x = randn(channels, channels, 3, 3), torch.zeros(1, channels, 11, 12)
+    weight[outputs, inputs] = sign * 1e-12 ** torch.rand(3, 3)
+    weight[outputs, inputs, 0, 0], weight[outputs, inputs, 1, 1] = sign * 1e-12, sign
+    x[:, inputs, 1:9:3, 1::3] = 1e6 * torch.rand(3, 4)
+    if kind == "a sign for each input":
+        weight[:, ::2] *= -1
+        x[:, ::2] *= -1
+    exact = F.conv2d(x.double(), weight.double(), padding=1)[:, outputs]
+    got = _convolved(x, weight, of_input)[:, outputs]
+    torch.testing.assert_close(got.double(), exact, rtol=1e-4, atol=0)
+
+
+def test_a_stray_zero_leaves_the_other_channels_to_winograd():
+    """Trained filters have a few in half precision. The direct path would round otherwise."""
+    x, weight = randn(1, 64, 12, 12), randn(64, 64, 3, 3)
+    with kernels_that_run() as ran:
+        dense = mylib.ops.conv(x, weight)
+        weight[3, 4, 0, 0] = weight[40:44] = 0
+        weight[40, 0], weight[40, 1, 0, 0], weight[40, 1, 0, 1] = 1e-7, 1e-7, -1e-7  # nearly dead
+        sparse = mylib.ops.conv(x, weight)
+    assert "mylib::conv" in ran
+    assert torch.equal(dense[:, 16:32], sparse[:, 16:32])
 
 
 def test_an_image_with_gaps_between_its_rows_and_members():

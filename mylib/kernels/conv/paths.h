@@ -1,4 +1,4 @@
-// Which way a convolution is computed. That rests on its shape alone.
+// Which way a convolution is computed. That never rests on the number of threads.
 #pragma once
 
 #include <mylib/few_rows.h>

@@ -5,6 +5,7 @@
 // A task does all of that for a block of patches and of output channels, within the second cache.
 #pragma once
 
+#include "direct_taps.h"
 #include "result.h"
 #include "windows.h"
 
@@ -31,13 +32,14 @@ class WinogradConvolution {
     down_ = std::min(patches_of(conv), std::max(ceil_div(patches_of(conv), most), to_share));
   }
 
-  // False if a sum was not finite. The transforms turn an infinity into NaN, so the result is void.
+  // False if the result is void: the filter does not suit the transforms, or a sum was not finite,
+  // since they turn an infinity into NaN.
   bool run() const {
-    std::atomic<bool> finite = true;
+    std::atomic<bool> is_valid = true;
     run_tasks(conv_.groups * down_ * across_, threads_, [&](int64_t task) {
-      if (finite && !run_block(task)) finite = false;
+      if (is_valid && !run_block(task)) is_valid = false;
     });
-    return finite;
+    return is_valid;
   }
 
  private:
@@ -87,6 +89,7 @@ class WinogradConvolution {
     const int64_t apart = Elements::apart_for(ceil_div(all, down_) * std::max(kDeepest, kWidth));
     thread_local Scratch scratch;
     thread_local std::pair<int64_t, int64_t> held;
+    thread_local DirectTaps<kWidth> direct;
     const Elements weights{scratch.get(16 * (weights_apart + 2 * apart)), weights_apart, 0};
     const Elements inputs{weights[16].data, apart, kDeepest};
     const Elements sums{inputs[16].data, apart, kWidth};
@@ -95,9 +98,14 @@ class WinogradConvolution {
       const Slice slice = slice_at(channel);
       const bool is_last = channel + depth_ >= conv_.inputs;
       const bool is_held = std::exchange(held, {call_, first}) == std::pair(call_, first);
-      if (!is_held || conv_.inputs > depth_) transform_weights(first, width, slice, weights);
+      if (!is_held || conv_.inputs > depth_)
+        transform_weights(first, width, slice, weights, direct);
+      // With over a third of the taps, the direct path is faster for all of them.
+      if (3 * direct.count() > depth_ * kWidth / kLanes) return false;
+      if (is_last && direct.has_output_of_one_sign()) return false;
+      const int64_t input = group * conv_.inputs + channel;
       for (int64_t i = 0; i < count; ++i)
-        transform_inputs(patch(top + i), group * conv_.inputs + channel, slice.channels, inputs, i);
+        transform_inputs(patch(top + i), input, slice.channels, inputs, i);
       const Columns next = columns_of(task + is_last);
       Prefetcher prefetcher =
           filter_.memory_of(next.first, next.width, slice_at(is_last ? 0 : channel + depth_))
@@ -106,11 +114,17 @@ class WinogradConvolution {
         multiply(inputs[e].matrix(count, slice.channels),
                  Panels{weights[e].data, slice.channels, width}, sums[e], channel > 0, prefetcher);
       }
+      for (int64_t i = 0; direct.count() > 0 && i < count; ++i) {
+        const float* pixels[16];
+        find_pixels(patch(top + i), input, pixels);
+        direct.add_products(pixels, {sums[0][i], sums[3][i], sums[12][i], sums[15][i]});
+      }
     }
     return finish(top, count, first, width, sums);
   }
 
-  void transform_weights(int64_t first, int64_t width, const Slice& slice, Elements to) const {
+  void transform_weights(int64_t first, int64_t width, const Slice& slice, Elements to,
+                         DirectTaps<kWidth>& direct) const {
     constexpr int64_t kAtOnce = 16;
     alignas(kCacheLine) float taps[9 * kAtOnce * kLanes];
     const auto widened = [](Vec a, Vec b, Vec c, Register* out, int step) MYLIB_ALWAYS {
@@ -118,6 +132,7 @@ class WinogradConvolution {
       out[0] = a, out[step] = fmadd(b, half, ends), out[3 * step] = c;
       out[2 * step] = fmadd(b, Vec(-0.5f), ends);
     };
+    direct.start(slice.channel == 0);
     for (int64_t col = 0; col < width; col += kLanes) {
       const Panels panels{to.data, slice.channels, width};
       const Block place = panels.at(col - col % kTileRows).from(0, col % kTileRows);
@@ -126,10 +141,12 @@ class WinogradConvolution {
         filter_.pack(first + col, std::min(kLanes, width - col),
                      {0, 9, slice.channel + done, count}, {taps, kLanes});
         for (int64_t c = 0; c < count; ++c) {
-          const auto tap = [&](int t) { return load_vec(taps + (t * count + c) * kLanes); };
-          Register tall[12], all[16];
+          Register tap[9], tall[12], all[16];
           MYLIB_UNROLL
-          for (int j = 0; j < 3; ++j) widened(tap(j), tap(3 + j), tap(6 + j), tall + j, 3);
+          for (int t = 0; t < 9; ++t) tap[t] = load_vec(taps + (t * count + c) * kLanes);
+          direct.screen(tap, done + c, col);
+          MYLIB_UNROLL
+          for (int j = 0; j < 3; ++j) widened(tap[j], tap[3 + j], tap[6 + j], tall + j, 3);
           MYLIB_UNROLL
           for (int i = 0; i < 4; ++i)
             widened(tall[3 * i], tall[3 * i + 1], tall[3 * i + 2], all + 4 * i, 1);
@@ -140,16 +157,21 @@ class WinogradConvolution {
     }
   }
 
-  void transform_inputs(const Patch& patch, int64_t channel, int64_t count, Elements to,
-                        int64_t row) const {
+  MYLIB_INLINE void find_pixels(const Patch& patch, int64_t channel,
+                                const float* (&from)[16]) const {
     alignas(kCacheLine) static constexpr float kZeros[kDeepest] = {};
     const int64_t top = conv_.rows.start(patch.row), left = conv_.cols.start(patch.col);
-    const float* from[16];
     MYLIB_UNROLL
     for (int e = 0; e < 16; ++e) {
       const bool inside = conv_.rows.holds(top + e / 4) && conv_.cols.holds(left + e % 4);
       from[e] = inside ? conv_.x.at(patch.image, top + e / 4, left + e % 4) + channel : kZeros;
     }
+  }
+
+  void transform_inputs(const Patch& patch, int64_t channel, int64_t count, Elements to,
+                        int64_t row) const {
+    const float* from[16];
+    find_pixels(patch, channel, from);
     const auto mix = [](Register* d, int step) MYLIB_ALWAYS {
       const Vec a = d[0], b = d[step], c = d[2 * step], last = d[3 * step];
       d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - last;
