@@ -99,6 +99,22 @@ def test_a_block(format, dtype):
         torch.compiler.reset()
 
 
+@pytest.mark.parametrize("format", ["int8/symmetric", "int8/given", "int8/asymmetric"])
+@torch.no_grad()
+def test_a_row_that_is_not_finite_gives_eagers_nan(format, target):
+    layer = quantised(format).all[1]
+    compiled = torch.compile(layer, backend=Recorder(), options=ALWAYS, dynamic=False)
+    for rows in (4, 24) if target == "cpp" else (24,):
+        x = randn(rows, 128)
+        x[0, 5], x[1, 6], x[2, 7] = torch.inf, -torch.inf, torch.nan
+        compiled(x)
+        with kernels_that_run() as ran:
+            got = compiled(x)
+        assert ran == ["mylib::int8_linear"]
+        assert not got[:3].isfinite().any()
+        torch.testing.assert_close(got, layer(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("format", ["int8/symmetric", "int8/given", "int8/asymmetric"])
 @torch.no_grad()

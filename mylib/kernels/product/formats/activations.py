@@ -46,7 +46,7 @@ def _symmetric(x: Tensor) -> tuple[Tensor, Tensor]:
     return _symmetric_codes(x).to(wide(x).dtype), _symmetric_scale(x)
 
 
-def _asymmetric(x: Tensor) -> tuple[Tensor, Tensor]:
+def _asymmetric_codes(x: Tensor) -> tuple[Tensor, Tensor]:
     low, high = _bounds(x, keepdim=False)
     scale = ((high - low) / 255).clamp(min=_FLOAT32.tiny)
     zero_point = (-128 - (low / scale).round()).clamp(-128, 127).to(torch.int8)
@@ -54,8 +54,14 @@ def _asymmetric(x: Tensor) -> tuple[Tensor, Tensor]:
     return _rounded(x, scale, zero_point).to(x.dtype) - zero_point.to(x.dtype), scale
 
 
+def _asymmetric(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Eager scales each code before the product, where a zero turns an infinity into NaN."""
+    codes, scale = _asymmetric_codes(x)
+    return codes, scale.masked_fill(scale.isinf(), torch.nan)
+
+
 def _dequantised(x: Tensor) -> Tensor:
-    codes, scale = _asymmetric(x)
+    codes, scale = _asymmetric_codes(x)
     return codes * scale
 
 

@@ -95,6 +95,7 @@ def _quantise(
         else:
             step = _held(_over(_held(high - low, DTYPE), 255.0), DTYPE)
             scale = _held(_at_least(step, _TINY), DTYPE)
+            scale += scale - scale  # an infinity becomes NaN, as in `_asymmetric`
             zero = _byte(_held(-128 - _rounded(_held(tl.div_rn(low, scale), DTYPE)), DTYPE))
         inverse = tl.div_rn(1.0, scale)
         tl.store(scales + index, scale)

@@ -93,7 +93,8 @@ class Quantiser {
         store_vec(at, to_int8(scaled.round() + zero) - zero);
       }
     });
-    return scale;
+    // Eager scales each code before the product, and the codes of zero turn an infinity into NaN.
+    return std::isinf(scale) ? NAN : scale;
   }
 
   at::ScalarType dtype_;
