@@ -1,6 +1,8 @@
 """The kernels of attention with steps, at lengths over several blocks."""
 
 import math
+import time
+import timeit
 
 import pytest
 import torch
@@ -146,21 +148,32 @@ def test_decoding_shares_a_window_among_threads(choice, seven_threads):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_many_queries_skip_what_is_ruled_out(trains):
-    """Products that overflow would show through a mask that is added, if they were computed."""
+    """Only the time can tell. The band holds a twentieth of the scores."""
+    args = [x[:1, :1] for x in operands(3000, 3000)]
+
+    def seconds(fill):
+        def call(*args):
+            return with_steps(*args, steps=f"x + where(abs(col - row) < 9, 0, {fill})")
+
+        def run():
+            return with_gradients(call, args) if trains else call(*args)
+
+        return min(timeit.repeat(run, timer=time.process_time, repeat=4, number=1))
+
+    assert 2 * seconds("-inf") < seconds("-3")
+
+
+@pytest.mark.parametrize("mask", ["steps", "bias"])
+def test_a_huge_product_outweighs_an_added_mask(mask):
     query, key, value = operands(300, 300)
     query[..., 0], key[..., 0] = 0, 0
-    args = query, key, value, slopes(300)
-    steps, frozen = ADDED.format(fill="-inf"), [0, 1, 3]
-
-    def call(*args):
-        return with_steps(*args[:3], steps=steps, operands=args[3:])
-
-    def run():
-        return with_gradients(call, args, frozen) if trains else call(*args)
-
-    expected = run()
-    query[:, :, -1, 0], key[:, :, 0, 0] = 1e30, 1e30
-    torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+    query[:, :, 0, 0], key[:, :, -1, 0] = 2.0**60, 2.0**60
+    later = torch.ones(300, 300).triu(1)
+    steps, given = "x + where(col > row, -1e31, 0)", {}
+    if mask == "bias":
+        steps, given = "x", {"bias": -1e31 * later}
+    got = check(steps, [query, key, value], frozen=[0, 1], **given)
+    torch.testing.assert_close(got[:, ::2, 0], value[:, :, -1])
 
 
 @pytest.mark.parametrize("threads", [1, 7])

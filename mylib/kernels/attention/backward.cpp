@@ -72,8 +72,6 @@ class HeadBackward {
     for (Block* block : {&weights_, &of_scores_, &slopes_, &keep_}) *block = take(keys, kStride);
     of_operands_ = take(learned, kStride);
     key_.load(head.key), value_.load(head.value);
-    keys_are_finite_ = head.steps && is_finite(key_.matrix(keys, features_)) &&
-                       is_finite(value_.matrix(keys, values_));
     for (const Block& sums : {to_.key, to_.value}) {
       if (sums.data) std::fill_n(sums.data, keys * sums.stride, 0.f);
     }
@@ -82,14 +80,11 @@ class HeadBackward {
   void run(int64_t top) {
     top_ = top, rows_ = std::min(kQueries, head_.query.rows - top);
     load_queries();
-    // A row whose weights are NaN has them at hidden keys too, as in eager.
-    const bool has_weights = is_finite({inverse_, at::kFloat, 1, rows_, 0, 1});
-    const int64_t end = scoring_.causal && has_weights ? top + rows_ : head_.key.rows;
-    is_finite_ = !head_.steps ||
-                 (has_weights && keys_are_finite_ && is_finite(query_.matrix(rows_, features_)) &&
-                  is_finite(upstream_.matrix(rows_, values_)));
-    Span keys = Span{0, head_.key.rows}.within(0, end);
-    if (is_finite_ && scoring_.band_suffices(*std::min_element(peak_, peak_ + rows_)))
+    can_skip_.reset();
+    Span keys{0, head_.key.rows};
+    if (scoring_.causal && top + rows_ < keys.end && can_skip()) keys.end = top + rows_;
+    if (head_.steps && can_skip() &&
+        scoring_.band_suffices(*std::min_element(peak_, peak_ + rows_)))
       keys = scoring_.band(queries(), keys);
     live_.clear();
     for (int64_t first = keys.begin; first < keys.end; first += kKeys)
@@ -114,9 +109,24 @@ class HeadBackward {
     return {head_, queries(), {first, first + count}};
   }
 
+  // Whether leaving out masked keys would hide no NaN, and no product that outweighs its mask. A
+  // row whose weights are NaN has them at those keys too, as in eager.
+  bool can_skip() const {
+    if (!key_norm_) {
+      const int64_t keys = head_.key.rows;
+      key_norm_ = norm_of_keys(key_.matrix(keys, features_), value_.matrix(keys, values_));
+    }
+    if (!can_skip_) {
+      can_skip_ = is_finite({inverse_, at::kFloat, 1, rows_, 0, 1}) &&
+                  is_finite(upstream_.matrix(rows_, values_)) &&
+                  scoring_.are_moderate(norm_of(query_.matrix(rows_, features_)), *key_norm_);
+    }
+    return *can_skip_;
+  }
+
   // Whether the first sweep keeps the steps' slopes. Otherwise it keeps x, and the second runs the
   // steps again: a slope of zero would not stop a NaN, as a fill does.
-  bool keeps_slopes() const { return is_finite_ && to_.operands.empty() && !head_.steps->rounds(); }
+  bool keeps_slopes() const { return can_skip() && to_.operands.empty() && !head_.steps->rounds(); }
 
   void load_queries() {
     query_.load(own_rows(head_.query)), upstream_.load(own_rows(grad_));
@@ -154,7 +164,7 @@ class HeadBackward {
     against_queries(key_.from(first).matrix(count, features_), query_t_, weights);
     if (head_.steps) apply_steps(first, count);
     const int64_t live = to_weights(first, count);
-    if (is_finite_) count = live;
+    if (live < count && can_skip()) count = live;
     if (count > 0 && needs_scores()) {
       against_queries(value_.from(first).matrix(count, values_), upstream_t_, of_weights);
       apply_dropout(first, count, of_weights);
@@ -283,7 +293,8 @@ class HeadBackward {
   Block key_, value_, query_, upstream_, staging_;
   Block query_t_, upstream_t_, of_query_t_;  // [features, queries]
   Block weights_, of_scores_, slopes_, keep_, of_operands_;
-  bool keys_are_finite_, is_finite_;          // checked only where there are steps
+  mutable std::optional<float> key_norm_;
+  mutable std::optional<bool> can_skip_;      // for the present queries
   std::vector<int64_t> live_;                 // for each block of keys, how many count
   float peak_[kQueries], inverse_[kQueries];  // from the forward pass
   float total_[kQueries], correction_[kQueries], mean_[kQueries];

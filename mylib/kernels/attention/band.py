@@ -14,7 +14,7 @@ from mylib.registry.steps.ranges import DISTANCE, Range, ranges, simplified
 from mylib.registry.steps.syntax import MOST_CHARACTERS, parse, spell
 
 MODERATE = 1e12
-"""The size that `x` and the operands are taken to stay below. As `kModerate` in score_steps.h."""
+"""The size that `x` and the operands must stay below for a band to hold. As in head.h."""
 ERASING = 104.0
 """A score this far below its row's peak has a weight of zero in float32."""
 

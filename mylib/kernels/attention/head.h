@@ -17,6 +17,29 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr int64_t kUnbounded = int64_t{1} << 60;
 // A score this far below its row's peak has a weight of zero. As in band.py.
 constexpr float kErasing = 104;
+// A mask that is added hides only scores up to this size. As in band.py.
+constexpr float kModerate = 1e12f;
+
+// The Frobenius norm, for contiguous rows. It is not finite if an element is not.
+inline float norm_of(const Matrix& m) {
+  Vec total(0.f);
+  m.visit([&](auto* data) {
+    const int64_t cols = m.cols, whole = cols / kLanes * kLanes;
+    for (int64_t r = 0; r < m.rows; ++r, data += m.row_stride) {
+      Vec sum(0.f);
+      const auto add = [&](Vec value) { sum = fmadd(value, value, sum); };
+      for (int64_t c = 0; c < whole; c += kLanes) add(load_vec(data + c));
+      if (whole < cols) add(load_vec(data + whole, cols - whole));
+      total = total + sum;
+    }
+  });
+  return std::sqrt(sum_of_lanes(total));
+}
+
+// NaN if a value is not finite. In eager, that spreads from behind a mask as a key's NaN does.
+inline float norm_of_keys(const Matrix& key, const Matrix& value) {
+  return is_finite(value) ? norm_of(key) : NAN;
+}
 
 struct Span {
   int64_t begin, end;
@@ -52,11 +75,17 @@ struct Scoring {
   // Unless first <= key - query <= last, no score is above the ceiling.
   int64_t first = -kUnbounded, last = kUnbounded;
   float ceiling = -kInfinity;
-  // Whether finite products give no NaN and nothing huge, so that a mask which is added hides them.
+  // Whether moderate products give no NaN and nothing huge, so that a mask which is added hides
+  // them.
   bool is_tame = true;
 
   Span band(Span queries, Span keys) const {
     return keys.within(queries.begin + first, queries.end + last);
+  }
+
+  // Whether all products are moderate, scaled or not, for queries and keys of these norms.
+  bool are_moderate(float queries, float keys) const {
+    return queries * keys * std::max(std::abs(before * after), 1.f) <= kModerate;
   }
 
   // Whether only the band has weight in a row whose maximum is at least `peak`.

@@ -30,17 +30,16 @@ class Keys {
     return keys;
   }
 
-  // Only then may masked keys be skipped: in eager, a NaN among them spreads.
-  bool are_finite() {
-    if (!finite_) finite_ = is_finite(key) && is_finite(value);
-    return *finite_;
+  float norm() {
+    if (!norm_) norm_ = norm_of_keys(key, value);
+    return *norm_;
   }
 
  private:
   static constexpr int64_t kMostFloats = 1 << 20;  // longer heads are copied block by block
 
   void load(const Head& head, bool read_again) {
-    key = head.key, value = head.value, finite_.reset();
+    key = head.key, value = head.value, norm_.reset();
     const int64_t floats = key.rows * round_up(std::max(key.cols, value.cols), kLanes);
     if (!read_again || floats > kMostFloats || (is_compact(key) && is_compact(value))) return;
     key.prefetcher(1).step(), value.prefetcher(1).step();
@@ -49,7 +48,7 @@ class Keys {
   }
 
   std::tuple<int64_t, const void*, const void*> source_;
-  std::optional<bool> finite_;
+  std::optional<float> norm_;
   Scratch scratch_;
 };
 

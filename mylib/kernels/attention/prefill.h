@@ -39,7 +39,7 @@ class Panel {
     head_.out.block(top_, rows_, 0, head_.out.cols).prefetcher(1).step();
     std::fill_n(sums_, keys_.value.cols * width_, 0.f);
     int64_t end = keys_.key.rows;
-    if (scoring_.causal && top_ + rows_ < end && keys_.are_finite()) end = top_ + rows_;
+    if (scoring_.causal && top_ + rows_ < end && std::isfinite(keys_.norm())) end = top_ + rows_;
     const Span band = scoring_.band({top_, top_ + rows_}, {0, end});
     sweep(band);
     if (band.size() < end && !(scoring_.band_suffices(least_peak()) && can_skip()))
@@ -128,11 +128,12 @@ class Panel {
     return m.prefetcher(ceil_div(cols, kTileCols) * ceil_div(depth, kStepsPerPrefetch));
   }
 
-  // Whether leaving out masked keys would hide no NaN.
+  // Whether leaving out masked keys would hide no NaN, and no product that outweighs its mask.
   bool can_skip() {
-    if (!can_skip_)
-      can_skip_ =
-          keys_.are_finite() && is_finite({queries_, at::kFloat, 1, keys_.key.cols * width_, 0, 1});
+    if (!can_skip_) {
+      const Matrix queries{queries_, at::kFloat, keys_.key.cols, width_, width_, 1};
+      can_skip_ = scoring_.are_moderate(norm_of(queries), keys_.norm());
+    }
     return *can_skip_;
   }
 

@@ -145,8 +145,6 @@ class ScoreSteps {
   }
 
  private:
-  static constexpr float kModerate = 1e12f;  // as in band.py
-
   explicit ScoreSteps(std::string_view text)
       : text_(text),
         rounds_(text.find("float16(") != text.npos),
