@@ -140,6 +140,7 @@ def test_attention_does_not_skip_a_nan(poisoned, fill):
         arguments = heads(200, 200) | options | {"fill": fill}
         arguments[poisoned][0, 0, 190, 3] = math.nan
         check("attention", arguments)
+        check_gradients("attention", arguments)
 
 
 def test_attention_reference_is_sdpa():
@@ -246,8 +247,8 @@ def test_a_zero_discount_ends_an_episode(target):
 def test_loss_in_several_chunks(reduction, dtype, target, monkeypatch):
     tokens, classes = {"interpreter": (20, 40), "cpp": (1100, 2501), "gpu": (4200, 9001)}[target]
     if target == "interpreter":
-        monkeypatch.setattr("mylib.kernels.loss.triton_loss.TOKENS_ON_CUDA", 8)
-        monkeypatch.setattr("mylib.kernels.loss.triton_loss._ALIGNMENT", 8)
+        monkeypatch.setattr("mylib.kernels.loss.rules.TOKENS_ON_CUDA", 8)
+        monkeypatch.setattr("mylib.kernels.loss.rules._ALIGNMENT_ON_CUDA", 8)
     if target == "interpreter" and (dtype, reduction) != (torch.float32, "mean"):
         tokens, classes = 5, 9001
     x, head = randn(tokens, 330).to(dtype), weight(classes, 330).to(dtype)

@@ -5,10 +5,14 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mylib
+from benchmarks.memory import peak_bytes
+from mylib.registry import machine
+from mylib.registry.signature import bind
 from tests.helpers import assert_accurate, kernels_that_run, python, widened, with_gradients
 
 
@@ -81,3 +85,57 @@ def test_direct_calls_of_new_sizes_add_nothing_to_torchs_cache_of_fakes():
             mylib.ops.linear(randn(rows, 13), randn(3, 13))
     assert "mylib::linear" in ran
     assert len(FakeTensorMode.cache) == before
+
+
+def _peak_of_a_step(function, x, weight, target):
+    """With the gradients, and the losses' kernels that ran."""
+
+    def step():
+        trained = [tensor for tensor in (x, weight) if tensor.requires_grad]
+        return torch.autograd.grad(function(x, weight, target), trained)
+
+    with kernels_that_run() as ran:
+        gradients = step()
+    return peak_bytes(step) + sum(gradient.nbytes for gradient in gradients), ran
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "trains_head", "kernel"),
+    [
+        (torch.float16, 64, True, "cross_entropy"),
+        (torch.float16, 768, False, "linear_cross_entropy"),
+        (torch.float16, 128, False, "cross_entropy"),
+        (torch.float32, 256, True, "linear_cross_entropy"),
+    ],
+)
+def test_a_loss_needs_no_more_memory_than_inductor(dtype, tokens, trains_head, kernel):
+    """Inductor holds the logits and the gradients, and writes the logits' gradient over them."""
+
+    def loss(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight).float(), target)
+
+    if dtype == torch.float32 and machine.instruction_set() not in ("AVX2", "AVX512"):
+        kernel = "cross_entropy"  # the portable head is declined for its speed
+    x, weight = randn(tokens, 64).to(dtype), (randn(16384, 64) / 8).to(dtype)
+    args = x.requires_grad_(), weight.requires_grad_(trains_head), torch.randint(16384, (tokens,))
+    options = {"mylib.select": "rules", "mylib.strict": True}
+    compiled = torch.compile(loss, backend="mylib", options=options)
+    peak, ran = _peak_of_a_step(compiled, *args)
+    assert f"mylib::{kernel}" in ran
+    logits = tokens * len(weight) * x.element_size()
+    assert peak < logits + x.nbytes + trains_head * weight.nbytes + (1 << 20)
+    assert_accurate(compiled(*args), loss(*args), loss(*widened(args)))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "trains_head", "is_taken"),
+    [(4096, True, False), (16384, True, True), (4096, False, True)],
+)
+def test_the_rule_for_cuda_counts_the_float32_gradient(tokens, trains_head, is_taken):
+    op = mylib.ops.linear_cross_entropy
+    x, weight = (torch.empty(n, 4096, dtype=torch.bfloat16, device="meta") for n in (tokens, 10**5))
+    target = torch.empty(tokens, dtype=torch.int64, device="meta")
+    inputs = bind(op.spec, (x, weight, target), {})
+    (kernel,) = (kernel for kernel in op.saving.kernels if kernel.spec.device == "cuda")
+    reason = kernel.why_unprofitable(op.saving.convention.arguments(inputs, [True, trains_head]))
+    assert reason is None if is_taken else "more memory" in reason

@@ -12,7 +12,7 @@ from torch import Tensor, randint, randn
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import like, wide
-from mylib.kernels.kit.rules import FLOATS, both, of_inputs
+from mylib.kernels.kit.rules import FLOATS, both
 from mylib.kernels.loss import formulas, matchers, rules
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry.kernel import Rule
@@ -83,12 +83,15 @@ def cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Tens
     return formulas.statistics(arguments[0], arguments[1], Settings.of(arguments))
 
 
-@cross_entropy.backward(ignores=(0,))
+# Inductor writes the gradient over the logits, where a kernel would hold both.
+@cross_entropy.backward(ignores=(0,), inline=lambda inputs: True)
 def cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Tensor:
     upstream = formulas.per_token(grads[0], saved[1])
-    gradient = formulas.of_logits(inputs.logits, inputs.target, upstream, Settings.of(inputs))
+    gradient = formulas.of_logits(
+        inputs.logits, inputs.target, saved[0], upstream, Settings.of(inputs)
+    )
     return like(gradient, inputs.logits)
 
 
@@ -98,10 +101,10 @@ def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tenso
     _require_fixed_class_weights(needs_grad)
     (x, weight, target, bias), settings = arguments[:4], Settings.of(arguments)
     logits = F.linear(x, weight, bias)
-    divisor = formulas.statistics(logits, target, settings)[1]
+    of_rows, divisor = formulas.statistics(logits, target, settings)
     if settings.reduction == "none":
         return divisor, None, None, None
-    gradient = formulas.of_logits(logits, target, torch.ones_like(divisor), settings)
+    gradient = formulas.of_logits(logits, target, of_rows, torch.ones_like(divisor), settings)
     return divisor, *formulas.of_product(gradient, x, weight, needs_grad)
 
 
@@ -113,8 +116,9 @@ def linear_cross_entropy_backward(
     upstream = formulas.per_token(grads[0], saved[0])
     if inputs.reduction != "none":
         return formulas.scaled(saved[1:], upstream, inputs)
-    logits = F.linear(inputs.x, inputs.weight, inputs.bias)
-    gradient = formulas.of_logits(logits, inputs.target, upstream, Settings.of(inputs))
+    logits, settings = F.linear(inputs.x, inputs.weight, inputs.bias), Settings.of(inputs)
+    of_rows = formulas.statistics(logits, inputs.target, settings)[0]
+    gradient = formulas.of_logits(logits, inputs.target, of_rows, upstream, settings)
     sums = formulas.of_product(gradient, inputs.x, inputs.weight, needs_grad)
     return formulas.scaled(sums, 1.0, inputs)
 
@@ -140,18 +144,25 @@ linear_cross_entropy.matcher(
 )(matchers.linear_cross_entropy)
 
 for _op, _supports, _on_cpu, _on_cuda in (
-    (cross_entropy, rules.supports, rules.many_logits, rules.many_logits_on_cuda),
-    (linear_cross_entropy, rules.supports_linear, rules.large_head, rules.large_head_on_cuda),
+    (
+        cross_entropy,
+        rules.supports,
+        rules.for_each_pass(rules.many_logits),
+        rules.for_each_pass(rules.many_logits_on_cuda),
+    ),
+    (
+        linear_cross_entropy,
+        rules.supports_linear,
+        rules.for_each_pass(rules.large_head, rules.workspace),
+        rules.for_each_pass(rules.large_head_on_cuda, rules.workspace_on_cuda),
+    ),
 ):
-    for _member, _adapt in zip(
-        _op.family(), (lambda rule: rule, rules.for_saving, of_inputs), strict=True
-    ):
+    _in_cpp = rules.for_each_pass(both(_supports, rules.builds))
+    _in_triton = rules.for_each_pass(_supports)
+    for _index, _member in enumerate(_op.family()):
         _member.cpp_kernel(
-            "loss.cpp",
-            dtypes=FLOATS,
-            supports=_adapt(both(_supports, rules.builds)),
-            profitable=_adapt(_on_cpu),
+            "loss.cpp", dtypes=FLOATS, supports=_in_cpp[_index], profitable=_on_cpu[_index]
         )
         triton_kernel(
-            _member, "loss.triton_loss", supports=_adapt(_supports), profitable=_adapt(_on_cuda)
+            _member, "loss.triton_loss", supports=_in_triton[_index], profitable=_on_cuda[_index]
         )

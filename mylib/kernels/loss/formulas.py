@@ -57,15 +57,27 @@ def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tens
     return torch.cat([peak, total], -1), divisor
 
 
-def of_logits(logits: Tensor, target: Tensor, upstream: Tensor, settings: Settings) -> Tensor:
-    """The gradient of the tokens' losses, each weighted by `upstream`."""
+def of_logits(
+    logits: Tensor, target: Tensor, of_rows: Tensor, upstream: Tensor, settings: Settings
+) -> Tensor:
+    """The gradient of the tokens' losses, each weighted by `upstream`.
+
+    `of_rows` is their `statistics`. No sum runs over the logits, so Inductor can overwrite them.
+    """
     capped = _capped(logits, settings)
     classes, smoothing = logits.shape[-1], settings.label_smoothing
-    weights = capped.new_ones(classes) if settings.class_weight is None else settings.class_weight
+    peak, total = of_rows.split(1, -1)
     hit = torch.arange(classes, device=logits.device) == target.unsqueeze(-1)
-    wanted = ((1 - smoothing) * hit.to(capped.dtype) + smoothing / classes) * weights
+    mass = (1 - smoothing) * _token_weights(capped, target, settings).unsqueeze(-1)
+    wanted = torch.where(hit, mass, 0)
+    if smoothing:
+        weights = (
+            capped.new_ones(classes) if settings.class_weight is None else settings.class_weight
+        )
+        soft = smoothing / classes * wide(weights)
+        mass, wanted = mass + soft.sum(), wanted + soft
     factor = torch.where(target == settings.ignore_index, 0, upstream).unsqueeze(-1)
-    of_capped = factor * (capped.softmax(-1) * wanted.sum(-1, keepdim=True) - wanted)
+    of_capped = factor * ((capped - peak).exp() * (mass / total) - wanted)
     steps, operands = kit.soft_cap(settings.softcap, logits)
     return kit.gradients(steps, logits, operands, of_capped)[0]
 

@@ -37,7 +37,8 @@ class Head {
   // Records each loss. `factors` weight the tokens' gradients.
   HeadGradients run(const std::vector<float>& factors, bool of_x, bool of_weight, bool of_bias) {
     const std::vector<int64_t> tokens = tokens_that_matter();
-    const int64_t count = tokens.size(), chunks = ceil_div(count, kTokens);
+    differentiates_ = of_x || of_weight || of_bias;
+    const int64_t count = tokens.size(), chunks = ceil_div(count, longest_chunk());
     const int64_t size = chunks ? round_up(ceil_div(count, chunks), kLanes) : 0;
     const int64_t across = padded_ * size;
     const auto floats = [](int64_t rows, int64_t cols) {
@@ -47,7 +48,6 @@ class Head {
     if (of_weight) sums_.weight = floats(labels_.classes, padded_);
     if (of_weight && !chunks) sums_.weight.zero_();
     if (of_bias) sums_.bias = floats(1, labels_.classes).zero_();
-    differentiates_ = of_x || of_weight || of_bias;
 
     stride_ = Block::stride_for(size);
     const at::Tensor logits = floats(differentiates_ ? blocks_ * kClasses : 0, stride_);
@@ -76,6 +76,12 @@ class Head {
  private:
   static constexpr int64_t kTokens = 256, kClasses = 96, kDeepest = 384,
                            kStrip = round_up(96, kTileRows);
+
+  // One chunk of all logits would take more memory than Inductor does. As in rules.py.
+  int64_t longest_chunk() const {
+    if (!differentiates_) return kTokens;
+    return std::clamp(round_up(ceil_div(labels_.count, 2), 16), kTokens / 4, kTokens);
+  }
 
   // An ignored token still matters if it holds a NaN, which eager spreads to the gradients.
   std::vector<int64_t> tokens_that_matter() const {

@@ -1,17 +1,23 @@
 """Which losses the kernels take, and where they are expected to win."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
-from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
+from mylib.kernels.kit.rules import FLOATS, of_inputs, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry import machine
 from mylib.registry.kernel import IF_TIMED_FASTER, Rule
 
+Workspace: TypeAlias = Callable[[Tensor, Tensor, Any], int]
+"""The bytes that a head's kernel holds beside the gradients' sums."""
+
 TOKENS_ON_CUDA = 2048  # in smaller chunks, the passes over the weight's gradient cost too much
+_CHUNKS_ON_CUDA, _ALIGNMENT_ON_CUDA = 8, 128
+_NEGLIGIBLE_BYTES = 1 << 20
 _FEWEST_CLASSES = 256
 _FEWEST_LOGITS = 1 << 16
 # Fewer logits take under 256 MB, so their memory is no reason to pay for more launches.
@@ -41,11 +47,18 @@ def builds(*arguments: Any) -> bool | str:
     return Settings.of(arguments).softcap is None or kit.why_not_built(kit.SOFT_CAP) or True
 
 
-def for_saving(rule: Rule) -> Rule:
-    def of_saving(*arguments: Any, needs_grad: Any) -> bool | str:
-        return "the class weights need a gradient" if needs_grad.class_weight else rule(*arguments)
+def for_each_pass(rule: Rule, held: Workspace | None = None) -> tuple[Rule, Rule, Rule]:
+    """For inference, and for the two passes of training. With `held`, a head's memory counts."""
 
-    return of_saving
+    def of_saving(*arguments: Any, needs_grad: Any) -> bool | str:
+        if needs_grad.class_weight:
+            return "the class weights need a gradient"
+        if (answer := rule(*arguments)) is not True or held is None:
+            return answer
+        fits = _fits_inductors_memory(arguments[0], arguments[1], needs_grad, held)
+        return fits or "with so few tokens it would need more memory than Inductor"
+
+    return rule, of_saving, of_inputs(rule)
 
 
 def many_logits(logits: Tensor, *_: Any) -> bool | str:
@@ -67,13 +80,51 @@ def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
 
 def large_head_on_cuda(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
     """The gain is memory, which needs no timing."""
-    if x.numel() // x.shape[-1] < 2 * TOKENS_ON_CUDA:
+    if _tokens(x) < 2 * TOKENS_ON_CUDA:
         return "one chunk holds most of the logits, so little memory is saved"
     return _are_many(x, weight.shape[0], _FEWEST_LOGITS_ON_CUDA)
 
 
+def chunk_on_cuda(tokens: int) -> int:
+    step = _CHUNKS_ON_CUDA * _ALIGNMENT_ON_CUDA
+    return max(-(-tokens // step) * _ALIGNMENT_ON_CUDA, TOKENS_ON_CUDA)
+
+
+def workspace(x: Tensor, weight: Tensor, needs_grad: Any) -> int:
+    """As head.h allocates it."""
+    classes, features = weight.shape
+    chunk = min(max(_tokens(x) // 2, 64), 256) + 32  # with its padding
+    # The input is packed twice, and its gradient is summed in parts.
+    parts = max(torch.get_num_threads(), 8) if needs_grad.x else 0
+    floats = chunk * (classes + (3 + parts) * features)
+    if features % 16:  # the sums are padded, and then copied
+        floats += _trained(x, weight, needs_grad)
+    return 4 * floats
+
+
+def workspace_on_cuda(x: Tensor, weight: Tensor, needs_grad: Any) -> int:
+    return chunk_on_cuda(_tokens(x)) * len(weight) * x.element_size()
+
+
+def _fits_inductors_memory(x: Tensor, weight: Tensor, needs_grad: Any, held: Workspace) -> bool:
+    """We sum the gradients in float32, and round them later. Inductor holds all logits."""
+    size, trained = x.element_size(), _trained(x, weight, needs_grad)
+    rounded = size * trained if size < 4 else 0
+    ours = 4 * trained + max(held(x, weight, needs_grad), rounded)
+    return ours <= size * (_tokens(x) * len(weight) + trained) + _NEGLIGIBLE_BYTES
+
+
+def _trained(x: Tensor, weight: Tensor, needs_grad: Any) -> int:
+    """How many elements get a gradient."""
+    return (x.numel() if needs_grad.x else 0) + (weight.numel() if needs_grad.weight else 0)
+
+
+def _tokens(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
 def _are_many(x: Tensor, classes: int, fewest: int) -> bool | str:
-    many = classes >= _FEWEST_CLASSES and x.numel() // x.shape[-1] * classes >= fewest
+    many = classes >= _FEWEST_CLASSES and _tokens(x) * classes >= fewest
     return many or "there are too few logits to gain from"
 
 

@@ -15,11 +15,9 @@ from mylib.kernels.kit.triton_launch import as_rows, ceil_div, dense, launch, po
 from mylib.kernels.kit.triton_math import INFINITY, LOWEST, exp, load
 from mylib.kernels.kit.triton_steps import soft_cap
 from mylib.kernels.loss.formulas import Settings
-from mylib.kernels.loss.rules import TOKENS_ON_CUDA
+from mylib.kernels.loss.rules import chunk_on_cuda
 
 _WIDEST = 8192
-_CHUNKS = 8
-_ALIGNMENT = 128
 
 
 @triton.jit
@@ -267,7 +265,7 @@ def _in_chunks(
         new(own.shape, dtype=torch.float32, device=x.device) if wanted else None
         for own, wanted in zip((given, weight, bias), needed, strict=True)
     ]
-    size = max(ceil_div(len(x), _CHUNKS * _ALIGNMENT) * _ALIGNMENT, TOKENS_ON_CUDA)
+    size = chunk_on_cuda(len(x))
     buffer = x.new_empty((min(size, len(x)), len(weight)))
     for first in range(0, len(x), size):
         chunk = x.narrow(0, first, min(size, len(x) - first))
