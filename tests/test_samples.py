@@ -5,14 +5,17 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
+from mylib.tools.check.oracle import Oracle
+from tests.helpers import kernels_that_run, widened, with_gradients
 
 pytest.importorskip("expecttest")
 
 from benchmarks.samples.entries import ENTRIES
-from benchmarks.samples.judge import Outcome, judge
+from benchmarks.samples.judge import NEIGHBOURS, Outcome, judge
 
 
 @pytest.fixture
@@ -48,6 +51,31 @@ def test_a_wrong_result_fails(sample, monkeypatch, change, words):
     outcome = judge(sample, trains=True, inductor=False)
     assert outcome.fault.startswith(words)
     assert not outcome.inherited
+
+
+def test_tiny_attention_is_within_the_bound_and_as_accurate_as_eager_on_average():
+    """Single errors are chance at this size. Their mean shows a fault that the bound allows."""
+
+    def through(function):
+        def results(given):
+            outputs, gradients = with_gradients(function, [*given.values()])
+            return [y.detach() for y in (*outputs, *gradients)]
+
+        return results
+
+    eager, errors = through(F.scaled_dot_product_attention), []
+    lengths = {"query": 3, "key": 6, "value": 6}
+    draws = [{k: 18 * torch.rand(4, 4, n, 8) - 9 for k, n in lengths.items()} for _ in range(100)]
+    with kernels_that_run() as ran:
+        found = list(map(through(mylib.ops.attention), draws))
+    assert set(ran) == {"mylib::attention", "mylib::attention_backward"}
+    for given, got in zip(draws, found, strict=True):
+        oracle, exact = Oracle(eager, given, NEIGHBOURS), eager(widened(given))
+        assert oracle.difference(got) is None
+        for results in (got, oracle.eager):
+            errors += [(a - b).abs().max() for a, b in zip(results, exact, strict=True)]
+    ours, eagers = torch.stack(errors).view(len(draws), 2, -1).mean(0)
+    assert (ours < 1.5 * eagers).all()
 
 
 def test_an_error_must_be_eagers(sample):

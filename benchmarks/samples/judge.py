@@ -17,6 +17,8 @@ from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Declined
 
 OPTIONS = {"mylib.strict": True, "mylib.select": "always"}
+NEIGHBOURS = 31
+"""The inputs nearby on which eager's error is measured too, as docs/ops.md states the bound."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def _compare(sample: Sample, trains: bool, **how: Any) -> tuple[bool, str | None
         if issubclass(warning.category, mylib.FallbackWarning):
             return fused, f"falls back: {warning.message}"
     try:
-        oracle = Oracle(partial(_results, sample.function, learning), tensors)
+        oracle = Oracle(partial(_results, sample.function, learning), tensors, NEIGHBOURS)
     except Declined as declined:
         return fused, _unlike_error(got, declined.__cause__)
     return fused, _unlike_values(got, oracle)

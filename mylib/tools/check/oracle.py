@@ -16,7 +16,6 @@ from mylib.tools.check.results import Declined
 
 Function = Callable[[Arguments], Sequence[Tensor]]
 
-_NEIGHBOURS = 6
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
 
@@ -24,8 +23,8 @@ _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
 class Oracle(Rule):
     """Raises `Declined` if `function` does not take the arguments."""
 
-    def __init__(self, function: Function, arguments: Arguments) -> None:
-        self._function, self._arguments = function, arguments
+    def __init__(self, function: Function, arguments: Arguments, neighbours: int = 6) -> None:
+        self._function, self._arguments, self._neighbours = function, arguments, neighbours
         self._nearby: dict[tuple[int, bool], list[float]] = {}
         try:
             self.eager = function(arguments)
@@ -49,7 +48,7 @@ class Oracle(Rule):
         """Eager can be lucky on a few values, so it gets further tries on inputs nearby."""
         [worst] = super()._eagers_errors(index)
         yield worst
-        for seed in range(_NEIGHBOURS):
+        for seed in range(self._neighbours):
             key = seed, self._is_own_oracle(index)
             if key not in self._nearby:
                 self._nearby[key] = self._errors_nearby(*key)
