@@ -127,9 +127,9 @@ def test_the_oracle_sees_through_a_cast_to_float32():
     assert mylib.check(total).ok
 
 
-LONG = "attention", "attention.steps", "state_space", "gated_delta"
+QUICK = "linear", "gated_linear.steps", "conv", "rms_norm", "glu", "rope", "discounted_cumsum"
 BUILT_IN = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in LONG))
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
     for name in dict.fromkeys(name.partition("/")[0] for name in MAKERS)
 ]
 
