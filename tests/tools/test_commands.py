@@ -161,6 +161,8 @@ def test_doctor_without_a_compiler(command, monkeypatch):
 )
 @pytest.mark.core
 def test_a_users_error_is_one_line(command, line, words):
+    if words == "Cannot load":
+        pytest.importorskip("transformers")
     message, _ = command(*line.split())
     assert words in message
     assert "\n" not in message
