@@ -158,11 +158,12 @@ def _compare_at(
 def _compare_bits(excerpt: Excerpt, scene: Scene, noise: dict[fx.Node, Tensor]) -> None:
     """In the site's own dtypes, and on whole numbers, so that sums are exact."""
     values = _drawn(excerpt, noise, _WHOLE, lambda dtype: dtype)
-    theirs, ours = Compared(values.values()), Compared(values.values())
+    theirs = Compared(values.values())
     with torch.no_grad(), nested.spelled_out():
         try:
             with theirs.watching:
                 excerpt.run_nodes(scene, values)
+            ours = Compared(values.values())  # an operand may be a view that the nodes have made
             with ours.watching:
                 excerpt.run_op(scene, values)
         except Exception as problem:

@@ -77,7 +77,7 @@ def jumps(node: fx.Node) -> bool:
     if source in _CONTINUOUS or source.endswith("_backward") or _gives_only_values(node):
         return False
     args = fx.map_arg(node.args, lambda x: x.meta.get("val"))
-    return is_discontinuous(node.target, args, node.kwargs, node.meta["val"])  # type: ignore[arg-type]
+    return is_discontinuous(node.target, args, node.kwargs, node.meta["val"])
 
 
 def before_ties(graph: fx.Graph) -> set[fx.Node]:

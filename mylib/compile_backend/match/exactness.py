@@ -19,7 +19,7 @@ _SELECTIONS = frozenset({"relu", "neg", "abs", "where", "cat", "flip", "getitem"
 def why_inexact(site: Site, form: NormalForm) -> str | None:
     if site.direct:
         return None
-    if any(_has_gaps(y, site) and views.shows_strides(y) for y in site.outputs):
+    if any(_loses_gaps(y, site) for y in site.outputs):
         return "its result is a part of a larger tensor in eager, and those strides can be seen"
 
     def outside_steps(nodes: list[fx.Node]) -> list[fx.Node]:
@@ -61,6 +61,11 @@ def _is_half(node: fx.Node) -> bool:
     return getattr(node.meta["val"], "dtype", None) in (torch.bfloat16, torch.float16)
 
 
-def _has_gaps(output: fx.Node, site: Site) -> bool:
-    """Whether it views a part of what the site computes. A kernel's result is dense."""
-    return any(node in site.work and views.is_part(node) for node in views.back_to_base(output))
+def _loses_gaps(output: fx.Node, site: Site) -> bool:
+    """Whether it views a part of what the site computes. A kernel's result is dense.
+
+    For the caller, the rewriter can pad it. One that yields has a shorter site, with no copy.
+    """
+    has_gaps = any(x in site.work and views.is_part(x) for x in views.back_to_base(output))
+    can_pad = views.is_simple_part(output) and not site.yields
+    return has_gaps and views.shows_strides(output, to_caller=not can_pad)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.match import operands
+from mylib.compile_backend.match import operands, views
 from mylib.compile_backend.match.patterns import normal_form
 from mylib.compile_backend.match.sites import Site, early_users
 from mylib.compile_backend.rewrite import layouts
@@ -83,7 +83,7 @@ class Rewriter:
             sizes = operands.evaluate(shape, self.current, call)
             results[index] = call(aten.reshape.default, results[index], sizes)
         own = results
-        results = [_laid_out_as(old, new, call) for old, new in zip(site.outputs, own, strict=True)]
+        results = [self._like(old, new, call) for old, new in zip(site.outputs, own, strict=True)]
         self._has_other_layouts |= site.op.sets_layout or results != own
         if site.op.sets_layout:
             self._copies |= {new: x for new, x in zip(results, own, strict=True) if new is not x}
@@ -92,6 +92,30 @@ class Rewriter:
         for old, new in zip(site.outputs, results, strict=True):
             old.replace_all_uses_with(new, lambda user: user not in site.work)
             self._replacements[old] = new
+
+    def _like(self, old: fx.Node, new: fx.Node, call: Any) -> fx.Node:
+        """A part of a tensor that the caller gets has eager's gaps, with zeros in them."""
+        is_part = views.is_simple_part(old) and not torch_private.is_dense(old.meta["val"])
+        if not (is_part and views.shows_strides(old)):
+            return _laid_out_as(old, new, call)
+        whole, given, like = (
+            old.all_input_nodes[0],
+            torch_private.named_arguments(old),
+            new.meta["val"],
+        )
+        assert given is not None
+        recipe = operands.shape_recipe(self.form.term_of[whole], self.form)
+        shape, dim = operands.evaluate(recipe, self.current, call), given["dim"]
+        if "index" in given:
+            scatter, place = aten.select_scatter.default, [dim, given["index"]]
+        else:
+            is_dynamic = torch_private.is_symbolic(length := like.shape[dim])
+            end = call(aten.sym_size.int, new, dim) if is_dynamic else length
+            scatter, place = aten.slice_scatter.default, [dim, 0, end]
+        zeros = call(aten.full.default, shape, 0, dtype=like.dtype, device=like.device)
+        return call(
+            old.target, _laid_out_as(whole, call(scatter, zeros, new, *place), call), *place
+        )
 
     def _call(self, site: Site, choice: Choice, call: Any) -> list[fx.Node]:
         """The op's outputs."""

@@ -78,7 +78,8 @@ class Trial:
         total = memory.peak_bytes(self.site.op.registration.overload, *self.fakes.values())
         for call in self._baseline_calls():
             args, kwargs = self._passed(call)
-            total += memory.peak_bytes(functools.partial(call.target, **kwargs), *args)  # type: ignore[arg-type]
+            function: Any = call.target
+            total += memory.peak_bytes(functools.partial(function, **kwargs), *args)
         made = sum(x.nbytes for x in self._plain(_made(self.site)))
         weights = zip(self._cold(self.site.recipes.values()), self.fakes.values(), strict=True)
         copies = [_cycled_bytes(cold, value) for cold, value in weights]

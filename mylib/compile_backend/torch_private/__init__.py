@@ -74,6 +74,7 @@ from mylib.compile_backend.torch_private.tracing import (
 from mylib.compile_backend.torch_private.values import (
     constant_value,
     device_of,
+    is_dense,
     overrides_functions,
     propagate,
     tensors_within,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
+from mylib.compile_backend.torch_private.symbols import has_hints, hint
 from mylib.compile_backend.torch_private.tracing import fake_mode_of, outside_tracing
 
 
@@ -38,6 +40,15 @@ def propagate(node: fx.Node) -> None:
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     if torch.Tag.needs_exact_strides in getattr(node.target, "tags", ()):
         node.meta["eager_input_vals"] = args, kwargs
+
+
+def is_dense(fake: Tensor) -> bool:
+    """Without gaps or overlaps, at the sizes of the call that is being compiled."""
+    if not has_hints([fake]):
+        return False
+    shape, strides = hint(tuple(fake.shape)), hint(fake.stride())
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return span == math.prod(shape)
 
 
 def tensors_within(result: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import mylib
 from benchmarks.memory import peak_bytes
-from mylib.compile_backend.confirm import confirmer
+from mylib.compile_backend import memory
 from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, kernels_that_run
 
@@ -153,7 +153,7 @@ def test_through_inductor_with_dynamic_lengths(format):
 
 @each_format
 def test_square_layers_that_are_too_large_to_confirm_as_they_are(format, monkeypatch):
-    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 19)
+    monkeypatch.setattr(memory, "MOST_BYTES", 48 << 19)
     layer, x = quantised(format, width=2048).all[0], randn(3, 2048)
     with torch.no_grad():
         report = mylib.explain(layer, (x,), options=ALWAYS)
@@ -270,7 +270,7 @@ def frozen(format, layer):
 @pytest.mark.parametrize("format", ["nf4", "table4"])
 @pytest.mark.parametrize("sizes", [(1024, 1024), (576, 1536), (1024, 256)])
 def test_nf4_that_is_too_large_to_confirm_as_it_is(format, sizes, monkeypatch):
-    monkeypatch.setattr(confirmer, "_MOST_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(memory, "MOST_BYTES", 48 << 17)
     layer, x = frozen(format, nn.Linear(*sizes)), randn(3, sizes[0], requires_grad=True)
     report = mylib.explain(layer, (x,), options=ALWAYS)
     assert report.counts() == {"mylib::linear": 2}

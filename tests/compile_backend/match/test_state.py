@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import rand, randn
+from torch.utils._pytree import tree_leaves
 
 from mylib.compile_backend.recorder import Recorder
 from mylib.kernels.state import formulas
@@ -28,7 +29,10 @@ def fused(function, *calls, dynamic=False, backend=None):
         with torch.no_grad(), kernels_that_run() as ran:
             got = compiled(*arguments)
         tolerance = 2e-5 if arguments[0].dtype == torch.float32 else 5e-2
-        torch.testing.assert_close(got, function(*arguments), rtol=tolerance, atol=tolerance)
+        eager = function(*arguments)
+        torch.testing.assert_close(got, eager, rtol=tolerance, atol=tolerance)
+        for ours, theirs in zip(tree_leaves(got), tree_leaves(eager), strict=True):
+            assert ours.squeeze().stride() == theirs.squeeze().stride()
     torch.compiler.reset()
     counts = dict.fromkeys(ran, 1) if backend else recorder.report().counts()
     return {op: n for op, n in counts.items() if op in SPACE | DELTA and op in ran}
