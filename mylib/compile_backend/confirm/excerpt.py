@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import guards, memory, torch_private
 from mylib.compile_backend.confirm import libraries, shrink
 from mylib.compile_backend.confirm.shrink import Resizing
-from mylib.compile_backend.form.normalize import GIVEN, PYTHON_FLOAT, VIEWS, op_name, short_name
+from mylib.compile_backend.form.normalize import PYTHON_FLOAT, VIEWS, is_given, op_name, short_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.rewrite.rewriter import Rewriter
@@ -66,7 +66,7 @@ class Excerpt:
     def __init__(self, site: Site, rewriter: Rewriter) -> None:
         self.site = site
         self._form, self._current = rewriter.form, rewriter.current
-        steps = {node for node in site.inside if not _is_given(node)}
+        steps = {node for node in site.inside if not is_given(node)}
         leaves = self._leaves_of(steps)
         if len(set(map(self._origin, leaves))) < len(leaves):  # a part of the claim, so run too
             while repeats := set(filter(self._repeats_a_value, leaves)):
@@ -244,11 +244,6 @@ def _call(scene: Scene, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     if stand_in := _STAND_INS.get(short_name(name)):
         return stand_in(**given)
     return target(*[*given.values()][: len(args)], **{key: given[key] for key in kwargs})
-
-
-def _is_given(node: fx.Node) -> bool:
-    """So is each result of such a call. Its tuple cannot be drawn."""
-    return op_name(node.all_input_nodes[0] if op_name(node) == "getitem" else node) in GIVEN
 
 
 def _is_number(node: fx.Node) -> bool:

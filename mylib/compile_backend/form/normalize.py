@@ -25,8 +25,7 @@ from mylib.registry.numbers import Varying
 PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""
 COPIES = rules.COPIES
-GIVEN = ("input", "constant", "opaque", "rewritten")
-"""Nodes of these names compute nothing that a site could replace."""
+_GIVEN = ("input", "constant", "opaque", "rewritten")
 VIEWS = frozenset(rules.VIEWS)
 _SYNONYMS = {
     "prims::rev": "flip",
@@ -68,6 +67,11 @@ def op_name(node: fx.Node) -> str:
     if node.target in (operator.getitem, detached, rewritten):
         return node.target.__name__
     return short_name(torch_private.qualified_name(node.target) or "opaque")
+
+
+def is_given(node: fx.Node) -> bool:
+    """Whether it computes nothing that a site could replace, or is one result of such a node."""
+    return op_name(node.all_input_nodes[0] if op_name(node) == "getitem" else node) in _GIVEN
 
 
 def reads_values(node: fx.Node) -> bool:

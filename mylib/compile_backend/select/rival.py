@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.form.normalize import GIVEN, op_name
+from mylib.compile_backend.form.normalize import is_given
 from mylib.compile_backend.match.sites import Site
 
 
 def nodes_of(site: Site) -> tuple[Callable[..., Any], list[fx.Node]]:
     """The function, at the present sizes, and the nodes whose tensors it takes."""
-    steps = sorted(node for node in site.inside if op_name(node) not in GIVEN)
+    steps = sorted(node for node in site.inside if not is_given(node))
     steps = [node for node in steps if torch_private.tensors_within(node.meta["val"])]
     read = [x for step in steps for x in step.all_input_nodes if x not in steps]
     leaves = [x for x in dict.fromkeys(read) if isinstance(x.meta["val"], Tensor)]

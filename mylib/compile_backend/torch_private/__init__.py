@@ -16,6 +16,7 @@ from mylib.compile_backend.torch_private.dynamo import (
 from mylib.compile_backend.torch_private.graphs import (
     drop_dead_nodes,
     input_position,
+    is_functionalized_write,
     is_joint,
     is_of_backward,
     is_outermost,

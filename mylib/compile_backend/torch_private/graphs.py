@@ -17,6 +17,7 @@ from torch._functorch.partitioners import (
     _has_tag_must_be_in_backward,
     _is_tangent,
 )
+from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch.utils import _pytree as pytree
 
 from mylib.compile_backend.torch_private.schemas import mutates
@@ -68,6 +69,11 @@ def saved_results(forward: fx.Graph) -> dict[int, fx.Node]:
         results = {index: results[index] for index, role in roles if isinstance(role, _SAVED)}
     nodes = {index: x for index, x in results.items() if isinstance(x, fx.Node)}
     return {index: x for index, x in nodes.items() if isinstance(x.meta["val"], Tensor)}
+
+
+def is_functionalized_write(node: fx.Node) -> bool:
+    """A mutating custom op, as a call that returns its arguments' new values."""
+    return node.target in (auto_functionalized, auto_functionalized_v2)
 
 
 def _keeps_generator_state(node: fx.Node) -> bool:

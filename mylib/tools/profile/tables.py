@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.form.normalize import GIVEN, op_name
+from mylib.compile_backend.form.normalize import is_given, op_name
 from mylib.compile_backend.match.sites import PRODUCTS, is_view
 from mylib.compile_backend.report.decisions import any_layer, one_name, source_line
 from mylib.tools.profile.limits import Limits
@@ -147,7 +147,7 @@ def _regions(timed: list[_Timed]) -> Iterator[Region]:
 
 
 def _computing(nodes: Collection[fx.Node]) -> list[fx.Node]:
-    return [x for x in nodes if op_name(x) not in (*GIVEN, "getitem") and not is_view(x)]
+    return [x for x in nodes if op_name(x) != "getitem" and not (is_given(x) or is_view(x))]
 
 
 def _most_telling(nodes: list[fx.Node]) -> list[fx.Node]:

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import mylib
 from mylib.compile_backend import compilation, torch_private
 from mylib.compile_backend.recorder import Recorder
+from tests.compile_backend.test_second_attempts import bump
 from tests.helpers import ALWAYS, assert_accurate, widened
 
 
@@ -34,6 +35,13 @@ def with_a_gradient(x, r):
 def beside_a_random_draw(x, r):
     """To save the generator's state, the partitioner makes a new output node."""
     return whole(x, r) + checkpoint(lambda x: x * (torch.rand(8) < 2), x, use_reentrant=False)
+
+
+def after_a_custom_op(x, r):
+    bump(r)
+    y = x * (r / 3)
+    r[..., 0] = 0.5
+    return y
 
 
 class Counts(torch.autograd.Function):
@@ -73,7 +81,11 @@ def test_the_backward_pass_reads_the_old_values(function):
 
 @pytest.mark.parametrize(
     ("function", "dynamic"),
-    [(through_a_view, True), pytest.param(whole, False, marks=pytest.mark.slow)],
+    [
+        (through_a_view, True),
+        (after_a_custom_op, False),
+        pytest.param(whole, False, marks=pytest.mark.slow),
+    ],
 )
 def test_through_inductor(function, dynamic):
     require_eagers(function, "mylib", dynamic)
