@@ -34,7 +34,7 @@ def under_cond(x, w):
 
 
 def in_a_region(x, w):
-    return F.linear(region(x), w)
+    return F.linear(region(x) + region(-x), w)  # a region that is used once is inlined
 
 
 def step(function, x, w):

@@ -40,7 +40,7 @@ def require_eagers_bits(function, args, op="linear", backend=None, options=ALWAY
 # Of the product and another tensor. Each is compared with its own value in eager.
 ARITHMETIC = {
     "quotient": lambda h, r: h / 255,
-    "quotient beside it": lambda h, r: h.sign() * 0 + r / 255,
+    "quotient beside it": lambda h, r: h * 0 + r / 255,
     "by a scalar tensor": lambda h, r: h / torch.tensor(7.0),
     "by a root": lambda h, r: h / (r * r).clamp(min=1).sqrt(),  # MKL rounds other roots its own way
     "by a logistic": lambda h, r: h / (1 + (-r / 64).exp()),
