@@ -12,6 +12,7 @@ from mylib.registry import catalog, examples
 from mylib.registry.lists import gathered
 from mylib.registry.signature import map_tensors
 from mylib.tools.check import layouts
+from mylib.tools.check.oracle import Oracle
 from tests import helpers
 from tests.helpers import assert_accurate, kernels_that_run, noise_like, widened
 
@@ -376,7 +377,8 @@ def load(op):
             kernel.prepare()
 
 
-def check_gradients(name, arguments, trainable=None, used=slice(None), twice=None):
+def check_gradients(name, arguments, trainable=None, used=slice(None), twice=None, nearby=0):
+    """Eager's error may be taken from `nearby` calls too, as the documented bound has it."""
     op = Spread(name)
     load(op)
     how = trainable or trainable_in(arguments), used, twice or {}
@@ -387,8 +389,13 @@ def check_gradients(name, arguments, trainable=None, used=slice(None), twice=Non
     if op.gradient is not None:  # the discounted scan's backward calls the op itself
         name = op.gradient.spec.public_name
         assert name in ran if op.gradient.kernels else ran.count(op.name) == 3
-    exact = gradients(op.reference, widened(before), *how)
-    assert_accurate(got, gradients(op.reference, arguments, *how), exact)
+    if nearby:
+        oracle = Oracle(lambda x: tree_leaves(gradients(op.reference, x, *how)), before, nearby)
+        assert [y.dtype for y in tree_leaves(got)] == [y.dtype for y in oracle.eager]
+        assert oracle.difference(tree_leaves(got)) is None
+    else:
+        exact = gradients(op.reference, widened(before), *how)
+        assert_accurate(got, gradients(op.reference, arguments, *how), exact)
 
 
 def choices(name):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import mylib
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
-from mylib.compile_backend.select import rival
+from mylib.compile_backend.select import agreement, rival
 from mylib.compile_backend.select.selector import Selector
 from mylib.kernels.kit import cuda
 from mylib.registry import catalog
@@ -58,7 +59,9 @@ def rewritten(function, fakes, policy):
         raise problem
 
     graph = torch_private.trace_to_aten(function, fakes).graph
-    decisions = fuse(Rewriter(graph), "inference", catalog.ops(), Selector(policy, fail), fail)
+    choose = Selector(policy, policy, fail)
+    with mock.patch.object(agreement, "is_correct"):  # a fake GPU cannot run the comparison
+        decisions = fuse(Rewriter(graph), "inference", catalog.ops(), choose, fail)
     return {str(node.target) for node in graph.nodes if "mylib" in str(node.target)}, decisions
 
 

@@ -186,8 +186,10 @@ def test_gradients_by_size(name, dtype, target):
 
 @each_op_with_backward
 def test_gradients_by_layout(name, target):
-    for layout in LAYOUTS.values():
-        check_gradients(name, map_tensors(layout, make(name, (2, 2, 5))))
+    for label, layout in LAYOUTS.items():
+        # With equal features a few roundings decide the error, and eager can be lucky.
+        nearby = 31 if label == "expanded last" else 0
+        check_gradients(name, map_tensors(layout, make(name, (2, 2, 5))), nearby=nearby)
 
 
 @each_op_with_backward
