@@ -28,6 +28,7 @@ SLOW_IN_THE_INTERPRETER = re.compile(
     r"|test_matrix.py::test_sizes\[triton-dtype1"
     r"|test_matrix.py::test_layouts\[triton-(reversed|offset|expanded last|channels|padded)"
     r"|test_kernels.py::test_loss_in_several_chunks\[triton-dtype1"
+    r"|test_kernels.py::test_attention_masks\[triton-(nothing|padding|random|window)-150"
 )
 
 

@@ -121,8 +121,11 @@ def loss_curve(model, loss, batches):
 
 @pytest.mark.parametrize(
     ("autocast", "checkpointed"),
-    [(x, x) for x in (False, True)]
-    + [pytest.param(x, not x, marks=pytest.mark.slow) for x in (False, True)],
+    [(False, False)]
+    + [
+        pytest.param(*x, marks=pytest.mark.slow)
+        for x in ((False, True), (True, False), (True, True))
+    ],
 )
 def test_training_follows_eagers_loss_curve(autocast, checkpointed):
     """With every kernel forced. One of the four runs goes through Inductor's code generation."""

@@ -21,8 +21,8 @@ CHEAP = COMPARISONS | {
     *("where", "logical_and", "logical_or", "logical_not", "float32", "bfloat16", "float16"),
 }
 """Those that take about as long as reading their result from memory would."""
-EXACT = CHEAP | {"div", "reciprocal", "sqrt", "rsqrt", "uniform"}
-"""Those that give eager's bits in float32."""
+EXACT = CHEAP | {"div", "reciprocal", "rsqrt", "uniform"}
+"""Those that give eager's bits in float32. Its `sqrt` is MKL's, which may be one ulp off."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,7 +42,7 @@ ARITHMETIC = {
     "quotient": lambda h, r: h / 255,
     "quotient beside it": lambda h, r: h * 0 + r / 255,
     "by a scalar tensor": lambda h, r: h / torch.tensor(7.0),
-    "by a root": lambda h, r: h / (r * r).clamp(min=1).sqrt(),  # MKL rounds other roots its own way
+    "by a root": lambda h, r: h / (r.abs() + 1).sqrt(),
     "by a logistic": lambda h, r: h / (1 + (-r / 64).exp()),
     "alpha": lambda h, r: torch.add(h / 3, r, alpha=0.3),
     "cube": lambda h, r: (h / 7) ** -3,
