@@ -63,17 +63,21 @@ def pass_on(
 
 
 def pin_visible_strides(graph: fx.Graph, insert: Callable[..., fx.Node]) -> None:
-    """Inductor lays a loop's result out like its inputs, and a view of a part does not stop it."""
+    """Inductor lays a loop's result out like its inputs, unless `as_strided` reads all of it."""
     parts = [node for node in graph.nodes if views.is_part(node) and views.shows_strides(node)]
     for base in dict.fromkeys(views.back_to_base(part)[-1] for part in parts):
         if base.op == "call_function" and not torch_private.mutates(base):
             call, users = functools.partial(insert, base.next, base), [*base.users]
-            strides = [
-                call(aten.sym_stride.int, base, dim) if torch_private.is_symbolic(step) else step
-                for dim, step in enumerate(base.meta["val"].stride())
-            ]
-            pinned = call(torch_private.with_strides, base, strides)
+            pinned = call(aten.as_strided.default, base, *_sizes_and_strides(base, call))
             base.replace_all_uses_with(pinned, users.__contains__)
+
+
+def _sizes_and_strides(node: fx.Node, call: Any) -> list[list[Any]]:
+    value = node.meta["val"]
+    return [
+        [call(read, node, dim) if torch_private.is_symbolic(n) else n for dim, n in enumerate(own)]
+        for read, own in ((aten.sym_size.int, value.shape), (aten.sym_stride.int, value.stride()))
+    ]
 
 
 def _prefer_own_layout(node: fx.Node, call: Any) -> dict[fx.Node, fx.Node]:

@@ -21,9 +21,9 @@ from mylib.compile_backend.torch_private.graphs import (
     is_of_backward,
     is_outermost,
     is_tangent,
+    lift_zero_budget,
     module_path,
     saved_results,
-    saves_only_inputs,
     written_by_forward_alone,
 )
 from mylib.compile_backend.torch_private.inductor import (
@@ -43,7 +43,6 @@ from mylib.compile_backend.torch_private.inductor import (
     tuning,
     uncached,
     uses_cuda_graphs,
-    with_strides,
 )
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,

@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 from mylib.compile_backend.torch_private.schemas import mutates
 
 _SAVED = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
+_LEAST_BUDGET = 1e-9
 _OF_SUBCLASS = descriptors.SubclassGetAttrAOTInput, descriptors.SubclassGetAttrAOTOutput
 
 
@@ -94,13 +95,15 @@ def _whole(descriptor: Any) -> Any:
     return descriptor
 
 
-def saves_only_inputs(joint: fx.Graph) -> bool:
-    """Under a memory budget of 0, the partitioner ignores what is marked to be saved."""
-    budgets = [functorch_config.activation_memory_budget]
-    for node in joint.nodes:
-        notes = node.meta | node.meta.get("custom", {})
-        budgets += [value for key, value in notes.items() if str(key).endswith("memory_budget")]
-    return 0 in budgets
+def lift_zero_budget(joint: fx.Graph) -> None:
+    """Under a memory budget of exactly 0, the partitioner ignores what is marked to be saved."""
+    if functorch_config.activation_memory_budget == 0:
+        joint.output_node().meta["memory_budget"] = _LEAST_BUDGET
+    modules = joint.owning_module.modules() if joint.owning_module else ()
+    for node in (x for own in modules if isinstance(own, fx.GraphModule) for x in own.graph.nodes):
+        for notes in (node.meta, node.meta.get("custom", {})):
+            budgets = [key for key in notes if str(key).endswith("memory_budget")]
+            notes.update({key: _LEAST_BUDGET for key in budgets if notes[key] == 0})
 
 
 def module_path(node: fx.Node) -> str:

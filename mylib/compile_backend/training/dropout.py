@@ -160,10 +160,8 @@ def save_seeds_not_masks(joint: fx.Graph) -> None:
     seeds = [node for node in random if _gives_seeds(node)]
     for node in seeds:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    if seeds and torch_private.saves_only_inputs(joint):
-        # With this mark it saves the generator's state. Inductor merges all draws into the first.
-        for node in filter(torch_private.is_random, joint.nodes):
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    if seeds:
+        torch_private.lift_zero_budget(joint)
 
 
 def _gives_seeds(rand: fx.Node) -> bool:
