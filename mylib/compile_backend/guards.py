@@ -16,10 +16,10 @@ import torch
 from torch import fx
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import Mod, PythonMod
 
 from mylib.compile_backend.torch_private import expression, hint, mode_of, python_floats
+from mylib.registry.torch_private import is_known as is_known
 
 Question: TypeAlias = tuple[Any, Any]
 """An expression, and the shape environment of its symbols."""
@@ -27,11 +27,6 @@ Question: TypeAlias = tuple[Any, Any]
 
 def is_dynamic(value: Any) -> bool:
     return isinstance(expression(value), sympy.Basic)
-
-
-def is_known(condition: Any) -> bool:
-    """Whether this holds in every call. Asking adds no guard."""
-    return symbolic_shapes.statically_known_true(condition)
 
 
 def symbols_in(value: Any) -> dict[sympy.Symbol, Any]:

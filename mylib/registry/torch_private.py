@@ -171,3 +171,10 @@ class _Watch(TorchDispatchMode):
 
 def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def is_known(condition: Any) -> bool:
+    """Whether it holds in every call. Asking adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
+
+    return statically_known_true(condition)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mylib.kernels.kit.formulas import wide
+from mylib.registry.torch_private import is_known
 
 
 def _padded(x: Tensor, dim: int, chunk: int) -> Tensor:
@@ -73,7 +74,9 @@ def state_space(
     y = (within + carried).contiguous().flatten(1, 2)
     if D is not None:
         y = y + D[..., None] * _padded(inputs, 1, chunk)
-    return y[:, :length].to(x.dtype), states[:, -1]
+    # A model that has guarded on whole chunks has no slice.
+    is_whole = is_known((chunk - length % chunk) % chunk <= 0)
+    return (y if is_whole else y[:, :length]).to(x.dtype), states[:, -1]
 
 
 def state_space_step(
