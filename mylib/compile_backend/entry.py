@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend import floats, torch_private
 from mylib.compile_backend.compilation import Compilation
-from mylib.compile_backend.options import split
+from mylib.compile_backend.options import Options, split
+from mylib.compile_backend.report.decisions import Place
+from mylib.compile_backend.split import layers
 from mylib.registry import live
 from mylib.registry.cpp import toolchain
 from mylib.registry.errors import BuildError, warn_once
@@ -53,14 +55,33 @@ class Backend:
                 raise problem
             warn_once(str(problem))
             return module.forward
-        compilation = Compilation(ours, module, example_inputs, inductor.config)
+        floats.settle(module)
         backup = torch_private.Backup(module)
         try:
-            return self.compile(compilation, module, example_inputs, inductor.config)
+            return self._compile_graph(ours, module, example_inputs, inductor.config)
         except Exception:  # plain Inductor gets the module next
             backup.restore()
             torch_private.forget_traced_regions()
             raise
+
+    def _compile_graph(
+        self,
+        options: Options,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        config: dict[str, Any],
+    ) -> Callable[..., Any]:
+        def compile_part(part: fx.GraphModule, values: Sequence[Any]) -> layers.Code:
+            def attempt() -> layers.Code:
+                compilation = Compilation(options, part, values, config)
+                run = self.compile(compilation, part, values, config)
+                return layers.Code(run, functools.partial(self.reuse, compilation))
+
+            return floats.compiled_once(part, attempt)
+
+        if found := layers.find(module, config):
+            return found.compile(inputs, compile_part)
+        return compile_part(module, inputs).run
 
     def compile(
         self,
@@ -70,9 +91,13 @@ class Backend:
         config: dict[str, Any],
         lower: Callable[..., Any] = torch_private.lower_with_inductor,
     ) -> Callable[..., Any]:
-        guards.settle_constants(module.graph)
+        """A whole graph, or a part of one."""
         lower = functools.partial(compilation.lower, lower)
         return torch_private.compile_graph(module, example_inputs, lower, compilation.hooks(config))
+
+    def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
+        """Whether a compiled part may serve an equal one, whose nodes are at other places."""
+        return True
 
     def forget(self) -> None:
         """Makes Dynamo compile again whatever this backend compiled."""

@@ -10,7 +10,7 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
-from mylib.compile_backend.report.decisions import GraphBreak, Report
+from mylib.compile_backend.report.decisions import GraphBreak, Place, Report
 from mylib.compile_backend.report.journal import Journal
 
 
@@ -21,6 +21,12 @@ class Recorder(Backend):
         super().__init__()
         self.journals: list[Journal] = []
         self.graph_breaks: list[GraphBreak] = []
+
+    def __call__(self, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        compiled = super().__call__(module, *args, **kwargs)
+        if found := torch_private.graph_break(module):
+            self.graph_breaks.append(GraphBreak(where=found[0], reason=found[1]))
+        return compiled
 
     def compile(
         self,
@@ -34,9 +40,11 @@ class Recorder(Backend):
         with torch_private.uncached(), torch_private.eager_backward():  # a cache hit runs no pass
             compiled = super().compile(compilation, module, example_inputs, config, lower)
         self.journals.append(compilation.journal)
-        if found := torch_private.graph_break(module):
-            self.graph_breaks.append(GraphBreak(where=found[0], reason=found[1]))
         return compiled
+
+    def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
+        self.journals.append(compilation.journal.moved(places))
+        return True
 
     def report(self) -> Report:
         return Report(d for journal in self.journals for d in journal.decisions)

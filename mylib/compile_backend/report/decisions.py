@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
+from mylib.compile_backend import torch_private
 from mylib.registry import catalog
 from mylib.registry.text import printable, printable_lines, table, without_empty_columns
 
@@ -24,6 +26,12 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = tuple(
     f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parents[1])
 )
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    module: str
 
 
 class Decision(BaseModel):
@@ -44,6 +52,11 @@ class Decision(BaseModel):
     @property
     def where(self) -> str:
         return f"{Path(self.file).name}:{self.line}"
+
+    def moved(self, places: Mapping[Place, Place]) -> Decision:
+        """The same decision in an equal layer."""
+        own = Place(self.file, self.line, self.module)
+        return self.model_copy(update=places.get(own, own)._asdict())
 
 
 class GraphBreak(BaseModel):
@@ -117,9 +130,18 @@ def one_name(modules: Collection[str]) -> str:
     return ".".join(own[0] if len(set(own)) == 1 else "*" for own in parts)
 
 
+def place_of(node: fx.Node) -> Place:
+    return Place(*source_line(node), torch_private.module_path(node))
+
+
 def source_line(node: fx.Node) -> tuple[str, int]:
     """The innermost frame outside torch and mylib."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(1024)  # equal layers have equal traces
+def _innermost(stack_trace: str) -> tuple[str, int]:
+    frames = _FRAME.findall(stack_trace)
     users = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
     file, line = (users or frames or [("unknown", 0)])[-1]
     return file, int(line)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
-from mylib.compile_backend.report.decisions import Decision, Report, Stage, source_line
+from mylib.compile_backend.report.decisions import Decision, Place, Report, Stage, source_line
 from mylib.registry.kernel import dtype_name
 from mylib.registry.text import printable, printable_lines
 
@@ -48,6 +48,21 @@ class Journal:
         decisions = run()
         self.snapshots.append(Snapshot(stage, nodes, decisions))
         self.record(decisions)
+
+    def moved(self, places: Mapping[Place, Place]) -> Journal:
+        """What it would hold for an equal layer."""
+        modules = {old.module: new.module for old, new in places.items()}
+        other = Journal(self._keeps_graphs)
+        other.decisions = [decision.moved(places) for decision in self.decisions]
+        other.snapshots = [
+            Snapshot(
+                snapshot.stage,
+                [replace(x, module=modules.get(x.module, x.module)) for x in snapshot.nodes],
+                [decision.moved(places) for decision in snapshot.decisions],
+            )
+            for snapshot in self.snapshots
+        ]
+        return other
 
     def mark(self) -> tuple[int, int]:
         return len(self.decisions), len(self.snapshots)

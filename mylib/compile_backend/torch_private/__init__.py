@@ -10,6 +10,7 @@ from mylib.compile_backend.torch_private.dynamo import (
     has_traced_overrides,
     is_restart,
     python_floats,
+    source_name,
     trace_artifact,
     unlimited_recompiles,
 )
@@ -44,6 +45,16 @@ from mylib.compile_backend.torch_private.inductor import (
     uncached,
     uses_cuda_graphs,
 )
+from mylib.compile_backend.torch_private.parts import (
+    as_backend_input,
+    blank,
+    copy_input,
+    is_dynamos_whole_graph,
+    is_static_input,
+    on_symbolic_sizes,
+    part_of,
+    setting_that_needs_whole_graphs,
+)
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,
     integer_parameters,
@@ -74,6 +85,7 @@ from mylib.compile_backend.torch_private.tracing import (
 from mylib.compile_backend.torch_private.values import (
     constant_value,
     device_of,
+    flattened,
     is_dense,
     overrides_functions,
     propagate,

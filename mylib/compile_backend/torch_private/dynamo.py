@@ -24,6 +24,11 @@ def python_floats(dynamo_graph: fx.Graph) -> dict[int, torch.SymFloat]:
     return floats
 
 
+def source_name(placeholder: fx.Node) -> str:
+    """The Python expression from which Dynamo takes this input."""
+    return placeholder.meta["grapharg"].source.name
+
+
 def is_restart(problem: Exception) -> bool:
     return isinstance(problem, RestartAnalysis)
 

@@ -55,6 +55,14 @@ def tensors_within(result: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
+def flattened(value: Any) -> tuple[dict[str, Any], Any]:
+    """A wrapper subclass's inner values by name, and its context. A plain tensor has neither."""
+    if not is_traceable_wrapper_subclass(value):
+        return {}, None
+    names, context = value.__tensor_flatten__()
+    return {name: getattr(value, name) for name in names}, context
+
+
 def overrides_functions(value: Any) -> bool:
     """A subclass that stays wrapped at run time. Calling a custom op on one crashes."""
     plain = not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter, FakeTensor)

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import fx
 
+from mylib.compile_backend import dynamo_nodes
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import Decision
 from mylib.compile_backend.select.selector import Choice
-from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.dropout import seed_dropout
 from mylib.compile_backend.training.fresh_writes import leave_fresh_tensors_alone
 from mylib.compile_backend.training.lift import Lifter

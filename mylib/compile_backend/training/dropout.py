@@ -16,9 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.rewrite.rewriter import spell_out
-from mylib.compile_backend.training import dynamo_nodes
 from mylib.registry import draws
 
 aten = torch.ops.aten

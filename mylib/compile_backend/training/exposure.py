@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.form.normalize import VIEWS, NormalForm
 from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
-from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.shadow import Shadow
 from mylib.compile_backend.training.snapshots import snapshot
 from mylib.registry.lists import parameter_of, spread

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend.training import dynamo_nodes
+from mylib.compile_backend import dynamo_nodes
 
 _WRITES = {"add_": "add", "index_copy_": "index_copy"}
 _MAKERS = ("empty_like", "bmm", "_grouped_mm", "grouped_mm_fallback")

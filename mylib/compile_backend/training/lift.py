@@ -16,14 +16,13 @@ import sympy
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.form.normalize import VIEWS, detached, op_name
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.rewrite.layouts import in_layout
 from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter
 from mylib.compile_backend.select.selector import Choice
-from mylib.compile_backend.training import dynamo_nodes
 from mylib.compile_backend.training.exposure import Exposure
 from mylib.compile_backend.training.shadow import Shadow, opaque
 from mylib.registry.kernel import Kernel

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.form.normalize import detached, op_name, rewritten
-from mylib.compile_backend.training import dynamo_nodes
 
 aten = torch.ops.aten
 

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from mylib.compile_backend import guards
-from mylib.compile_backend.training import dynamo_nodes, fast_paths
+from mylib.compile_backend import dynamo_nodes, guards
+from mylib.compile_backend.training import fast_paths
 
 aten = torch.ops.aten
 

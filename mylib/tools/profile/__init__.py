@@ -33,8 +33,15 @@ class _Marking(Recorder):
         self.steps: list[marks.Step] = []
         self.functions: list[Any] = []
 
-    def compile(self, compilation: Any, module: Any, inputs: Any, config: Any, *_: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.functions.append(backend_private.code_being_compiled())
+        return super().__call__(*args, **kwargs)
+
+    def reuse(self, *_: Any) -> bool:
+        """The marks are in the code, so each layer needs its own."""
+        return False
+
+    def compile(self, compilation: Any, module: Any, inputs: Any, config: Any, *_: Any) -> Any:
         lower = backend_private.lower_with_inductor
         with marks.marking(self.steps):
             return super().compile(compilation, module, inputs, config | _VISIBLE, lower)

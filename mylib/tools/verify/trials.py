@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,11 @@ from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import split
-from mylib.compile_backend.report.decisions import Stage, source_line
+from mylib.compile_backend.report.decisions import Place, Stage, place_of
 from mylib.compile_backend.torch_private import (
     eager_backward,
     inductor_settings,
     lower_with_inductor,
-    module_path,
     uncached,
 )
 from mylib.registry.op import FusedOp
@@ -65,6 +66,8 @@ class _Limited(Backend):
     def __init__(self, trial: Trial) -> None:
         super().__init__()
         self._trial = trial
+        self._asked: defaultdict[Compilation, list[Use]] = defaultdict(list)
+        self._admitted: Counter[Compilation] = Counter()
 
     def compile(
         self,
@@ -74,17 +77,31 @@ class _Limited(Backend):
         config: dict[str, Any],
         lower: Callable[..., Any] = lower_with_inductor,
     ) -> Callable[..., Any]:
-        compilation.veto = self._veto
+        compilation.veto = functools.partial(self._veto, compilation)
         self._trial.graphs += 1
         # The backward pass is compiled here too: later it might be on a thread with the caches on.
         with uncached(), eager_backward():
             config = config | {"fx_graph_cache": False, "fx_graph_remote_cache": False}
             return super().compile(compilation, module, example_inputs, config, lower)
 
-    def _veto(self, site: Site, stage: Stage) -> bool:
-        first = min(site.work)
-        use = Use(site.op, *source_line(first), stage, module_path(first))
-        return not self._trial.admits(use)
+    def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
+        """Only if the limit would give the same sites their kernels."""
+        trial, asked = self._trial, self._asked[compilation]
+        room = len(asked) if trial.limit is None else trial.limit - len(trial.uses)
+        if min(room, len(asked)) != self._admitted[compilation]:
+            return False
+        for use in asked:
+            place = Place(use.file, use.line, use.module)
+            trial.admits(replace(use, module=places.get(place, place).module))
+        return True
+
+    def _veto(self, compilation: Compilation, site: Site, stage: Stage) -> bool:
+        file, line, module = place_of(min(site.work))
+        use = Use(site.op, file, line, stage, module)
+        self._asked[compilation].append(use)
+        if is_admitted := self._trial.admits(use):
+            self._admitted[compilation] += 1
+        return not is_admitted
 
 
 class Trials:

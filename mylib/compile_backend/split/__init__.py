@@ -1,0 +1,1 @@
+"""Compiling each distinct layer of a graph once."""
