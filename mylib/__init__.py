@@ -10,6 +10,7 @@ from mylib.registry.op import fused_op
 from mylib.registry.signature import Axis
 
 if TYPE_CHECKING:
+    from mylib.integrations import compile, status, uncompile
     from mylib.tools.bench import bench
     from mylib.tools.check import check
     from mylib.tools.explain import explain
@@ -25,11 +26,14 @@ __all__ = [
     "Term",
     "bench",
     "check",
+    "compile",
     "explain",
     "fused_op",
     "kit",
     "ops",
     "profile",
+    "status",
+    "uncompile",
     "verify",
 ]
 
@@ -37,4 +41,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("bench", "check", "explain", "profile", "verify"):  # they import Inductor
         return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
+    if name in ("compile", "status", "uncompile"):
+        return getattr(importlib.import_module("mylib.integrations"), name)
     raise AttributeError(f"module 'mylib' has no attribute {name!r}")

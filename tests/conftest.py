@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import re
 import sys
@@ -30,6 +31,13 @@ SLOW_IN_THE_INTERPRETER = re.compile(
     r"|test_kernels.py::test_loss_in_several_chunks\[triton-dtype1"
     r"|test_kernels.py::test_attention_masks\[triton-(nothing|padding|random|window)-150"
 )
+
+
+def pytest_configure():
+    """Given pytest's handler, torch would print every graph at every stage of every compile."""
+    trace = logging.getLogger("torch.__trace")
+    add = trace.addHandler
+    trace.addHandler = lambda x: None if type(x).__module__.startswith("_pytest") else add(x)
 
 
 def pytest_itemcollected(item):

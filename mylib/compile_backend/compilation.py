@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import Options
-from mylib.compile_backend.report.decisions import Stage, source_line
+from mylib.compile_backend.report import records
+from mylib.compile_backend.report.decisions import Stage, places_in, source_line
 from mylib.compile_backend.report.journal import Journal
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select import retiming, verdicts
@@ -63,7 +64,7 @@ class Compilation:
         self._floats = torch_private.python_floats(module.graph)
         self._late_pass = torch_private.inductor_setting("post_grad_custom_pre_pass", config)
         # Inductor's caches take equal graphs from different lines for one.
-        self._lines = _source_lines(module) if options.names_places() else None
+        self._lines = [x[:2] for x in places_in(module.graph)] if options.names_places() else None
         self._seeded = self._devices_with_own_dropout(config)
         self._failed = False
         self._stage: Stage = "inference"
@@ -71,6 +72,15 @@ class Compilation:
         """The graph that Inductor is compiling with its caches on."""
         self._overwritten: set[str] | None = None
         """The inputs that only the forward pass writes to, once the joint graph has been seen."""
+        self._key = functools.cache(self._cache_key)
+        self.record = self._record(config) if records.are_wanted() else None
+
+    def _record(self, config: dict[str, Any]) -> records.Record:
+        inputs = map(dynamo_nodes.example, self._module.graph.find_nodes(op="placeholder"))
+        layouts = [(x, dynamo_nodes.sizes_of(x), getattr(x, "requires_grad", None)) for x in inputs]
+        modes = torch.is_grad_enabled(), dynamo_nodes.autocast_state()
+        key = digest(self._key(), self._name, layouts, modes, config)
+        return records.Record(key, places_in(self._module.graph), self.journal)
 
     def _devices_with_own_dropout(self, config: dict[str, Any]) -> tuple[str, ...]:
         """On CUDA, Inductor would no longer turn hand-written attention into SDPA."""
@@ -82,14 +92,13 @@ class Compilation:
 
     def hooks(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, with our pass after any that the user set."""
-        key = functools.cache(self._cache_key)
         hooks = {
             "pre_grad_custom_pass": self._pre_grad,
             "joint_custom_pre_pass": self._joint,
             "post_grad_custom_pre_pass": self._post_grad,
         }
         return config | {
-            name: torch_private.pass_after_users(name, config, run, key)
+            name: torch_private.pass_after_users(name, config, run, self._key)
             for name, run in hooks.items()
         }
 
@@ -160,6 +169,8 @@ class Compilation:
         if self._stage != "inference":
             self._fuse(graph, self._stage, [op for op in self._ops if not op.sets_layout])
         spell_out_draws(graph)
+        if self.record is not None:
+            self.record.save()
         if self._selector.was_disturbed:
             retiming.postpone(self._name, self._attempt)
         if self._failed and graph is self._lowering:
@@ -227,11 +238,6 @@ def _is_overriding(value: Any) -> bool:
     """A weight's override, as bitsandbytes has one, gives its type to no result."""
     is_inert = isinstance(value, torch.nn.Parameter) and torch_private.has_traced_overrides()
     return torch_private.overrides_functions(value) and not is_inert
-
-
-def _source_lines(module: fx.GraphModule) -> list[tuple[str, int]]:
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
-    return [source_line(node) for graph in graphs for node in graph.nodes]
 
 
 @functools.cache  # once: Dynamo resets Python's own filter around every compile

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import floats, torch_private
+from mylib.compile_backend import dynamo_nodes, floats, guards, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.options import Options, split
+from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import Place
 from mylib.compile_backend.split import layers
 from mylib.registry import live
@@ -56,6 +57,8 @@ class Backend:
             warn_once(str(problem))
             return module.forward
         floats.settle(module)
+        inputs = map(dynamo_nodes.example, module.graph.find_nodes(op="placeholder"))
+        guards.unify_factors(size for x in inputs for size in getattr(x, "shape", ()))
         backup = torch_private.Backup(module)
         try:
             return self._compile_graph(ours, module, example_inputs, inductor.config)
@@ -75,6 +78,7 @@ class Backend:
             def attempt() -> layers.Code:
                 compilation = Compilation(options, part, values, config)
                 run = self.compile(compilation, part, values, config)
+                records.note(compilation.record, {})
                 return layers.Code(run, functools.partial(self.reuse, compilation))
 
             return floats.compiled_once(part, attempt)
@@ -97,6 +101,7 @@ class Backend:
 
     def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
         """Whether a compiled part may serve an equal one, whose nodes are at other places."""
+        records.note(compilation.record, places)
         return True
 
     def forget(self) -> None:

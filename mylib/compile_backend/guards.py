@@ -50,7 +50,7 @@ def value_at(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
 
 
 def _hints(env: Any) -> dict[sympy.Symbol, Any]:
-    return getattr(env, "backed_var_to_val", None) or env.var_to_val
+    return env.backed_var_to_val
 
 
 @contextlib.contextmanager
@@ -139,6 +139,24 @@ def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> b
     return all(map(env.evaluate_expr, equal))
 
 
+def unify_factors(sizes: Iterable[Any]) -> None:
+    """Where `a * b == c * d` is guarded, guards `a == c` and `b == d` if those hold now.
+
+    Flattened logits and labels give such a guard, and a matcher would take them for two sizes.
+    `sizes` are those of the inputs, whose order pairs the factors.
+    """
+    if not (symbols := list(dict.fromkeys(x for size in sizes for x in symbols_in(size)))):
+        return
+    env = _environment()
+    for equation in [x.expr for x in env.guards if isinstance(x.expr, sympy.Eq)] if env else ():
+        sides = [sympy.Mul.make_args(env.replace(side)) for side in equation.args]
+        if len(sides[0]) == len(sides[1]) > 1 and {*sides[0], *sides[1]} <= set(symbols):
+            pairs = list(zip(*(sorted(side, key=symbols.index) for side in sides), strict=True))
+            if all(_hints(env)[a] == _hints(env)[b] for a, b in pairs):
+                for a, b in pairs:
+                    env.evaluate_expr(sympy.Eq(a, b))
+
+
 def fix(number: Any) -> None:
     """Guards its present value."""
     symbolic_shapes.guard_scalar(number)
@@ -181,6 +199,8 @@ def spelled_out(expression: Any, nodes: dict[Any, fx.Node], call: Callable[..., 
     """A node for the expression, given those of its symbols. `call(function, *args)` adds one."""
 
     class Tracer(fx.proxy.TracerBase):
+        graph = next(iter(nodes.values())).graph
+
         def create_node(self, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> fx.Node:
             return call(target, *args)
 
@@ -188,7 +208,17 @@ def spelled_out(expression: Any, nodes: dict[Any, fx.Node], call: Callable[..., 
             return _Number(node, self)
 
     proxies = {symbol: Tracer().proxy(nodes[symbol]) for symbol in expression.free_symbols}
-    return sympy_interp(PythonReferenceAnalysis, proxies, expression).node
+    return sympy_interp(_InPython, proxies, expression).node
+
+
+class _InPython(PythonReferenceAnalysis):
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: Any) -> Any:
+        return math.trunc(x)
+
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
 
 
 class _Number(fx.Proxy):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
+from mylib.compile_backend import torch_private
 from mylib.registry import catalog
 from mylib.registry.op import FusedOp
 from mylib.registry.text import unknown
@@ -100,3 +101,13 @@ def split(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
             error["msg"].removeprefix("Value error, ").replace("valid tuple", "list of op names")
         )
         raise OptionError(f"Option {_PREFIX}{name} is {ours[name]!r}. {cause}") from None
+
+
+def validated(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Or a bad option would reach the user wrapped in Dynamo's error."""
+    ours, theirs = split(options)
+    try:
+        torch_private.inductor_settings(ours.mode, theirs)
+    except RuntimeError as problem:
+        raise OptionError(str(problem).partition(", known options")[0]) from None
+    return dict(options)

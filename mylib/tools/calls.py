@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.compile_backend.options import OptionError, split
-from mylib.compile_backend.torch_private import inductor_settings, tensors_within
+from mylib.compile_backend.options import validated
+from mylib.compile_backend.torch_private import tensors_within
+from mylib.integrations.methods import Method
 from mylib.tools import torch_private
 from mylib.tools.errors import BadInput
 from mylib.tools.reach import Reach
@@ -34,22 +35,15 @@ def positional(model: Model, args: Sequence[Any] | Tensor) -> Sequence[Any]:
     return (args,) if isinstance(args, Tensor) else args
 
 
-def validated(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Or a bad option would reach the user wrapped in Dynamo's error."""
-    ours, theirs = split(options)
-    try:
-        inductor_settings(ours.mode, theirs)
-    except RuntimeError as problem:
-        raise OptionError(str(problem).partition(", known options")[0]) from None
-    return dict(options)
-
-
 def compiled_within(reach: Reach) -> tuple[dict[int, Any], dict[str, Any]]:
-    """What stands behind each result of `torch.compile`, by its id, and the options for mylib."""
+    """What stands behind each compiled function or method, by its id, and the options for mylib."""
     originals: dict[int, Any] = {}
     options: dict[str, Any] = {}
     for key, value in reach.objects.items():
-        if found := torch_private.behind_compile(value):
+        if isinstance(value, Method):
+            originals[key] = value.__wrapped__
+            options = options or value.function.options
+        elif found := torch_private.behind_compile(value):
             # After `module.compile()`, the module calls this unless it is None.
             in_place = getattr(found[0], "__name__", None) == "_call_impl"
             originals[key] = None if in_place else found[0]

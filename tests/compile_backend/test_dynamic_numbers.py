@@ -166,3 +166,32 @@ def test_a_reference_that_goes_by_size_does_not_match_a_dynamic_graph():
     for x in (randn(5), randn(20)):
         torch.testing.assert_close(compiled(x), x.sin().cos())
     assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("use", [lambda x, f: torch.layer_norm(x, (5,), eps=f), torch.clamp_max])
+def test_a_float_that_must_be_a_constant_costs_no_second_trace(use):
+    class Counting(Recorder):
+        def __call__(self, *args, **kwargs):
+            graphs.append(args[0])
+            return super().__call__(*args, **kwargs)
+
+    graphs, x = [], randn(4, 5)
+    compiled = torch.compile(lambda x, f, g: use(x, f) * g, backend=Counting(), dynamic=True)
+    for f, g in ((0.5, 2.5), (0.5, 3.5), (0.25, 3.5)):
+        torch.testing.assert_close(compiled(x, f, g), use(x, f) * g)
+    assert len(graphs) == 2
+
+
+def test_the_loss_is_found_where_labels_have_symbols_of_their_own():
+    def loss(hidden, weight, labels):
+        logits = torch.nn.functional.linear(hidden, weight)
+        return torch.nn.functional.cross_entropy(logits.view(-1, 300), labels.view(-1))
+
+    args, recorder = (randn(2, 9, 32), randn(300, 32), torch.randint(300, (2, 9))), Recorder()
+    for x in args[::2]:
+        torch._dynamo.maybe_mark_dynamic(x, [0, 1])
+    compiled = torch.compile(loss, backend=recorder, options=ALWAYS)
+    torch.testing.assert_close(compiled(*args), loss(*args))
+    assert recorder.report().counts() == {"mylib::linear_cross_entropy": 1}
+    other = *args[:2], args[2].view(3, 6)
+    torch.testing.assert_close(compiled(*other), loss(*other))

@@ -14,7 +14,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.registry import catalog
 from mylib.registry.text import printable, printable_lines, table, without_empty_columns
 
@@ -132,6 +132,13 @@ def one_name(modules: Collection[str]) -> str:
 
 def place_of(node: fx.Node) -> Place:
     return Place(*source_line(node), torch_private.module_path(node))
+
+
+def places_in(graph: fx.Graph) -> list[Place]:
+    """Of its calls, and of those in its subgraphs."""
+    calls = [node for node in graph.nodes if node.op.startswith("call_")]
+    inner = (x for node in calls for own in dynamo_nodes.subgraphs(node) for x in own.graph.nodes)
+    return [place_of(node) for node in (*calls, *inner) if node.op.startswith("call_")]
 
 
 def source_line(node: fx.Node) -> tuple[str, int]:

@@ -67,7 +67,7 @@ def _cost_of_passing(node: fx.Node) -> float:
 
 
 def _spans_of_writes(flow: Dataflow) -> Iterator[Span]:
-    """A part writes to no other part's tensor. In training it may have saved the old value."""
+    """In training, one part may have saved the value that another would overwrite."""
     trains = any(map(dynamo_nodes.needs_gradient, flow.calls))
     given = storages(list(map(example, flow.inputs)))
     uses: defaultdict[int, list[int]] = defaultdict(list)
@@ -77,9 +77,9 @@ def _spans_of_writes(flow: Dataflow) -> Iterator[Span]:
             uses[storage].append(index)
         last_write |= dict.fromkeys(flow.writes(node), index)
     for storage, last in last_write.items():
-        if storage not in given:
+        if storage not in given and (trains or storage in flow.exposed):
             yield uses[storage][0], last
-        elif trains:
+        elif storage in given and trains:
             yield uses[storage][0], uses[storage][-1]
 
 

@@ -25,6 +25,8 @@ class Dataflow:
             if node.op.startswith("call_") and not dynamo_nodes.is_size(node)
         ]
         self.position = {node: index for index, node in enumerate(self.calls)}
+        self.exposed = storages(list(map(example, graph.output_node().all_input_nodes)))
+        """The storages of the graph's results."""
         self.restyled = dynamo_nodes.restyled(graph)
         tensors = (x for node in graph.nodes for x in tensors_within(example(node)))
         self._written = storages([x for x in tensors if dynamo_nodes.may_have_been_written(x)])

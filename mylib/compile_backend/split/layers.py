@@ -17,7 +17,8 @@ from mylib.compile_backend.split import boundaries, modes, repeats, whole
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.linking import Linked
 from mylib.compile_backend.split.parts import Boundaries, Part
-from mylib.compile_backend.split.signature import places, signature
+from mylib.compile_backend.split.signature import signature
+from mylib.compile_backend.split.symbols import Inexpressible
 
 _logger = logging.getLogger("mylib")
 
@@ -52,7 +53,7 @@ class Layers:
             if guards.were_replaced(part.numbers.symbols):  # while an earlier part was compiled
                 part = Part(self._boundaries, part.start, part.stop)
                 key = signature(part)
-            own, symbols = places(part), part.numbers.symbols
+            own, symbols = part.places, part.numbers.symbols
             for other in compiled[key]:
                 moved = dict(zip(other.places, own, strict=True))
                 if other.assumptions.extend_to(symbols) and other.code.reuse(moved):
@@ -77,9 +78,17 @@ def find(module: fx.GraphModule, config: dict[str, Any]) -> Layers | None:
     if reason := whole.why_by_settings(module, config) or whole.why_by_content(flow):
         _logger.info("The graph is compiled whole, since %s.", reason)
         return None
-    shared = Boundaries(flow, modes.before_each(flow.calls))
-    end = len(flow.calls)
-    cuts = [0, *found.cuts(boundaries.costs(flow, shared.modes), 0, end), end]
+    try:
+        return _layers(flow, found)
+    except Inexpressible as problem:
+        _logger.info("The graph is compiled whole, since a part could not compute %s.", problem)
+        return None
+
+
+def _layers(flow: Dataflow, found: repeats.Repeats) -> Layers | None:
+    mode_at, end = modes.before_each(flow.calls), len(flow.calls)
+    cuts = [0, *found.cuts(boundaries.costs(flow, mode_at), 0, end), end]
+    shared = Boundaries(flow, mode_at, cuts)
     parts = [Part(shared, *bounds) for bounds in itertools.pairwise(cuts)]
     keys = list(map(signature, parts))
     counts = Counter(keys)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.dynamo_nodes import example
+from mylib.compile_backend.report.decisions import places_in
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.modes import Mode
-from mylib.compile_backend.split.symbols import Numbers
+from mylib.compile_backend.split.symbols import Inexpressible, Numbers
 
 
 class Boundaries:
     """What the parts of one graph must agree on."""
 
-    def __init__(self, flow: Dataflow, modes: list[Mode]) -> None:
+    def __init__(self, flow: Dataflow, modes: list[Mode], cuts: list[int]) -> None:
         self.flow, self.modes = flow, modes
         self.symbols = dynamo_nodes.symbol_inputs(flow.graph)
         self.returned = dict.fromkeys(flow.operands(flow.graph.output_node()))
-        self._exposed = dynamo_nodes.storages(list(map(example, self.returned)))
+        self._last_write = {x: i for i, node in enumerate(flow.calls) for x in flow.writes(node)}
+        self.cuts = cuts
         self._convolves = any(dynamo_nodes.name_of(node) == "conv2d" for node in flow.calls)
 
     def axes(self, node: fx.Node) -> list[int]:
@@ -30,7 +32,10 @@ class Boundaries:
         It is the order that Inductor and our kernels would choose within a whole graph.
         """
         value = example(node)
-        if dynamo_nodes.storages(value) & self._exposed:
+        (storage,) = dynamo_nodes.storages(value)
+        first_cut = min(cut for cut in self.cuts if cut > self.flow.position[node])
+        if storage in self.flow.exposed or self._last_write.get(storage, -1) >= first_cut:
+            # A copy would not do.
             return _memory_order(value)
         if self._convolves and value.ndim == 4 and _has_order(value, [0, 1, 2, 3]):
             return [0, 2, 3, 1]
@@ -42,24 +47,25 @@ class Part:
 
     def __init__(self, boundaries: Boundaries, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
-        self.graph = fx.Graph()
+        self._subgraphs = nn.Module()
+        self.graph = fx.Graph(self._subgraphs)  # type: ignore[arg-type]
         self.arguments: list[fx.Node] = []
         """The nodes of the whole graph that its inputs stand for."""
         self.passed: list[fx.Node] = []
         """The nodes whose tensors it returns for later parts, in the order of `Boundaries.axes`."""
         self.returned: list[fx.Node] = []
         """Those that it returns after them, as results of the whole graph."""
-        self.subgraphs: dict[str, fx.GraphModule] = {}
         self.numbers = Numbers(self._symbol, self._call)
         self._boundaries, self._flow = boundaries, boundaries.flow
         self._copies: dict[fx.Node, fx.Node] = {}
         self.graph.output(())
         self._build()
+        self.places = places_in(self.graph)
 
     def module(self) -> fx.GraphModule:
         whole = self._flow.graph.owning_module
         assert whole is not None
-        return torch_private.part_of(whole, fx.GraphModule(self.subgraphs, self.graph))
+        return torch_private.part_of(whole, fx.GraphModule(self._subgraphs, self.graph))
 
     def example_inputs(self, given: dict[fx.Node, Any]) -> list[Any]:
         """`given` has those of the whole graph."""
@@ -112,8 +118,8 @@ class Part:
             if needed.op == "placeholder":
                 self._given(needed)
             elif needed.op == "get_attr":
-                name = f"subgraph{len(self.subgraphs)}"
-                self.subgraphs[name] = dynamo_nodes.attribute(needed)
+                name = f"subgraph{len(self.graph.find_nodes(op='get_attr'))}"
+                self._subgraphs.add_module(name, dynamo_nodes.attribute(needed))
                 self._copies[needed] = self.graph.create_node("get_attr", name)
             elif self._flow.is_view(needed):
                 self._copy(needed)
@@ -149,6 +155,8 @@ class Part:
 
     def _symbol(self, symbol: Any) -> fx.Node:
         """Dynamo passes a float as a tensor."""
+        if symbol not in self._boundaries.symbols:
+            raise Inexpressible(str(symbol))
         own = self._given(self._boundaries.symbols[symbol])
         return self._call("item", own) if isinstance(example(own), Tensor) else own
 

@@ -58,7 +58,7 @@ class Repeats:
         for run in _tandem_repeats(self._tokens[start:stop]):
             first, last = start + run.start, start + run.stop
             period = run.period * math.ceil(_LEAST_CALLS / self.size(first, first + run.period))
-            if first + 2 * period <= last and self._has_weights(first, first + period):
+            if first + 2 * period <= last and self._has_weights(last - period, last):
                 saved[Run(first, last, period)] = self.size(first + period, last)
         worthwhile = (run for run, calls in saved.items() if calls >= LEAST_SAVED_CALLS)
         return sorted(worthwhile, key=lambda run: -saved[run])
@@ -98,7 +98,7 @@ def _token(node: fx.Node) -> object:
     """Equal for the same call in two layers, whose dynamic sizes may have different symbols."""
     results = torch_private.tensors_within(dynamo_nodes.example(node))
     sizes = [torch_private.expression(size) for x in results for size in x.shape]
-    arguments = fx.map_arg((node.args, node.kwargs), lambda source: ...)
+    arguments = fx.map_arg((node.args, node.kwargs), lambda source: "node")
     return node.target, repr(arguments), *(x if isinstance(x, int) else ... for x in sizes)
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import dynamo_nodes, torch_private
-from mylib.compile_backend.report.decisions import Place, place_of
 from mylib.compile_backend.split.parts import Part
 
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
@@ -26,23 +25,16 @@ def signature(part: Part) -> Hashable:
     return (
         tuple(_input(dynamo_nodes.example(node), part, aliases) for node in inputs),
         tuple(map(torch_private.is_static_input, inputs)),
-        tuple(_structure(part.graph, part.subgraphs)),
-        tuple((x.file, x.line, modules.setdefault(x.module, len(modules))) for x in places(part)),
+        tuple(_structure(part.graph)),
+        tuple((x.file, x.line, modules.setdefault(x.module, len(modules))) for x in part.places),
     )
 
 
-def places(part: Part) -> list[Place]:
-    """Where each node is in the user's model."""
-    inner = (x.graph for own in part.subgraphs.values() for x in own.modules())
-    nodes = (node for graph in (part.graph, *inner) for node in graph.nodes)
-    return [place_of(node) for node in nodes if node.op.startswith("call_")]
-
-
-def _structure(graph: fx.Graph, subgraphs: Mapping[str, Any]) -> Iterator[Hashable]:
+def _structure(graph: fx.Graph) -> Iterator[Hashable]:
     index = {node: number for number, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         if node.op == "get_attr":
-            yield _attribute(subgraphs.get(str(node.target), node))
+            yield _attribute(dynamo_nodes.attribute(node))
         elif node.op == "placeholder":
             yield node.op
         else:
@@ -53,11 +45,10 @@ def _structure(graph: fx.Graph, subgraphs: Mapping[str, Any]) -> Iterator[Hashab
 def _attribute(value: Any) -> Hashable:
     if not isinstance(value, fx.GraphModule):
         return id(value)
-    structure = tuple(_structure(value.graph, dict(value.named_children())))
-    return structure, _argument(dynamo_nodes.directives(value), {})
+    return tuple(_structure(value.graph)), _argument(dynamo_nodes.directives(value), {})
 
 
-def _argument(value: Any, index: Mapping[fx.Node, int]) -> Hashable:
+def _argument(value: Any, index: Mapping[fx.Node, int]) -> Any:
     """Unlike `==`, this tells 1 from 1.0 and `True`, and 0.0 from -0.0."""
     if isinstance(value, fx.Node):
         return index[value]
@@ -70,7 +61,7 @@ def _argument(value: Any, index: Mapping[fx.Node, int]) -> Hashable:
     return type(value), repr(value) if type(value) in _PLAIN_TYPES else id(value)
 
 
-def _input(value: Any, part: Part, aliases: dict[int, int]) -> Hashable:
+def _input(value: Any, part: Part, aliases: dict[int, int]) -> Any:
     if not isinstance(value, Tensor):
         return type(value), part.numbers.renamed(value)
     inner, context = torch_private.flattened(value)

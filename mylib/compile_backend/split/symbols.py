@@ -10,6 +10,10 @@ from torch import fx
 from mylib.compile_backend import guards, torch_private
 
 
+class Inexpressible(Exception):
+    """A part could not compute one of its numbers from the graph's inputs."""
+
+
 class Numbers:
     """Computes a part's sizes and floats from its own inputs.
 
@@ -44,5 +48,8 @@ class Numbers:
             return torch_private.hint(number)
         self.require([number])
         if (expression := self.renamed(number)) not in self._nodes:
-            self._nodes[expression] = guards.spelled_out(expression, self._nodes, self._call)
+            try:
+                self._nodes[expression] = guards.spelled_out(expression, self._nodes, self._call)
+            except Exception as problem:  # torch has no Python for some of its functions
+                raise Inexpressible(str(number)) from problem
         return self._nodes[expression]

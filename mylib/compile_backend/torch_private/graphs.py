@@ -6,6 +6,7 @@ rename it raises, and plain Inductor compiles the graph.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -111,6 +112,7 @@ def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     path = str(next(reversed(stack.values()))[0]) if stack else ""
     path = path.replace("._modules['", ".").replace("']", "")
+    path = re.sub(r"\.\w+\.__wrapped__\.__self__", "", path)  # a method under `mylib.compile`
     return path.partition(".")[2].removeprefix("__self__").lstrip(".")  # that of a bound method
 
 

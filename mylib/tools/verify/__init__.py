@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mylib.tools.calls import positional, validated
+from mylib.compile_backend.options import validated
+from mylib.tools.calls import positional
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
 from mylib.tools.verify.judge import Judge
 from mylib.tools.verify.results import Verification
