@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes, floats, guards, torch_private
+from mylib.compile_backend import equal_sizes, floats, interpreter, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.options import Options, split
 from mylib.compile_backend.report import records
@@ -57,11 +57,13 @@ class Backend:
             warn_once(str(problem))
             return module.forward
         floats.settle(module)
-        inputs = map(dynamo_nodes.example, module.graph.find_nodes(op="placeholder"))
-        guards.unify_factors(size for x in inputs for size in getattr(x, "shape", ()))
+        equal_sizes.unify(module.graph)
         backup = torch_private.Backup(module)
         try:
-            return self._compile_graph(ours, module, example_inputs, inductor.config)
+            work = functools.partial(
+                self._compile_graph, ours, module, example_inputs, inductor.config
+            )
+            return interpreter.tuned_for_compiling(work)
         except Exception:  # plain Inductor gets the module next
             backup.restore()
             torch_private.forget_traced_regions()

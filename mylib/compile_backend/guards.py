@@ -139,6 +139,12 @@ def guard_equal(pairs: Iterable[tuple[Any, Any]], nodes: Iterable[fx.Node]) -> b
     return all(map(env.evaluate_expr, equal))
 
 
+def unify(a: Any, b: Any) -> None:
+    """Guards that two dynamic sizes are equal, if they are now."""
+    if is_dynamic(a) and is_dynamic(b) and hint(a) is not None and hint(a) == hint(b):
+        symbolic_shapes.guard_bool(a == b)
+
+
 def unify_factors(sizes: Iterable[Any]) -> None:
     """Where `a * b == c * d` is guarded, guards `a == c` and `b == d` if those hold now.
 

@@ -18,6 +18,8 @@ from torch._dynamo import convert_frame, utils
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shapes_config
 
+from mylib.compile_backend import interpreter
+
 MOST_GRAPHS = 64
 _DYNAMO = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call never runs
@@ -75,7 +77,7 @@ def compile_apart(
             with convert_frame.compile_lock:
                 own = Frame(frame, code, name)
                 with around(own), _settings():
-                    own.result = convert(frame, *args)
+                    own.result = interpreter.tuned_for_compiling(lambda: convert(frame, *args))
             return own.result
 
         convert_within._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
