@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -85,9 +86,11 @@ class Backend:
 
             return floats.compiled_once(part, attempt)
 
-        if found := layers.find(module, config):
+        if (found := layers.find(module, config)) is None:
+            return compile_part(module, inputs).run
+        overlaps = _is_on_cpu(inputs)
+        with torch_private.building_in_background() if overlaps else contextlib.nullcontext():
             return found.compile(inputs, compile_part)
-        return compile_part(module, inputs).run
 
     def compile(
         self,
@@ -118,9 +121,13 @@ class Backend:
             self._inductors.pop().reset()
 
 
+def _is_on_cpu(inputs: Sequence[Any]) -> bool:
+    return all(x.device.type == "cpu" for x in inputs if isinstance(x, torch.Tensor))
+
+
 def _cannot_compile(inputs: Sequence[Any]) -> BuildError | None:
     """On the CPU, Inductor needs a C++ compiler too. It knows some that we do not, such as MSVC."""
-    if all(x.device.type == "cpu" for x in inputs if isinstance(x, torch.Tensor)):
+    if _is_on_cpu(inputs):
         try:
             toolchain.compiler()
         except BuildError as problem:

@@ -235,8 +235,13 @@ class Selector:
     def _verdict(self, trial: timing.Trial | timing.Step) -> verdicts.Verdict | None:
         if self._is_busy or self.was_disturbed:
             return verdicts.recall(trial.key())
+
+        def measure() -> verdicts.Verdict:
+            torch_private.finish_building()  # the compiler would disturb the timing
+            return trial.measure()
+
         try:
-            return verdicts.recall_or_measure(trial.key(), trial.measure)
+            return verdicts.recall_or_measure(trial.key(), measure)
         except load.Disturbed:
             self.was_disturbed = True
             return None

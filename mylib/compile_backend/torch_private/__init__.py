@@ -45,6 +45,7 @@ from mylib.compile_backend.torch_private.inductor import (
     uncached,
     uses_cuda_graphs,
 )
+from mylib.compile_backend.torch_private.loops import building_in_background, finish_building
 from mylib.compile_backend.torch_private.parts import (
     as_backend_input,
     blank,
