@@ -50,7 +50,7 @@ def chat(backend: str, weights: str = "float32") -> Figures:
         else:
             torch.fx.experimental._config.use_duck_shape = False
             model.generation_config.cache_implementation = "static"
-            model.compile(backend=backend.removesuffix("-backend"), dynamic=True)
+            model.compile(backend=backend, dynamic=True)
 
     return first_and_steady(compile, lambda: model.generate(prompt, **settings))
 

@@ -8,11 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import mylib
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model: nn.Module = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
-    model.compile(backend="mylib")  # with a process group, every rank follows the same rules
+    mylib.compile(model)  # with a process group, every rank follows the same rules
     if "fsdp" in sys.argv:
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     else:

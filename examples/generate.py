@@ -5,12 +5,12 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import mylib
+
 NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-model.generation_config.cache_implementation = "static"
-torch.fx.experimental._config.use_duck_shape = False  # see docs/recipes.md
 prompts = ["The capital of France is", "A compiler is a program that turns source code into"]
 inputs = tokenizer(prompts, return_tensors="pt", padding=True)
 
@@ -26,7 +26,7 @@ def generate(label: str) -> torch.Tensor:
 
 
 expected = generate("eager")
-# `generate` calls the model itself, so torch.compile(model).generate would compile nothing.
-model.compile(backend="mylib", dynamic=True)
+mylib.compile(model)
 assert torch.equal(generate("mylib"), expected)
+print(mylib.status(model))
 print(*tokenizer.batch_decode(expected, skip_special_tokens=True), sep="\n---\n")

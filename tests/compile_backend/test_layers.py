@@ -278,6 +278,16 @@ def test_a_residual_that_is_added_in_place(returned, compiles):
     assert (len(compiles) == 1) == returned
 
 
+def test_a_value_that_gets_no_gradient_from_later_layers():
+    """Its derivative is infinite, so a gradient of zero would turn into NaN."""
+
+    def early(x, ws):
+        root = (x - x).sqrt()
+        return stack(lambda x, w: block(x, w) + root.detach())(x, ws)
+
+    assert_eagers(early, (*trainable([randn(6, WIDTH)]), trainable(weights())), trains=True)
+
+
 def test_convolutions_pass_channels_last(compiles):
     function = stack(lambda x, w: (x + F.conv2d(x, w, padding=1).tanh()).relu())
     filters = [randn(8, 8, 3, 3) / 8 for _ in range(DEPTH)]

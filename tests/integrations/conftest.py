@@ -5,22 +5,6 @@ import torch
 from torch import nn
 
 import mylib
-from mylib.compile_backend import torch_private
-from mylib.compile_backend.entry import Backend
-from mylib.compile_backend.select import timing
-
-
-@pytest.fixture
-def no_codegen(monkeypatch, verdict_folder):
-    """The backend generates no code, and our kernels win every race."""
-    compile = Backend.compile
-
-    def quickly(self, compilation, module, inputs, config, *_):
-        with torch_private.uncached(), torch_private.eager_backward():
-            return compile(self, compilation, module, inputs, config, torch_private.lower_to_python)
-
-    monkeypatch.setattr(Backend, "compile", quickly)
-    monkeypatch.setattr(timing, "race", lambda *_: [1, 2])
 
 
 @pytest.fixture

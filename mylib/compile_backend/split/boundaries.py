@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -38,7 +39,12 @@ def costs(flow: Dataflow, mode_at: list[modes.Mode]) -> np.ndarray:
         else:
             cost = math.inf
         total[flow.position[node] + 1 : last + 1] += cost
-    for first, last in (*_spans_of_writes(flow), *_span_of_unknown_state(flow)):
+    illegal = (
+        _spans_of_writes(flow),
+        _spans_without_gradient(flow, mode_at),
+        _span_of_unknown_state(flow),
+    )
+    for first, last in itertools.chain(*illegal):
         total[first + 1 : last + 1] = math.inf
     return total
 
@@ -81,6 +87,21 @@ def _spans_of_writes(flow: Dataflow) -> Iterator[Span]:
             yield uses[storage][0], last
         elif storage in given and trains:
             yield uses[storage][0], uses[storage][-1]
+
+
+def _spans_without_gradient(flow: Dataflow, mode_at: list[modes.Mode]) -> Iterator[Span]:
+    """If no gradient came back across a cut, zeros would, and zero times infinity is NaN."""
+    reached = set(flow.graph.output_node().all_input_nodes)
+    last_gradient: dict[fx.Node, int] = {}
+    for index, node in reversed(list(enumerate(flow.calls))):
+        if node in reached and mode_at[index].has_grad and dynamo_nodes.needs_gradient(node):
+            reached.update(node.all_input_nodes)
+            for operand in filter(dynamo_nodes.needs_gradient, flow.operands(node)):
+                for needed in flow.chain(operand):
+                    last_gradient.setdefault(needed, index)
+    for node, last in flow.last_use.items():
+        if dynamo_nodes.needs_gradient(node) and not flow.is_view(node):
+            yield last_gradient.get(node, flow.position[node]), last
 
 
 def _span_of_unknown_state(flow: Dataflow) -> Iterator[Span]:
