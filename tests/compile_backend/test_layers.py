@@ -166,6 +166,20 @@ def test_caches_that_are_written(alias, compiles):
     assert (len(recorder.journals), len(compiles)) == ((1, 1) if alias else (DEPTH, USUAL))
 
 
+@torch.no_grad()
+def test_autograd_notices_a_layers_write():
+    def layer(x, weight, cache):
+        return x + cache.add_(F.linear(x, weight)).sin()
+
+    args = randn(6, WIDTH), weights(), [randn(6, WIDTH) for _ in range(DEPTH)]
+    assert_eagers(stack(layer), args, backend="mylib")
+    with torch.enable_grad():
+        loss = (randn(6, WIDTH, requires_grad=True) * args[2][2]).sum()
+    torch.compile(stack(layer), backend="mylib", options=ALWAYS)(*args)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def with_cache(x, weight, cache):
     return x + F.linear(x, weight).tanh() * cache.sum(0) / cache.shape[0]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes
+from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.parts import Part
 
@@ -28,6 +28,8 @@ class Linked:
         last_reader: dict[int, Call] = {}
         self._calls = []
         for part, run in compiled:
+            if part.is_plain_inference():  # the wrappers would be 4% of a decoding step
+                run = torch_private.without_wrappers(run, len(part.passed))
             call = Call(run, [passed[node] for node in part.arguments], [])
             self._calls.append(call)
             last_reader |= dict.fromkeys(call.arguments, call)

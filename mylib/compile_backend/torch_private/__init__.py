@@ -55,6 +55,7 @@ from mylib.compile_backend.torch_private.parts import (
     on_symbolic_sizes,
     part_of,
     setting_that_needs_whole_graphs,
+    without_wrappers,
 )
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,
