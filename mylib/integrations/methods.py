@@ -16,6 +16,7 @@ from torch import nn
 from mylib.integrations import torch_private
 from mylib.integrations.entries import Entry
 from mylib.integrations.functions import Function
+from mylib.registry.errors import warn_once
 
 _installed: weakref.WeakKeyDictionary[Method, None] = weakref.WeakKeyDictionary()
 """In order. Another library may wrap one, and then the module's attributes no longer show it."""
@@ -43,13 +44,16 @@ class Method:
         return self.__wrapped__.__code__
 
     def remove(self) -> None:
-        attributes, name = vars(self.entry.module), self.entry.name
+        self.leave(self.entry.module)
+        self._is_active = False
+        del _installed[self]
+
+    def leave(self, module: nn.Module) -> None:
+        attributes, name = vars(module), self.entry.name
         if attributes.get(name) is self:
             del attributes[name]
             if self._was_own:
                 attributes[name] = self.__wrapped__
-        self._is_active = False
-        del _installed[self]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         module, plain = copy.deepcopy((self.entry.module, self.__wrapped__), memo)
@@ -63,6 +67,20 @@ class Method:
 
 
 def install(entry: Entry, options: dict[str, Any]) -> None:
+    _install(entry, options)
+    _install(Entry(entry.module, torch_private.REPLICATE, call=_plain_replica), options)
+
+
+def _plain_replica(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+    """A replica gets the module's attributes, and through ours it would call the original."""
+    replica = method.__wrapped__(*args, **kwargs)
+    for own in within([method.entry.module]):
+        own.leave(replica)
+    warn_once("nn.DataParallel runs its replicas in eager. Use DistributedDataParallel.")
+    return replica
+
+
+def _install(entry: Entry, options: dict[str, Any]) -> None:
     """A method that is compiled already keeps its graphs, unless the options differ."""
     module, name = entry.module, entry.name
     for method in within([module]):

@@ -21,6 +21,7 @@ from torch.fx.experimental import _config as shapes_config
 from mylib.compile_backend import interpreter
 
 MOST_GRAPHS = 64
+REPLICATE = "_replicate_for_data_parallel"
 _DYNAMO = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call never runs
     # Or a checkpointed layer that sets any attribute stays in eager, and with it all the others.

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -83,8 +84,34 @@ def test_a_cache_of_ones_own_between_turns(all_compiled):
 
 def test_a_returned_cache_is_the_default_one():
     model = mylib.compile(llama())
-    output = model.generate(**prompt(1, 5), max_new_tokens=2, return_dict_in_generate=True)
+    with torch.compiler.set_stance("force_eager"):
+        output = model.generate(**prompt(1, 5), max_new_tokens=2, return_dict_in_generate=True)
     assert type(output.past_key_values) is hf.DynamicCache
+
+
+@pytest.mark.parametrize("case", ["prompt tuning", "another compile"])
+def test_long_replies_where_the_cache_could_not_count_the_tokens(case):
+    peft, model = pytest.importorskip("peft"), llama()
+    if case == "prompt tuning":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=7)
+        model = peft.get_peft_model(model, config).eval()
+    calls = [prompt(1, 5) | {"max_new_tokens": 140}]
+    expected = replies(model, calls)
+    plain = model.forward
+    mylib.compile(model)
+    if case == "another compile":
+        model.forward = plain
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(*replies(model, calls), *expected)
+
+
+def test_what_is_saved_is_the_plain_model(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path / "plain")
+    mylib.compile(model).save_pretrained(tmp_path / "compiled")
+    for file in (tmp_path / "plain").iterdir():
+        assert file.read_bytes() == (tmp_path / "compiled" / file.name).read_bytes()
+    assert b"mylib" not in pickle.dumps(model)
 
 
 @pytest.mark.slow
@@ -113,6 +140,7 @@ def test_steps_of_one_token_ask_for_cuda_graphs(monkeypatch):
     assert asked == [None, True]
 
 
+@pytest.mark.slow
 def test_warm(all_compiled):
     model = llama().train()
     state = torch.get_rng_state()
@@ -123,6 +151,7 @@ def test_warm(all_compiled):
         replies(model.eval(), calls)
 
 
+@pytest.mark.slow
 def test_t5(all_compiled):
     sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
     config = hf.T5Config(**sizes, vocab_size=300, decoder_start_token_id=0, eos_token_id=None)

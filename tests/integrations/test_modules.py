@@ -80,6 +80,12 @@ def test_what_is_stored_is_the_plain_model(model):
     assert type(model) is Autoencoder
 
 
+def test_a_replica_of_data_parallel_does_not_call_the_original(model):
+    with pytest.warns(mylib.FallbackWarning, match="DataParallel"):
+        replica = mylib.compile(model)._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
+
+
 def test_hooks_and_modes_after_the_first_call(model):
     x = randn(64, 32)
     first = mylib.compile(model)(x)

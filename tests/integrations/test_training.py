@@ -44,7 +44,9 @@ def assert_trains_alike(model, train, context):
         assert torch.equal(ours, start) != ours.requires_grad
 
 
-@pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (True, True)])
+@pytest.mark.parametrize(
+    ("lora", "checkpointing"), [pytest.param(False, False, marks=pytest.mark.slow), (True, True)]
+)
 def test_trainer(lora, checkpointing, all_compiled, tmp_path):
     def train(model):
         settings = hf.TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **SETTINGS)

@@ -39,6 +39,10 @@ class GrowingLayer(StaticLayer):
         padding = 0, 0, 0, capacity - self.max_cache_len
         self.keys, self.values = (torch.nn.functional.pad(x, padding) for x in self.stored())
 
+    def keep_addresses(self) -> None:
+        for tensor in filter(_is_on_gpu, (*self.stored(), self.cumulative_length)):
+            torch_private.keep_address(tensor)
+
     def stored(self) -> tuple[Tensor, Tensor]:
         return self.keys, self.values
 
@@ -53,18 +57,13 @@ class GrowingCache(Cache):
     def advance(self, tokens: int) -> None:
         """After a step. It makes room for the next, whose mask is made before the model runs."""
         is_first, self.length = self.length == 0, self.length + tokens
-        layers = (
-            [layer for layer in self.layers if layer.is_initialized]
-            if is_first or self._is_full()
-            else []
-        )
-        if self._is_full():
-            for layer in layers:
-                layer.grow(min(2 * self.length, self._most))
-        for layer in layers:
-            for tensor in (*layer.stored(), layer.cumulative_length):
-                if _is_on_gpu(tensor):
-                    torch_private.keep_address(tensor)
+        capacity = self.layers[0].max_cache_len
+        is_full = capacity <= self.length and capacity < self._most
+        if is_first or is_full:
+            for layer in (x for x in self.layers if x.is_initialized):
+                if is_full:
+                    layer.grow(min(2 * self.length, self._most))
+                layer.keep_addresses()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """In place, and the filled part alone."""
@@ -72,9 +71,6 @@ class GrowingCache(Cache):
             for tensor in layer.stored() if layer.is_initialized else ():
                 filled = tensor[:, :, : self.length]
                 filled.copy_(filled.index_select(0, beam_idx.to(tensor.device)))
-
-    def _is_full(self) -> bool:
-        return self.layers[0].max_cache_len <= self.length < self._most
 
 
 def make_growing(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,7 +100,16 @@ def _suits(model: Any, settings: Any, mode: Any) -> bool:
     is_unseen = not settings.return_dict_in_generate and settings.cache_implementation is None
     is_plain = mode in _MODES and not getattr(settings, "is_assistant", False)
     is_flash = "flash" in str(model.config._attn_implementation)  # it reads a static cache's length
-    return is_unseen and is_plain and not is_flash and bool(model._can_compile_fullgraph)
+    is_supported = bool(model._can_compile_fullgraph) and not is_flash
+    return is_unseen and is_plain and is_supported and _sees_every_token(model)
+
+
+def _sees_every_token(model: Any) -> bool:
+    """Our `forward` must count them. Prompt tuning adds tokens that `generate` does not know of."""
+    own = vars(model)
+    prepare = own.get("prepare_inputs_for_generation")
+    is_ours = isinstance(own.get("forward"), Method) and not own.get("_compiled_call_impl")
+    return is_ours and (prepare is None or getattr(prepare, "__self__", None) is model)
 
 
 def _is_ordinary(cache: Any, most: int) -> bool:
