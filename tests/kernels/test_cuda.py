@@ -142,7 +142,13 @@ def test_compiling_for_one_dtype():
 
 def run_the_gpu_command(file, *words):
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--json", file, *words]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+    return subprocess.Popen(
+        command,
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 @pytest.mark.slow
