@@ -25,10 +25,6 @@ def batch_and_length(value: Any) -> Axes:
             yield from batch_and_length(item)
 
 
-def batch(value: Any) -> Axes:
-    return ((tensor, axes[:1]) for tensor, axes in batch_and_length(value))
-
-
 def compiled(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return method.function(method.__wrapped__, args, kwargs)
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.dynamo_nodes import example, storages
-from mylib.compile_backend.split import modes
+from mylib.compile_backend.split import modes, nodes
 from mylib.compile_backend.split.dataflow import Dataflow
 
 Span = tuple[int, int]
@@ -52,7 +52,7 @@ def costs(flow: Dataflow, mode_at: list[modes.Mode]) -> np.ndarray:
 def _is_plain(node: fx.Node) -> bool:
     value = example(node)
     return (
-        dynamo_nodes.is_ordinary_tensor(value)
+        nodes.is_ordinary_tensor(value)
         and torch_private.is_dense(value)
         and torch_private.hint(value.storage_offset()) == 0
     )
@@ -69,7 +69,7 @@ def _cost_of_passing(node: fx.Node) -> float:
     size = torch_private.hint(value.numel()) * value.element_size()
     if len(node.users) > 1:
         return size
-    return size * (3 if any(map(dynamo_nodes.is_elementwise, node.users)) else 2)
+    return size * (3 if any(map(nodes.is_elementwise, node.users)) else 2)
 
 
 def _spans_of_writes(flow: Dataflow) -> Iterator[Span]:
@@ -77,12 +77,10 @@ def _spans_of_writes(flow: Dataflow) -> Iterator[Span]:
     trains = any(map(dynamo_nodes.needs_gradient, flow.calls))
     given = storages(list(map(example, flow.inputs)))
     uses: defaultdict[int, list[int]] = defaultdict(list)
-    last_write: dict[int, int] = {}
     for index, node in enumerate(flow.calls):
         for storage in storages(list(map(example, (node, *node.all_input_nodes)))):
             uses[storage].append(index)
-        last_write |= dict.fromkeys(flow.writes(node), index)
-    for storage, last in last_write.items():
+    for storage, last in flow.last_write.items():
         if storage not in given and (trains or storage in flow.exposed):
             yield uses[storage][0], last
         elif storage in given and trains:
@@ -109,7 +107,7 @@ def _span_of_unknown_state(flow: Dataflow) -> Iterator[Span]:
     switches = [
         index
         for index, node in enumerate(flow.calls)
-        if dynamo_nodes.may_switch_state(node) and not modes.is_tracked(node)
+        if nodes.may_switch_state(node) and not modes.is_tracked(node)
     ]
     if switches:
         yield switches[0], switches[-1]

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import dynamo_nodes
 from mylib.compile_backend.dynamo_nodes import example, storages
+from mylib.compile_backend.split import nodes
 from mylib.compile_backend.torch_private import tensors_within
 
 
@@ -20,22 +21,20 @@ class Dataflow:
         self.graph = graph
         self.inputs = graph.find_nodes(op="placeholder")
         self.calls = [
-            node
-            for node in graph.nodes
-            if node.op.startswith("call_") and not dynamo_nodes.is_size(node)
+            node for node in graph.nodes if node.op.startswith("call_") and not nodes.is_size(node)
         ]
         self.position = {node: index for index, node in enumerate(self.calls)}
         self.exposed = storages(list(map(example, graph.output_node().all_input_nodes)))
         """The storages of the graph's results."""
         self.restyled = dynamo_nodes.restyled(graph)
         tensors = (x for node in graph.nodes for x in tensors_within(example(node)))
-        self._written = storages([x for x in tensors if dynamo_nodes.may_have_been_written(x)])
+        self._written = storages([x for x in tensors if nodes.may_have_been_written(x)])
         self.is_view = functools.cache(self._is_view)
         self.origin = functools.cache(self._origin)
 
     def operands(self, node: fx.Node) -> list[fx.Node]:
         """The origins of its arguments, without sizes."""
-        return [self.origin(x) for x in node.all_input_nodes if not dynamo_nodes.is_size(x)]
+        return [self.origin(x) for x in node.all_input_nodes if not nodes.is_size(x)]
 
     def chain(self, node: fx.Node) -> Iterator[fx.Node]:
         """The node, after the views that lead to it and the tensors that those rest on."""
@@ -55,9 +54,14 @@ class Dataflow:
             if needed in self.position
         }
 
-    def writes(self, node: fx.Node) -> set[int]:
+    @functools.cached_property
+    def last_write(self) -> dict[int, int]:
+        """For each storage that may change, the position of the last call that may change it."""
+        return {x: index for index, node in enumerate(self.calls) for x in self._writes(node)}
+
+    def _writes(self, node: fx.Node) -> set[int]:
         """The storages that a call may change."""
-        hidden = storages(dynamo_nodes.written_without_a_trace(node))
+        hidden = storages(nodes.written_without_a_trace(node))
         operands = tensors_within([example(x) for x in node.all_input_nodes])
         if not (suspects := [x for x in operands if storages(x) & self._written]):
             return hidden

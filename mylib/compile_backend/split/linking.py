@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes, torch_private
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.parts import Part
 
@@ -33,9 +34,9 @@ class Linked:
             call = Call(run, [passed[node] for node in part.arguments], [])
             self._calls.append(call)
             last_reader |= dict.fromkeys(call.arguments, call)
-            for numbers, nodes in ((passed, part.passed), (returned, part.returned)):
-                numbers.update({node: number for number, node in enumerate(nodes, count)})
-                count += len(nodes)
+            for numbers, own in ((passed, part.passed), (returned, part.returned)):
+                numbers.update({node: number for number, node in enumerate(own, count)})
+                count += len(own)
         for number, call in last_reader.items():
             if number >= len(flow.inputs):
                 call.freed.append(number)
@@ -53,4 +54,4 @@ class Linked:
 
 
 def _named(result: fx.Node, flow: Dataflow) -> fx.Node:
-    return result if dynamo_nodes.is_size(result) else flow.origin(result)
+    return result if nodes.is_size(result) else flow.origin(result)

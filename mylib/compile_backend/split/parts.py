@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.dynamo_nodes import example
 from mylib.compile_backend.report.decisions import places_in
+from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.modes import Mode
 from mylib.compile_backend.split.symbols import Inexpressible, Numbers
@@ -20,9 +21,8 @@ class Boundaries:
 
     def __init__(self, flow: Dataflow, modes: list[Mode], cuts: list[int]) -> None:
         self.flow, self.modes = flow, modes
-        self.symbols = dynamo_nodes.symbol_inputs(flow.graph)
+        self.symbols = nodes.symbol_inputs(flow.graph)
         self.returned = dict.fromkeys(flow.operands(flow.graph.output_node()))
-        self._last_write = {x: i for i, node in enumerate(flow.calls) for x in flow.writes(node)}
         self.cuts = cuts
         self._convolves = any(dynamo_nodes.name_of(node) == "conv2d" for node in flow.calls)
 
@@ -34,7 +34,7 @@ class Boundaries:
         value = example(node)
         (storage,) = dynamo_nodes.storages(value)
         first_cut = min(cut for cut in self.cuts if cut > self.flow.position[node])
-        if storage in self.flow.exposed or self._last_write.get(storage, -1) >= first_cut:
+        if storage in self.flow.exposed or self.flow.last_write.get(storage, -1) >= first_cut:
             # A copy would not do.
             return _memory_order(value)
         if self._convolves and value.ndim == 4 and _has_order(value, [0, 1, 2, 3]):
@@ -109,21 +109,21 @@ class Part:
         self.returned = [node for node in calls if node in boundaries.returned]
         if is_last:
             results = flow.graph.output_node().all_input_nodes
-            self.returned += filter(dynamo_nodes.is_size, results)
+            self.returned += filter(nodes.is_size, results)
         passed = [self._dense(self._copies[x], boundaries.axes(x)) for x in self.passed]
         return [*passed, *map(self._value, self.returned)]
 
     def _switch(self, old: Mode, new: Mode) -> None:
         for entered in reversed(old.regions):
-            self.graph.call_function(dynamo_nodes.EXIT_AUTOCAST, (self._copies[entered],))
+            self.graph.call_function(nodes.EXIT_AUTOCAST, (self._copies[entered],))
         if new.has_grad != old.has_grad:
-            self.graph.call_function(dynamo_nodes.SET_GRAD_MODE, (new.has_grad,))
+            self.graph.call_function(nodes.SET_GRAD_MODE, (new.has_grad,))
         for entered in new.regions:
             self._copy(entered)
 
     def _import(self, node: fx.Node) -> None:
         for needed in self._flow.chain(node):
-            if needed in self._copies or needed.target is dynamo_nodes.ENTER_AUTOCAST:
+            if needed in self._copies or needed.target is nodes.ENTER_AUTOCAST:
                 continue
             if needed.op == "placeholder":
                 self._given(needed)
@@ -171,7 +171,7 @@ class Part:
         return self._call("item", own) if isinstance(example(own), Tensor) else own
 
     def _value(self, node: fx.Node) -> Any:
-        if dynamo_nodes.is_size(node):
+        if nodes.is_size(node):
             return self.numbers.value(example(node))
         return self._copies.get(node) or self._copies[self._flow.origin(node)]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import dynamo_nodes, torch_private
+from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.parts import Part
 
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
@@ -39,13 +40,13 @@ def _structure(graph: fx.Graph) -> Iterator[Hashable]:
             yield node.op
         else:
             arguments = _argument((node.args, node.kwargs), index)
-            yield node.op, node.target, arguments, _argument(dynamo_nodes.directives(node), index)
+            yield node.op, node.target, arguments, _argument(nodes.directives(node), index)
 
 
 def _attribute(value: Any) -> Hashable:
     if not isinstance(value, fx.GraphModule):
         return id(value)
-    return tuple(_structure(value.graph)), _argument(dynamo_nodes.directives(value), {})
+    return tuple(_structure(value.graph)), _argument(nodes.directives(value), {})
 
 
 def _argument(value: Any, index: Mapping[fx.Node, int]) -> Any:

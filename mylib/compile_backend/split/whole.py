@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.dynamo_nodes import example, storages
+from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
 
 _READING_STORAGE = ("as_strided", "storage_offset")
@@ -26,9 +27,9 @@ def why_by_settings(module: fx.GraphModule, config: dict[str, Any]) -> str | Non
 def why_by_content(flow: Dataflow) -> str | None:
     if guards.has_sizes_from_data():
         return "a size depends on the data"
-    if any(map(dynamo_nodes.is_collective, flow.calls)):
+    if any(map(nodes.is_collective, flow.calls)):
         return "it has collectives, which Inductor overlaps with other layers' work"
-    if any(map(dynamo_nodes.is_compile_region, flow.calls)):
+    if any(map(nodes.is_compile_region, flow.calls)):
         return "it has compile regions of its own"
     if any(dynamo_nodes.name_of(node).startswith(_READING_STORAGE) for node in flow.calls):
         return "it reads memory by its strides"
@@ -42,7 +43,7 @@ def why_by_content(flow: Dataflow) -> str | None:
         return "an input is neither a number nor a strided tensor of one shape"
     given = Counter(storage for node in flow.inputs for storage in storages(example(node)))
     shared = {storage for storage, count in given.items() if count > 1}
-    if shared and any(shared & flow.writes(node) for node in flow.calls):
+    if not shared.isdisjoint(flow.last_write):
         return "it writes to inputs that share memory"
     return None
 
