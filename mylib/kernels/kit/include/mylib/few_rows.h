@@ -81,8 +81,7 @@ __attribute__((noinline)) void dot_tile(const float* x, int64_t x_stride, const 
           __builtin_prefetch(reinterpret_cast<const char*>(from[c]) + lead, 0, 2);
         lead += kCacheLine;
       }
-      MYLIB_UNROLL
-      for (int i = 0; i < kAtOnce / kLanes; ++i) step();
+      repeat<kAtOnce / kLanes>(step);
     }
     while (kAtOnce > kLanes && k < end) step();
   }

@@ -241,6 +241,13 @@ MYLIB_INLINE void transpose(Register (&rows)[kLanes]) {
 #endif
 }
 
+// For a count that may be 1. GCC drops such a loop, and applies its MYLIB_UNROLL to the one around.
+template <int Count, class Body>
+MYLIB_INLINE void repeat(const Body& body) {
+  body();
+  if constexpr (Count > 1) repeat<Count - 1>(body);
+}
+
 // Calls `body` with std::integral_constant<int, value>, for 1 <= value <= Most.
 template <int Most, class Body>
 MYLIB_INLINE void with_constant(int64_t value, const Body& body) {
