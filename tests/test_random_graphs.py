@@ -209,7 +209,9 @@ def test_a_refused_draw_is_no_evidence(monkeypatch):
     assert judge_with(monkeypatch, "x @ w", inputs.format(DRAWS), "x @ w + 1").skipped
 
 
-@pytest.mark.parametrize("jump", ["({}).half().float()", "({} * 1000).floor()"])
+@pytest.mark.parametrize(
+    "jump", ["({}).half().float()", "({} * 1000).floor()", "((h := {}) * 0.1 * 10 != h).float()"]
+)
 def test_a_jump_that_another_order_of_summing_tips_is_no_finding(jump, monkeypatch):
     programs = jump.format("x @ w"), jump.format("(x.double() @ w.double()).float()")
     x, w = eval(NORMAL)

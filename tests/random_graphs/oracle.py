@@ -18,7 +18,7 @@ from tests.random_graphs.rounding import RandomRounding
 GROSS = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
 UNDERFLOW = 1e-30  # kernels may flush what is smaller
 DRAWS = 8
-ROUNDINGS = 32
+ROUNDINGS = 48
 
 _files = itertools.count()
 

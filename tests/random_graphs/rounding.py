@@ -26,12 +26,17 @@ FLOAT32_ULPS = 4  # of error at most. Narrower types are computed in float32, an
 
 
 class RandomRounding(TorchDispatchMode):
-    """An odd seed has the opposite errors of the one before, so that a value moves both ways."""
+    """An odd seed has the opposite errors of the one before, so that a value moves both ways.
+
+    Every third pair of seeds leaves the arithmetic after a sum exact. Errors of its own would all
+    but rule out an equality such as `h * 0.1 * 10 == h`, which holds for most values of `h`.
+    """
 
     def __init__(self, seed):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed // 2)
         self._sign = (-1) ** seed
+        self._moves_arithmetic = seed // 2 % 3 != 2
         self._inexact = set()
         """The storages of random floats, of rounded sums, and of all that follows from them."""
         self._has_begun = False
@@ -53,7 +58,8 @@ class RandomRounding(TorchDispatchMode):
         if SUMS.match(name):
             errs = follows or not all(map(_is_whole, tensors))
         else:
-            errs = is_function or REDUCTIONS.match(name) or (follows and ARITHMETIC.match(name))
+            is_moved = follows and self._moves_arithmetic and ARITHMETIC.match(name)
+            errs = is_function or REDUCTIONS.match(name) or is_moved
         if errs and self._has_begun:
             # An error in each term is what another order of summing amounts to.
             moved = op(*tree_map_only(torch.Tensor, self._moved, args), **kwargs)
