@@ -109,16 +109,20 @@ JOBS = {
 }
 
 
-def compare(job: str, primed: Path, folder: Path, restarts: bool) -> None:
+def compare(job: str, primed: Path, restarts: bool) -> None:
     """Each contender starts with no verdict and no graph."""
-    for index, words in enumerate(JOBS[job]):
-        ours, inductors = folder / f"{job}-{index}-mylib", folder / f"{job}-{index}-inductor"
-        if job != "new-machine":
-            ours.mkdir()
-            os.symlink(cache.folder("builds"), ours / "builds")
-            shutil.copytree(primed, inductors)
-        for state in ("no cache", "restart")[: 2 if restarts else 1]:
-            print(f"{' '.join(words)}, {state}: {measure(ours, inductors, *words)}", flush=True)
+    for words in JOBS[job]:
+        with tempfile.TemporaryDirectory() as folder:
+            ours, inductors = Path(folder, "mylib"), Path(folder, "inductor")
+            # Inductor keeps its precompiled header in the temporary folder, whatever its cache is.
+            environment = {"TMPDIR": folder} if job == "new-machine" else {}
+            if job != "new-machine":
+                ours.mkdir()
+                os.symlink(cache.folder("builds"), ours / "builds")
+                shutil.copytree(primed, inductors)
+            for state in ("no cache", "restart") if restarts else ("no cache",):
+                figures = measure(ours, inductors, *words, **environment)
+                print(f"{' '.join(words)}, {state}: {figures}", flush=True)
 
 
 def main() -> None:
@@ -131,7 +135,7 @@ def main() -> None:
         primed = Path(folder, "primed")
         measure(Path(folder, "unused"), primed, "prime")
         for job in arguments.jobs:
-            compare(job, primed, Path(folder), arguments.restart)
+            compare(job, primed, arguments.restart)
 
 
 if __name__ == "__main__":

@@ -27,11 +27,13 @@ def prime() -> dict[str, float]:
     return {}
 
 
-def measure(module: str, ours: Path, inductors: Path, *words: str) -> dict[str, float]:
+def measure(
+    module: str, ours: Path, inductors: Path, *words: str, **environment: str
+) -> dict[str, float]:
     """Calls the module's function that the first word names, with these two caches."""
-    caches = {"MYLIB_CACHE_DIR": str(ours), "TORCHINDUCTOR_CACHE_DIR": str(inductors)}
+    environment |= {"MYLIB_CACHE_DIR": str(ours), "TORCHINDUCTOR_CACHE_DIR": str(inductors)}
     command = [sys.executable, "-m", module, "--call", *words]
-    result = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(result.stderr)
     figures: dict[str, float] = json.loads(result.stdout.splitlines()[-1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import dynamo_nodes, torch_private
+from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
@@ -47,12 +49,14 @@ class Compilation:
         module: fx.GraphModule,
         example_inputs: Sequence[Any],
         config: dict[str, Any],
+        confirmed: defaultdict[Stage, Answers],
     ) -> None:
         self.journal = Journal()
         self.veto: Callable[[Site, Stage], bool] | None = None
         """Asked before a site gets its kernel. Inductor's caches do not know of it."""
         self._options = options
         self._module = module
+        self._confirmed = confirmed
         self._ops = options.ops()
         self._overridden = any(map(_is_overriding, example_inputs))
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
@@ -178,7 +182,7 @@ class Compilation:
 
     def _fuse(self, graph: fx.Graph, stage: Stage, ops: list[FusedOp]) -> None:
         allowed = self._options.allowed() if stage == "inference" else []
-        how = self._choose, self._fail, allowed, self._foresee
+        how = self._choose, self._fail, allowed, self._foresee, self._confirmed[stage]
         try:
             self.journal.record_pass(
                 graph,

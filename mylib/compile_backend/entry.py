@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -14,9 +15,11 @@ from torch import fx
 
 from mylib.compile_backend import equal_sizes, floats, interpreter, torch_private
 from mylib.compile_backend.compilation import Compilation
+from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.options import Options, split
 from mylib.compile_backend.report import records
-from mylib.compile_backend.report.decisions import Place
+from mylib.compile_backend.report.decisions import Place, Stage
+from mylib.compile_backend.select import builds
 from mylib.compile_backend.split import layers
 from mylib.registry import live
 from mylib.registry.cpp import toolchain
@@ -26,6 +29,8 @@ from mylib.registry.steps import primitives
 
 class Backend:
     __name__ = "mylib"
+    compiles_in_order = False
+    """Whether a graph's parts are compiled from first to last, as a report lists them."""
 
     def __init__(self) -> None:
         self._compiled_code: weakref.WeakValueDictionary[int, CodeType] = (
@@ -57,6 +62,8 @@ class Backend:
                 raise problem
             warn_once(str(problem))
             return module.forward
+        if _is_on_cpu(example_inputs):
+            builds.spare_inductors_probes()
         floats.settle(module)
         equal_sizes.unify(module.graph)
         backup = torch_private.Backup(module)
@@ -77,9 +84,11 @@ class Backend:
         inputs: Sequence[Any],
         config: dict[str, Any],
     ) -> Callable[..., Any]:
+        confirmed: defaultdict[Stage, Answers] = defaultdict(dict)
+
         def compile_part(part: fx.GraphModule, values: Sequence[Any]) -> layers.Code:
             def attempt() -> layers.Code:
-                compilation = Compilation(options, part, values, config)
+                compilation = Compilation(options, part, values, config, confirmed)
                 run = self.compile(compilation, part, values, config)
                 records.note(compilation.record, {})
                 return layers.Code(run, functools.partial(self.reuse, compilation))
@@ -90,7 +99,7 @@ class Backend:
             return compile_part(module, inputs).run
         overlaps = _is_on_cpu(inputs)
         with torch_private.building_in_background() if overlaps else contextlib.nullcontext():
-            return found.compile(inputs, compile_part)
+            return found.compile(inputs, compile_part, self.compiles_in_order)
 
     def compile(
         self,

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from mylib.compile_backend import guards, torch_private
 
@@ -25,7 +26,7 @@ def settle(module: fx.GraphModule) -> None:
     for index, number in torch_private.python_floats(graph).items():
         name = re.findall(r"\w+", torch_private.source_name(inputs[index]))[-1]
         if torch_private.hint(number) == getattr(math, name, None):
-            guards.fix(number)
+            guard_scalar(number)
     _inline_fixed(module)
 
 
@@ -36,7 +37,7 @@ def compiled_once(module: fx.GraphModule, compile_module: Callable[[], T]) -> T:
         floats = torch_private.python_floats(module.graph)
         dynamic = [number for index, number in floats.items() if inputs[index].users]
         backup = torch_private.Backup(module) if dynamic else None
-        with guards.watching_floats(dynamic) as needed:
+        with torch_private.watching_floats(dynamic) as needed:
             try:
                 return compile_module()
             except Exception as problem:
@@ -45,7 +46,7 @@ def compiled_once(module: fx.GraphModule, compile_module: Callable[[], T]) -> T:
                 backup.restore()
                 torch_private.forget_traced_regions()
                 for number in needed():
-                    guards.fix(number)
+                    guard_scalar(number)
                 if not _inline_fixed(module):
                     raise
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.confirm.confirmer import Confirmer
+from mylib.compile_backend.confirm.confirmer import Answers, Confirmer
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match import exactness, precedence, search, sites
@@ -31,11 +31,12 @@ def fuse(
     on_failure: Callable[[str, Exception], None],
     allowed: Collection[str] = (),
     foresee: Callable[[Collection[Site]], None] = lambda sites: None,
+    confirmed: Answers | None = None,
 ) -> list[Decision]:
     """Rewrites the rewriter's graph. A failure of one op leaves the others their sites.
 
     `allowed` are the approximations that the ops may make. `foresee` is shown a site of each op
-    before the first choice.
+    before the first choice. The parts of one graph share what is `confirmed`.
     """
     graph, form = rewriter.graph, rewriter.form
     found: list[Site] = []
@@ -57,7 +58,7 @@ def fuse(
             log.add(called, frozenset([node]), "fused", how)
         else:
             log.add(called, frozenset([node]), "declined", f"it has no {device.type} kernel")
-    confirm = Confirmer(rewriter)
+    confirm = Confirmer(rewriter, {} if confirmed is None else confirmed)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
     gone: set[fx.Node] = set()  # taken, and no output

@@ -17,6 +17,8 @@ from mylib.compile_backend.report.journal import Journal
 class Recorder(Backend):
     """The rewritten graphs run node by node, with the kernels that were chosen."""
 
+    compiles_in_order = True
+
     def __init__(self) -> None:
         super().__init__()
         self.journals: list[Journal] = []

@@ -37,9 +37,11 @@ def build(ops: list[FusedOp], jobs: int) -> Built:
     files: dict[str, CppFunction | Part] = {
         str(body.path): body for body in bodies if isinstance(body, CppFunction)
     }
-    included = {header for file in files for header in sources(Path(file))}
-    for header, parts in (("steps.h", native.parts()), ("weight.h", formats.parts())):
-        files |= {part.label: part for part in parts if KIT / "mylib" / header in included}
+    paths = [*map(Path, files)]
+    if any(map(native.is_included_by, paths)):
+        files |= {part.label: part for part in native.parts()}
+    if any(KIT / "mylib" / "weight.h" in sources(path) for path in paths):
+        files |= {part.label: part for part in formats.parts()}
     with ThreadPoolExecutor(jobs) as pool:
         binaries = list(pool.map(lambda file: file.build(), files.values()))
     if not all(binary.is_relative_to(cache.configured()) for binary in binaries):

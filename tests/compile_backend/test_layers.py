@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import mylib
+from mylib.compile_backend.confirm import confirmer
 from mylib.compile_backend.entry import Backend
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.split import repeats
+from tests.compile_backend.against_eager import assert_eagers, dynamic
 from tests.helpers import ALWAYS, kernels_that_run
 
 WIDTH, DEPTH = 32, 5
@@ -51,45 +52,21 @@ def stack(layer=block):
     return run
 
 
-def outcome(function, args, trains):
-    """The results, the gradients and the arguments afterwards."""
-    copies = {}
-
-    def copied(x):
-        memory = copies.setdefault(x.untyped_storage().data_ptr(), x.untyped_storage().clone())
-        own = x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
-        vars(own).update(vars(x))
-        return own.requires_grad_(x.requires_grad)
-
-    args = tree_map_only(torch.Tensor, copied, args)
-    with torch.set_grad_enabled(trains):
-        results = function(*args)
-    leaves = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.requires_grad and trains]
-    total = sum(y.float().sin().sum() for y in tree_leaves(results))
-    return results, torch.autograd.grad(total, leaves) if leaves else (), args
-
-
-def assert_eagers(function, *calls, backend=None, trains=False, close=1e-4, **settings):
-    recorder = Recorder()
-    settings = {"options": ALWAYS, "fullgraph": True} | settings
-    compiled = torch.compile(function, backend=backend or recorder, **settings)
-    for args in calls:
-        got, expected = (outcome(x, args, trains) for x in (compiled, function))
-        torch.testing.assert_close(got, expected, atol=close, rtol=close)
-        assert [y.stride() for y in tree_leaves(got[0])] == [
-            y.stride() for y in tree_leaves(expected[0])
-        ]
-    return recorder
-
-
 def trainable(tensors):
     return [x.requires_grad_() for x in tensors]
 
 
-def dynamic(tensors, axis=0):
-    for x in tensors:
-        torch._dynamo.maybe_mark_dynamic(x, axis)
-    return tensors
+def test_layers_are_compiled_first_and_confirmed_once(compiles, monkeypatch):
+    def model(x, ws):
+        return stack()(x.cumsum(0).cumsum(1).sort().values, ws).sum(0)
+
+    confirmed, confirm = [], confirmer._confirm
+    monkeypatch.setattr(confirmer, "_confirm", lambda x: confirmed.append(x.key()) or confirm(x))
+    monkeypatch.setattr(Recorder, "compiles_in_order", False)
+    recorder = assert_eagers(model, (randn(7, WIDTH), weights()))
+    assert ["cumsum" in part.code for part in compiles] == [False, True, False]
+    assert recorder.report().counts() == {"mylib::linear": DEPTH}
+    assert len(confirmed) == len(set(confirmed)) > 0
 
 
 @pytest.mark.core

@@ -11,7 +11,7 @@ from torch import randn
 from torch.utils.checkpoint import checkpoint
 
 from mylib.compile_backend.split import repeats
-from tests.compile_backend.test_layers import assert_eagers, dynamic, outcome
+from tests.compile_backend.against_eager import assert_eagers, dynamic, outcome
 
 SIZE, DEPTH = 6, 5
 SEEDS = range(int(os.environ.get("MYLIB_LAYER_SEEDS", "12")))

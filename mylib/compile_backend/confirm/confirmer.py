@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +30,9 @@ from mylib.registry.errors import warn_once
 from mylib.registry.kernel import dtype_name
 from mylib.registry.matcher import holds
 from mylib.registry.signature import as_tuple, tensors_in
+
+Answers: TypeAlias = dict[str, tuple[bool, str]]
+"""For each site that was run: whether it stands, and what the report should say."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,8 @@ class _CannotRun(Exception):
 class Confirmer:
     """Equal layers are confirmed once."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
-        self._rewriter = rewriter
-        self._answers: dict[str, tuple[bool, str]] = {}
+    def __init__(self, rewriter: Rewriter, answers: Answers) -> None:
+        self._rewriter, self._answers = rewriter, answers
 
     def __call__(self, site: Site, choice: Choice) -> Choice:
         excerpt = Excerpt(site, self._rewriter)
@@ -76,7 +78,6 @@ class Confirmer:
 
 
 def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
-    """Whether the site stands, and what the report should say."""
     site, symbols = excerpt.site, excerpt.symbols()
     assert site.match is not None
     try:

@@ -16,6 +16,7 @@ _ATTEMPTS = 3
 _ROUNDS = 21
 _ROUND_SECONDS = 0.001
 _CLEAR_RATIO = 1.5
+_CLEAR_ROUNDS = 5
 _CLOSE_RATIO = 1.15
 _BUDGET_SECONDS = 0.15
 _WARM_UP_SECONDS = 0.02
@@ -109,7 +110,7 @@ def _medians(clocks: list[Callable[[int], float]]) -> list[float]:
     for done, times in enumerate(itertools.islice(rounds(samplers), _ROUNDS), 1):
         medians = [statistics.median(own) for own in times]
         spent, ratio = time.perf_counter() - start, max(medians) / min(medians)
-        if ratio > _CLEAR_RATIO and spent > _BUDGET_SECONDS:
+        if ratio > _CLEAR_RATIO and (done >= _CLEAR_ROUNDS or spent > _BUDGET_SECONDS):
             break
         if done >= 3 and spent > _BUDGET_SECONDS * (1 if ratio > _CLOSE_RATIO else 5):
             break

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from mylib.compile_backend import guards
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.report.decisions import Place
 from mylib.compile_backend.split import boundaries, modes, repeats, whole
 from mylib.compile_backend.split.dataflow import Dataflow
@@ -35,7 +35,7 @@ class Code(NamedTuple):
 class _Compiled:
     code: Code
     places: list[Place]
-    assumptions: guards.Assumptions
+    assumptions: torch_private.Assumptions
 
 
 class Layers:
@@ -43,14 +43,23 @@ class Layers:
         self._boundaries, self._parts = shared, parts
 
     def compile(
-        self, inputs: Sequence[Any], compile_part: Callable[[fx.GraphModule, list[Any]], Code]
+        self,
+        inputs: Sequence[Any],
+        compile_part: Callable[[fx.GraphModule, list[Any]], Code],
+        in_order: bool,
     ) -> Callable[..., Any]:
-        """Gives what stands for the whole graph."""
+        """Gives what stands for the whole graph.
+
+        Unless `in_order`, the layers go first. They are then timed while no compiler runs, and
+        what they need is built while the other parts are compiled.
+        """
         given = dict(zip(self._boundaries.flow.inputs, inputs, strict=True))
         compiled: defaultdict[Hashable, list[_Compiled]] = defaultdict(list)
+        counts = Counter(key for _, key in self._parts)
+        layers_first = sorted(self._parts, key=lambda pair: counts[pair[1]] == 1)
         calls = []
-        for part, key in self._parts:
-            if guards.were_replaced(part.numbers.symbols):  # while an earlier part was compiled
+        for part, key in self._parts if in_order else layers_first:
+            if torch_private.were_replaced(part.numbers.symbols):  # by an earlier part's compile
                 part = Part(self._boundaries, part.start, part.stop)
                 key = signature(part)
             own, symbols = part.places, part.numbers.symbols
@@ -60,13 +69,13 @@ class Layers:
                     code = other.code
                     break
             else:
-                with guards.collecting(symbols) as assumptions:
+                with torch_private.collecting_assumptions(symbols) as assumptions:
                     code = compile_part(part.module(), part.example_inputs(given))
                 compiled[key].append(_Compiled(code, own, assumptions))
             calls.append((part, code.run))
         count = sum(map(len, compiled.values()))
         _logger.info("The graph runs as %d parts, of which %d were compiled.", len(calls), count)
-        return Linked(self._boundaries.flow, calls)
+        return Linked(self._boundaries.flow, sorted(calls, key=lambda call: call[0].start))
 
 
 def find(module: fx.GraphModule, config: dict[str, Any]) -> Layers | None:

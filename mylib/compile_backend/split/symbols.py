@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import sympy
 from torch import fx
 
 from mylib.compile_backend import guards, torch_private
@@ -31,7 +32,8 @@ class Numbers:
         for number in numbers:
             hints = guards.symbols_in(number)
             for symbol in sorted(hints.keys() - self._renaming, key=lambda x: (hints[x], x.name)):
-                self._renaming[symbol] = guards.numbered(symbol, len(self.symbols))
+                name = f"t{len(self.symbols)}"
+                self._renaming[symbol] = sympy.Symbol(name, **symbol.assumptions0)
                 self.symbols.append(symbol)
                 self._nodes[self._renaming[symbol]] = self._input_for(symbol)
 
@@ -49,7 +51,8 @@ class Numbers:
         self.require([number])
         if (expression := self.renamed(number)) not in self._nodes:
             try:
-                self._nodes[expression] = guards.spelled_out(expression, self._nodes, self._call)
+                node = torch_private.size_node(expression, self._nodes, self._call)
             except Exception as problem:  # torch has no Python for some of its functions
                 raise Inexpressible(str(number)) from problem
+            self._nodes[expression] = node
         return self._nodes[expression]

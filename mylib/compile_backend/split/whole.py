@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mylib.compile_backend import dynamo_nodes, guards, torch_private
+from mylib.compile_backend import dynamo_nodes, torch_private
 from mylib.compile_backend.dynamo_nodes import example, storages
 from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
@@ -25,7 +25,7 @@ def why_by_settings(module: fx.GraphModule, config: dict[str, Any]) -> str | Non
 
 
 def why_by_content(flow: Dataflow) -> str | None:
-    if guards.has_sizes_from_data():
+    if torch_private.has_sizes_from_data():
         return "a size depends on the data"
     if any(map(nodes.is_collective, flow.calls)):
         return "it has collectives, which Inductor overlaps with other layers' work"

@@ -2,6 +2,12 @@
 
 # ruff: noqa: F401
 
+from mylib.compile_backend.torch_private.assumptions import (
+    Assumptions,
+    collecting_assumptions,
+    has_sizes_from_data,
+    were_replaced,
+)
 from mylib.compile_backend.torch_private.backups import Backup, forget_traced_regions
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,
@@ -14,6 +20,7 @@ from mylib.compile_backend.torch_private.dynamo import (
     trace_artifact,
     unlimited_recompiles,
 )
+from mylib.compile_backend.torch_private.floats import watching_floats
 from mylib.compile_backend.torch_private.graphs import (
     drop_dead_nodes,
     input_position,
@@ -31,6 +38,7 @@ from mylib.compile_backend.torch_private.inductor import (
     compile_graph,
     compile_with_inductor,
     eager_backward,
+    has_probed_vector_instructions,
     inductor_cache_folder,
     inductor_has_compiler,
     inductor_setting,
@@ -41,6 +49,7 @@ from mylib.compile_backend.torch_private.inductor import (
     lower_to_python,
     lower_with_inductor,
     pass_after_users,
+    trust_vector_instructions,
     tuning,
     uncached,
     uses_cuda_graphs,
@@ -65,6 +74,7 @@ from mylib.compile_backend.torch_private.schemas import (
     named_arguments,
     qualified_name,
 )
+from mylib.compile_backend.torch_private.size_nodes import size_node
 from mylib.compile_backend.torch_private.symbols import (
     at_hint,
     at_larger_sizes,
@@ -72,6 +82,7 @@ from mylib.compile_backend.torch_private.symbols import (
     has_hints,
     hint,
     is_symbolic,
+    shape_environment,
 )
 from mylib.compile_backend.torch_private.tracing import (
     fake_mode_of,

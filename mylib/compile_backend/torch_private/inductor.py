@@ -15,7 +15,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
-from torch._inductor import cpp_builder
+from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -106,6 +106,17 @@ def inductor_has_compiler() -> bool:
         return bool(cpp_builder.get_cpp_compiler())
     except (RuntimeError, OSError):
         return False
+
+
+def has_probed_vector_instructions() -> bool:
+    return cpu_vec_isa.valid_vec_isa_list.cache_info().currsize > 0
+
+
+def trust_vector_instructions(compiler: list[str]) -> None:
+    """`compiler` is known to build `at::vec` for them, so Inductor need not try that."""
+    if inductor_config.cpp.vec_isa_ok is None and compiler == [cpp_builder.get_cpp_compiler()]:
+        with inductor_config.patch({"cpp.vec_isa_ok": True}):
+            cpu_vec_isa.valid_vec_isa_list()
 
 
 def compile_graph(

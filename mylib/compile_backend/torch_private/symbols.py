@@ -12,6 +12,12 @@ from torch import Tensor
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def shape_environment() -> Any:
+    """That of the frame which Dynamo is compiling."""
+    context = torch._guards.TracingContext.try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
+
+
 def expression(value: Any) -> Any:
     """A plain number, or a SymPy expression, which can be compared with no guard."""
     if not isinstance(value, _SYMBOLIC):

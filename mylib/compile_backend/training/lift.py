@@ -177,11 +177,7 @@ class Lifter(Rewriter):
     def _size(self, size: Any, graph: fx.Graph) -> Any:
         if isinstance(size, int) or size.is_Integer:
             return int(size)
-        if size in self._symbols:
-            return self._symbols[size]
-        combine = operator.add if size.is_Add else operator.mul
-        parts = [self._size(part, graph) for part in size.args]
-        return functools.reduce(lambda *pair: graph.call_function(combine, pair), parts)
+        return torch_private.size_node(size, self._symbols, lambda f, *x: graph.call_function(f, x))
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """Dynamo's nodes from which this value follows."""

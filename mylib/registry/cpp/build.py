@@ -39,16 +39,10 @@ _THREADS = KIT / "mylib" / "torch_threads.h"
 
 def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>") -> Path:
     """The shared library for `source` between those two texts. Raises `BuildError`."""
-    prelude = f"#include <mylib/{_THREADS.name}>  // {source_digest(_THREADS)}\n{prelude}"
-    inputs, unit = source_digest(source), f'{prelude}\n#include "{source}"\n{binding}'
-    torch_build = torch.__version__, torch.version.git_version
-    flags, compiler = toolchain.code_flags(), compilers.identity()
-    native = "=native" in f"{compiler} {flags}"
-    target = machine.processor() if native else platform.machine()
-    stem = f"{source.stem}-{digest(inputs, prelude, binding, flags, torch_build, target)}"
-    if compiler is None and (binary := _by_any_compiler(stem)):
+    inputs, unit = source_digest(source), f'{_full(prelude)}\n#include "{source}"\n{binding}'
+    name = _name(source, inputs, binding, prelude)
+    if compilers.identity() is None and (binary := _by_any_compiler(name.rpartition("-")[0])):
         return binary
-    name = f"{stem}-{digest(compiler)[:8]}"
     folder = cache.folder("builds", name)
     try:
         return _published(folder) or _build_in(folder, source, inputs, unit)
@@ -58,6 +52,28 @@ def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>
         return _build_in(_temporary_cache() / name, source, inputs, unit)
     except OSError as problem:
         raise BuildError(f"mylib has nowhere to build {source.name}: {problem}") from problem
+
+
+def is_built(source: Path, binding: str, prelude: str) -> bool:
+    """Whether the cache holds what the present compiler made of it."""
+    name = _name(source, source_digest(source), binding, prelude)
+    with contextlib.suppress(OSError):
+        return _published(cache.folder("builds", name)) is not None
+    return False
+
+
+def _full(prelude: str) -> str:
+    return f"#include <mylib/{_THREADS.name}>  // {source_digest(_THREADS)}\n{prelude}"
+
+
+def _name(source: Path, inputs: str, binding: str, prelude: str) -> str:
+    """Of a build's folder. The compiler comes last."""
+    torch_build = torch.__version__, torch.version.git_version
+    flags, compiler = toolchain.code_flags(), compilers.identity()
+    native = "=native" in f"{compiler} {flags}"
+    target = machine.processor() if native else platform.machine()
+    code = digest(inputs, _full(prelude), binding, flags, torch_build, target)
+    return f"{source.stem}-{code}-{digest(compiler)[:8]}"
 
 
 def load(binary: Path, source: Path) -> ctypes.CDLL:

@@ -6,7 +6,7 @@ import ctypes
 from pathlib import Path
 
 from mylib.registry.cpp.attempts import Attempts
-from mylib.registry.cpp.build import build, load
+from mylib.registry.cpp.build import build, is_built, load
 from mylib.registry.errors import BuildError
 
 
@@ -21,6 +21,18 @@ class Part:
 
     def build(self) -> Path:
         return build(self.path, self._text, prelude="")
+
+    def is_built(self) -> bool:
+        return is_built(self.path, self._text, prelude="")
+
+    def try_to_build(self) -> bool:
+        """`address` reports a failure."""
+        try:
+            if self._loaded is None:
+                self._attempts.run(self.build)
+        except BuildError:
+            return False
+        return True
 
     def address(self, symbol: str) -> int:
         """Builds if need be. Raises `BuildError`."""

@@ -10,11 +10,12 @@ import functools
 import itertools
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from mylib.registry.cpp.parts import Part
-from mylib.registry.cpp.source import KIT
+from mylib.registry.cpp.source import KIT, sources
 from mylib.registry.steps import primitives
 from mylib.registry.steps.derivatives import differentiated
 from mylib.registry.steps.expression import INPUTS, Expression, Step, step
@@ -56,6 +57,11 @@ def _part(together: tuple[Primitive, ...]) -> Part:
 
 def parts() -> list[Part]:
     return list(dict.fromkeys(_part(primitives.declared_with(p)) for p in primitives.table()))
+
+
+def is_included_by(source: Path) -> bool:
+    """Whether that file's kernels may call the `parts`."""
+    return KIT / "mylib" / "steps.h" in sources(source)
 
 
 def address(name: str) -> int:

@@ -63,6 +63,8 @@ class Trial:
 
 
 class _Limited(Backend):
+    compiles_in_order = True
+
     def __init__(self, trial: Trial) -> None:
         super().__init__()
         self._trial = trial
