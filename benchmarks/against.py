@@ -18,14 +18,14 @@ def serve(root: Path, pipe: Connection) -> None:
         del sys.modules[name]
     import torch
 
-    from benchmarks import models, ops, training
+    from benchmarks import experts_and_state, models, ops, training
 
     torch.set_grad_enabled(False)
     while (name := pipe.recv()) is not None:
         if name:
             torch.compiler.reset()
             torch.manual_seed(0)
-            case = (ops.CASES | models.CASES | training.CASES)[name]()
+            case = (ops.CASES | models.CASES | training.CASES | experts_and_state.CASES)[name]()
             compiled = torch.compile(case.function, backend="mylib", dynamic=False)
             call = case.extras.get("discounted") or case.driver(compiled, case.args)
             call()

@@ -22,8 +22,9 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Selector
-from mylib.registry import catalog
-from mylib.tools import demo, prebuild
+from mylib.registry.declare import catalog
+from mylib.tools.host import prebuild
+from mylib.tools.models import demo
 
 BACKENDS = "inductor", "mylib"
 MODES = "inference", "training"

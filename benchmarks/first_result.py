@@ -18,8 +18,8 @@ import mylib
 from benchmarks import models, processes, training
 from benchmarks.quantised import quantised
 from mylib.compile_backend.entry import Backend
-from mylib.registry import cache
-from mylib.tools import demo
+from mylib.registry.host import cache
+from mylib.tools.models import demo
 
 Figures = dict[str, float]
 measure = functools.partial(processes.measure, "benchmarks.first_result")

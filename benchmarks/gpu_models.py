@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from benchmarks import training
 from benchmarks.case import Case
 from benchmarks.gpu_sizes import Sizes
-from mylib.tools.demo import Block
+from mylib.tools.models.demo import Block
 
 PROMPT, NEW_TOKENS = 1024, 32
 

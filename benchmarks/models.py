@@ -15,7 +15,7 @@ from benchmarks.case import Case
 from benchmarks.peers import onnx_runtime_int8
 from benchmarks.quantised import quantised
 from benchmarks.unet import UNet
-from mylib.tools import workloads
+from mylib.tools.models import workloads
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, STEPS, CACHE = 64, 8, 128

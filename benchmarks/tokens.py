@@ -19,8 +19,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 from benchmarks import ceilings
 from benchmarks.models import SMOL
 from benchmarks.quantised import quantised
-from mylib.tools import workloads
 from mylib.tools.bench.race import race
+from mylib.tools.models import workloads
 
 STEPS = 8
 ALLOWING = ", int8 activations"

@@ -10,7 +10,7 @@ from torch import Tensor, nn, randn
 
 from benchmarks.case import Case
 from benchmarks.models import SMOL, image_model
-from mylib.tools import workloads
+from mylib.tools.models import workloads
 
 
 def step(

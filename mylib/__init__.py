@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mylib import kit, ops
+from mylib.registry.declare.op import fused_op
+from mylib.registry.definition.matcher import Found, Term
 from mylib.registry.errors import BuildError, DeclarationError, FallbackWarning
-from mylib.registry.matcher import Found, Term
-from mylib.registry.op import fused_op
-from mylib.registry.signature import Axis
+from mylib.registry.schema.signature import Axis
 
 if TYPE_CHECKING:
     from mylib.integrations import compile, status, uncompile

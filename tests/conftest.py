@@ -17,7 +17,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 import mylib_entry.cli
-from mylib.registry import catalog, errors
+from mylib.kernels.matmul.formats import declaration
+from mylib.registry import errors
+from mylib.registry.declare import catalog
 from mylib.registry.steps import primitives
 from tests import helpers
 
@@ -67,6 +69,7 @@ def isolated():
             catalog.remove(op.name)
     for primitive in primitives.of_users():
         primitives.remove(primitive.name)
+    declaration.remove_added()
     torch.compiler.reset()
 
 

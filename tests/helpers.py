@@ -10,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mylib.compile_backend.recorder import Recorder
-from mylib.tools.check.accuracy import Rule
+from mylib.numerics.accuracy import Rule
+from mylib.numerics.gradients import gradients, upstream_like
 
 ALWAYS = {"mylib.select": "always", "mylib.strict": True}
 
@@ -63,18 +64,17 @@ def with_gradients(function, args, frozen=()):
         if torch.is_tensor(x) and x.is_floating_point() and index not in frozen
     ]
     outputs = tree_leaves(function(*args))
-    live = [y for y in outputs if y.requires_grad]
-    return outputs, torch.autograd.grad(live, leaves, noise_like(live), materialize_grads=True)
+    assert any(y.requires_grad for y in outputs)
+    return outputs, gradients(outputs, leaves, noise_like(outputs))
 
 
 def noise_like(outputs):
-    """The same for every dtype, and transposed."""
-    generator = torch.Generator().manual_seed(1)
-    noise = [torch.randn(y.shape[::-1], generator=generator, device="cpu") for y in outputs]
-    return [
-        x.permute(*range(x.ndim)[::-1] or [()]).bfloat16().to(y)
-        for x, y in zip(noise, outputs, strict=True)
-    ]
+    """Upstream gradients that are transposed in memory."""
+
+    def transposed(tensors):
+        return [x.permute(*range(x.ndim)[::-1] or [()]) for x in tensors]
+
+    return transposed(upstream_like(transposed([y.detach() for y in outputs])))
 
 
 def trained(function, *args, options=ALWAYS, dynamic=False, frozen=()):

@@ -10,9 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.match.patterns import normal_form
-from mylib.kernels.state import formulas
-from mylib.registry import catalog
-from mylib.registry.matcher import Found
+from mylib.kernels.ssm import formulas
+from mylib.registry.declare import catalog
+from mylib.registry.definition.matcher import Found
 from tests.compile_backend.match.test_state import by_heads, space
 from tests.random_graphs.building import plain
 from tests.random_graphs.oracle import load

@@ -12,7 +12,7 @@ import torch
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 from tests.helpers import python
 from tests.random_graphs import judging
 from tests.random_graphs.building import plain, seeds_of, source_of

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mylib.tools import catalogue
+from mylib.tools.sharing import catalogue
 from tests.helpers import kernels_that_run
 
 RELEASED = Path(__file__).parent / "released"

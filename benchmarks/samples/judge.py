@@ -13,6 +13,7 @@ from torch import Tensor
 import mylib
 from benchmarks.samples.entries import Function, Sample, Tensors
 from mylib.compile_backend.recorder import Recorder
+from mylib.numerics.gradients import gradients
 from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Declined
 
@@ -74,12 +75,9 @@ def _results(function: Function, learning: list[str], tensors: Tensors) -> list[
     leaves = {name: tensors[name].detach().requires_grad_() for name in learning}
     with torch.set_grad_enabled(bool(learning)):
         outputs = function(tensors | leaves)
-    if not (live := [y for y in outputs if y.requires_grad]):
+    if not any(y.requires_grad for y in outputs):
         return outputs
-    generator = torch.Generator().manual_seed(1)
-    noise = [torch.randint(-64, 65, y.shape, generator=generator).to(y) / 32 for y in live]
-    gradients = torch.autograd.grad(live, [*leaves.values()], noise, materialize_grads=True)
-    return [y.detach() for y in (*outputs, *gradients)]
+    return [y.detach() for y in (*outputs, *gradients(outputs, [*leaves.values()]))]
 
 
 def _unlike_error(got: list[Tensor] | Exception, expected: BaseException | None) -> str | None:

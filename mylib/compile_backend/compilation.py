@@ -28,10 +28,10 @@ from mylib.compile_backend.training.convolutions import has_convolutions, split_
 from mylib.compile_backend.training.dropout import save_seeds_not_masks, spell_out_draws
 from mylib.compile_backend.training.overwritten import save_old_values
 from mylib.compile_backend.training.recompute import decode_weights_again
-from mylib.registry import machine
+from mylib.registry.declare.op import FusedOp
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source
-from mylib.registry.op import FusedOp
+from mylib.registry.host import machine
 from mylib.registry.steps import primitives
 
 

@@ -21,8 +21,8 @@ from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import Place, Stage
 from mylib.compile_backend.select import builds
 from mylib.compile_backend.split import layers
-from mylib.registry import live
 from mylib.registry.cpp import toolchain
+from mylib.registry.definition import live
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.steps import primitives
 

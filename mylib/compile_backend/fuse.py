@@ -18,9 +18,9 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import Decision, Stage, Status, source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
 from mylib.compile_backend.select.selector import Choice
-from mylib.registry import deferred
-from mylib.registry.definition import Definition, Derived
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.op import Definition, Derived
+from mylib.registry.dispatch import deferred
 
 
 def fuse(

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from mylib.compile_backend import torch_private
-from mylib.registry import catalog
-from mylib.registry.op import FusedOp
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
 from mylib.registry.text import unknown
 
 _PREFIX = "mylib."

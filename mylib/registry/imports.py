@@ -6,7 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -18,13 +18,16 @@ _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 def imported_sources(function: FunctionType) -> list[str]:
-    """A checksum of each such module, and of those that it imports in turn.
+    package = function.__globals__.get("__package__") or ""
+    return sources(_imports(function.__code__, package), function.__module__ or "")
+
+
+def sources(modules: Iterable[str], importer: str) -> list[str]:
+    """A checksum of each module, and of those that it imports in turn.
 
     The imports of another installed package are not followed: they could be thousands of files.
     """
-    package = function.__globals__.get("__package__") or ""
-    home = (function.__module__ or "").partition(".")[0]
-    names = list(_imports(function.__code__, package))
+    names, home = list(modules), importer.partition(".")[0]
     checksums = []
     for name in names:
         top = name.partition(".")[0]

@@ -50,7 +50,7 @@ def list_ops(
 ) -> None:
     """List the registered ops."""
     with users_code(imports):
-        from mylib.tools import catalogue
+        from mylib.tools.sharing import catalogue
 
         ops = catalogue.current()
     if schema:
@@ -69,7 +69,7 @@ def show_op(
 ) -> None:
     """Show one op's signature, examples and kernels."""
     with users_code(imports):
-        from mylib.tools import catalogue
+        from mylib.tools.sharing import catalogue
 
         entry = catalogue.entry(find_ops([op])[0])
     print(json.dumps({"format": 1} | entry.model_dump(mode="json"), indent=2) if as_json else entry)
@@ -95,7 +95,8 @@ def explain(
         import torch
 
         import mylib
-        from mylib.tools import drawing, workloads
+        from mylib.tools.explain import drawing
+        from mylib.tools.models import workloads
 
         if draw:
             drawing.format_of(draw)
@@ -129,7 +130,7 @@ def verify(
         import torch
 
         import mylib
-        from mylib.tools import workloads
+        from mylib.tools.models import workloads
 
         work = workloads.load(target, batch, length, dtype.torch(), train)
         with torch.set_grad_enabled(train):
@@ -158,11 +159,10 @@ def check(
     if dtype and not arch:
         raise typer.BadParameter("it needs --arch.", param_hint="--dtype")
     with users_code(imports):
-        from mylib.tools import targets
-        from mylib.tools.check import check_all
+        from mylib.tools.check import check_all, gpu_builds
 
         found, only = find_ops(ops), [kind.value for kind in dtype or ()]
-        result = targets.build_all(found, arch, jobs, only) if arch else check_all(found)
+        result = gpu_builds.build_all(found, arch, jobs, only) if arch else check_all(found)
     show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -196,8 +196,8 @@ def bench(
     fixed = [_numbers("--fix", pair, r"\d+=[1-9]\d*", "24=64") for pair in fix or ()]
     with users_code(imports):
         import mylib
-        from mylib.tools import workloads
         from mylib.tools.bench.sweep import sweep
+        from mylib.tools.models import workloads
 
         if plot:
             require_packages("bench", "matplotlib")
@@ -237,7 +237,7 @@ def profile(
     with users_code(imports):
         import mylib
         from mylib.registry.text import printable
-        from mylib.tools import workloads
+        from mylib.tools.models import workloads
 
         work = workloads.load(target, batch, length, dtype.torch(), train)
         given = work.model, work.args, work.kwargs
@@ -252,7 +252,7 @@ def profile(
 def doctor(as_json: AsJson = False) -> None:
     """Show the versions, the compiler, the processor and the cache."""
     with users_code(None):
-        from mylib.tools.doctor import examine
+        from mylib.tools.host.doctor import examine
 
         findings = examine()
     show(findings, as_json)
@@ -265,7 +265,7 @@ def build(
 ) -> None:
     """Build the C++ kernels now, as for a container image."""
     with users_code(imports):
-        from mylib.tools import prebuild
+        from mylib.tools.host import prebuild
 
         built = prebuild.build(find_ops(ops), jobs)
     show(built, as_json)
@@ -280,7 +280,7 @@ def serve(
     """Serve the ops and the verdicts, read-only."""
     with users_code(imports):
         require_packages("serve", "fastapi", "uvicorn")
-        from mylib.tools import service
+        from mylib.tools.sharing import service
 
     service.serve(host, port)
 

@@ -16,7 +16,7 @@ import typer
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from mylib.registry.op import FusedOp
+    from mylib.registry.declare.op import FusedOp
 
 
 class Dtype(str, enum.Enum):
@@ -58,8 +58,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a t
 def users_code(imports: list[str] | None) -> Iterator[None]:
     """Loads the plugins and `imports`. What they and a model print is not our data."""
     with contextlib.redirect_stdout(sys.stderr):
-        from mylib.registry import plugins
-        from mylib.tools import workloads
+        from mylib.registry.declare import plugins
+        from mylib.tools.models import workloads
 
         plugins.load()
         for source in imports or ():
@@ -69,7 +69,7 @@ def users_code(imports: list[str] | None) -> Iterator[None]:
 
 def find_ops(names: list[str] | None) -> list[FusedOp]:
     """Each is followed by its overloads."""
-    from mylib.registry import catalog
+    from mylib.registry.declare import catalog
 
     try:
         found = [op for name in names or () for op in catalog.with_overloads(name)]
@@ -79,7 +79,7 @@ def find_ops(names: list[str] | None) -> list[FusedOp]:
 
 
 def has_users_ops() -> bool:
-    from mylib.registry import catalog
+    from mylib.registry.declare import catalog
 
     return any(op.spec.namespace != catalog.BUILT_IN for op in catalog.ops())
 

@@ -21,8 +21,8 @@ def by_default(context: typer.Context, as_json: AsJson = False) -> None:
 def list_verdicts(as_json: AsJson = False) -> None:
     """List every verdict in the cache."""
     with users_code(None):
-        from mylib.tools import sharing
-    show(sharing.export(), as_json)
+        from mylib.tools.sharing import bundles
+    show(bundles.export(), as_json)
 
 
 @app.command()
@@ -33,8 +33,8 @@ def export(
 ) -> None:
     """Write every verdict in the cache as one JSON file."""
     with users_code(None):
-        from mylib.tools import sharing
-    text = sharing.export().model_dump_json(indent=1)
+        from mylib.tools.sharing import bundles
+    text = bundles.export().model_dump_json(indent=1)
     if file is None:
         print(text)
     else:
@@ -47,8 +47,8 @@ def import_verdicts(
 ) -> None:
     """Add exported verdicts to the cache."""
     with users_code(None):
-        from mylib.tools import sharing
-    show(sharing.import_from(source), as_json)
+        from mylib.tools.sharing import bundles
+    show(bundles.import_from(source), as_json)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mylib
 from mylib.compile_backend import compilation
-from mylib.tools.demo import Block
+from mylib.tools.models.demo import Block
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, widened
 
 

@@ -12,7 +12,7 @@ import mylib
 from mylib.compile_backend import compilation, torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import timing
-from mylib.tools.demo import Block
+from mylib.tools.models.demo import Block
 from tests.compile_backend.test_backend import compiled, layer, layer_args, run
 from tests.helpers import ALWAYS, fused, kernels_that_run, python, trained
 

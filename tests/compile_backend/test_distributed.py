@@ -50,7 +50,7 @@ def work(rank, store):
     torch.set_num_threads(1)
     limit = datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
-    timing.Trial = timing.Step = None  # ranks must not time
+    timing.trial = None  # ranks must not time
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     batches = randn(2, 2, 40, 256)

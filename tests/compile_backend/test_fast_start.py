@@ -8,10 +8,11 @@ from torch import randn
 
 from mylib import BuildError
 from mylib.compile_backend.select import builds
-from mylib.registry import catalog, machine
 from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.library import CppFunction
 from mylib.registry.cpp.parts import Part
+from mylib.registry.declare import catalog
+from mylib.registry.host import machine
 from mylib.registry.steps import native
 from tests.helpers import fused, python
 from tests.test_recipes import blocks

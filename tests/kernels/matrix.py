@@ -8,9 +8,10 @@ import torch
 from torch import randn
 from torch.utils._pytree import tree_leaves
 
-from mylib.registry import catalog, examples
+from mylib.registry.declare import catalog
+from mylib.registry.definition import examples
 from mylib.registry.lists import gathered
-from mylib.registry.signature import map_tensors
+from mylib.registry.schema.signature import map_tensors
 from mylib.tools.check import layouts
 from mylib.tools.check.oracle import Oracle
 from tests import helpers

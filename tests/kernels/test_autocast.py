@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 import mylib
 from mylib import kit
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import draws
+from mylib.registry.steps import rng
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
 from tests.kernels.matrix import MAKERS, Spread, each_op, floats_in, make, trainable_in
 
@@ -33,7 +33,7 @@ def with_steps(query, key, value, steps, **others):
 
 def with_dropout(query, key, value, bias, seeds, dropout, **others):
     weights = (query @ key.mT / query.shape[-1] ** 0.5 + bias).softmax(-1)
-    return draws.dropped(weights, seeds, dropout) @ value
+    return rng.dropped(weights, seeds, dropout) @ value
 
 
 def of_lowered_input(name, x, **others):

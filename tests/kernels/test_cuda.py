@@ -18,11 +18,11 @@ import mylib
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.rewrite.rewriter import Rewriter
-from mylib.compile_backend.select import agreement, rival
+from mylib.compile_backend.select import agreement, baselines
 from mylib.compile_backend.select.selector import Selector
 from mylib.kernels.kit import cuda
-from mylib.registry import catalog
-from mylib.tools.demo import Block
+from mylib.registry.declare import catalog
+from mylib.tools.models.demo import Block
 from tests.helpers import (
     ALWAYS,
     assert_accurate,
@@ -255,8 +255,8 @@ def test_twenty_lengths_of_a_training_step_compile_a_few_kernels():
     code = """
         import collections, torch, triton
         from mylib.compile_backend.recorder import Recorder
-        from mylib.tools.demo import Block
-        from mylib.tools.targets import _compiling_for
+        from mylib.tools.models.demo import Block
+        from mylib.tools.check.gpu_builds import _compiling_for
 
         asked = collections.defaultdict(set)
         triton.JITFunction._do_compile = lambda self, key, *_: asked[self.__name__].add(key)
@@ -372,7 +372,7 @@ def test_a_sites_own_nodes_run_alone(dynamic, monkeypatch):
 
     found, choose = [], Selector.__call__
     monkeypatch.setattr(
-        Selector, "__call__", lambda *a: found.append(rival.nodes_of(a[1])) or choose(*a)
+        Selector, "__call__", lambda *a: found.append(baselines.nodes_of(a[1])) or choose(*a)
     )
     args = randn(3, 4, 5, 16), randn(3, 2, 7, 16), torch.ones(5, 7, dtype=torch.bool).tril()
     assert fused(attend, *args, dynamic=dynamic).counts() == {"mylib::attention": 1}

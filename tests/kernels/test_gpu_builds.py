@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from mylib.registry import catalog
-from mylib.registry.signature import invoke
-from mylib.tools import targets
+from mylib.registry.declare import catalog
+from mylib.registry.schema.signature import invoke
+from mylib.tools.check import gpu_builds
 from tests.helpers import python
 
 pytest.importorskip("triton")
@@ -21,8 +21,8 @@ TILED = ("linear", "gated_linear", "qkv_linear", "linear.steps", "gated_linear.s
 def test_the_largest_tiles_fit_99_kb():
     code = """
         import torch
-        from mylib.kernels.product.triton_linear import gated_linear_steps
-        from mylib.tools.targets import _compiling_for
+        from mylib.kernels.matmul.triton_linear import gated_linear_steps
+        from mylib.tools.check.gpu_builds import _compiling_for
 
         x, floats = torch.empty(16, 1024).bfloat16(), [torch.empty(64, 1024).bfloat16()]
         groups = [floats[0].char(), torch.empty(64, 32), torch.empty(64, 32).char()]
@@ -40,9 +40,9 @@ def test_each_kernel_compiles():
     """On its first example, for the two kinds of tensor cores in turn."""
     code = """
         import itertools
-        from mylib.registry import catalog
-        from mylib.registry.signature import invoke
-        from mylib.tools.targets import _compiling_for, cases
+        from mylib.registry.declare import catalog
+        from mylib.registry.schema.signature import invoke
+        from mylib.tools.check.gpu_builds import _compiling_for, cases
 
         settings = itertools.cycle([(86, "float32"), (90, "bfloat16")])
         for op, (architecture, dtype) in zip(catalog.ops(), settings):
@@ -68,7 +68,7 @@ def test_the_examples_reach_the_tile_of_every_length(name, architecture, monkeyp
     op, tiles = catalog.find(name), set()
     [kernel] = (kernel for kernel in op.kernels if kernel.spec.device == "cuda")
     others = []
-    for _, arguments in targets.cases(op, op, kernel, ["bfloat16"]):
+    for _, arguments in gpu_builds.cases(op, op, kernel, ["bfloat16"]):
         invoke(kernel.body, op.spec, arguments)
         key, x = next(iter(arguments.items()))
         if x.shape[-2] == 1 and x.shape[-1] % 64 == 0:

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from mylib.registry import machine
+from mylib.registry.host import machine
 from tests.helpers import python
 
 NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(machine.instruction_set(), [])
-KINDS = "matrix", "kernels", "attention_gradients", "formats", "conv", "state"
-FILES = [f"test_{kind}.py" for kind in KINDS]
+FILES = [
+    *("test_matrix.py", "test_kernels.py", "attention/test_attention_gradients.py"),
+    *("matmul/test_formats.py", "conv/test_conv.py", "ssm/test_state.py"),
+]
 
 
 def run(capability, chosen, **environment):

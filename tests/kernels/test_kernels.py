@@ -11,7 +11,7 @@ from torch import randn
 import mylib
 from benchmarks.memory import peak_bytes
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
 from tests.kernels.matrix import DTYPES, check, check_gradients, labels, load, make, weight
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 from tests.helpers import assert_accurate, kernels_that_run, widened
 from tests.kernels.matrix import make
 

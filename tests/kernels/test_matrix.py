@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from mylib.registry import catalog
-from mylib.registry import gradients as registry_gradients
+from mylib.registry.declare import catalog
+from mylib.registry.dispatch import gradients as registry_gradients
 from mylib.registry.lists import gathered, parameter_of
-from mylib.registry.signature import bind, map_tensors
+from mylib.registry.schema.signature import bind, map_tensors
 from tests.helpers import kernels_that_run
 from tests.kernels.matrix import (
     DTYPES,

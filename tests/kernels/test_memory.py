@@ -11,8 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mylib
 from benchmarks.memory import peak_bytes
-from mylib.registry import machine
-from mylib.registry.signature import bind
+from mylib.registry.definition.advice import Take
+from mylib.registry.host import machine
+from mylib.registry.schema.signature import bind
 from tests.helpers import assert_accurate, kernels_that_run, python, widened, with_gradients
 
 
@@ -137,5 +138,5 @@ def test_the_rule_for_cuda_counts_the_float32_gradient(tokens, trains_head, is_t
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     inputs = bind(op.spec, (x, weight, target), {})
     (kernel,) = (kernel for kernel in op.saving.kernels if kernel.spec.device == "cuda")
-    reason = kernel.why_unprofitable(op.saving.convention.arguments(inputs, [True, trains_head]))
-    assert reason is None if is_taken else "more memory" in reason
+    advice = kernel.advice(op.saving.convention.arguments(inputs, [True, trains_head]))
+    assert advice == Take() if is_taken else "more memory" in advice.reason

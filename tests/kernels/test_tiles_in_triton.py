@@ -48,7 +48,7 @@ def test_gradients_of_wide_rows_that_are_flat_or_far_from_zero():
 
 
 def test_tf32_operands_are_rounded_to_nearest(monkeypatch):
-    monkeypatch.setattr("mylib.registry.machine.uses_tf32", lambda: True)
+    monkeypatch.setattr("mylib.registry.host.machine.uses_tf32", lambda: True)
     ulp = 2.0**-10
     x = torch.tensor([1 + 0.75 * ulp, -1 - 0.75 * ulp, 1 + 0.25 * ulp, torch.inf, torch.nan])
     x[-1:].view(torch.int32).fill_(0x7FFFFFFF)  # CUDA's NaN, which a carry would turn into zero

@@ -16,8 +16,8 @@ import torch
 from mylib.compile_backend import compilation
 from mylib.compile_backend.entry import Backend
 from mylib.compile_backend.select import load, timing, verdicts
+from mylib.registry.definition.kernel import Kernel
 from mylib.registry.errors import BuildError
-from mylib.registry.kernel import Kernel
 
 FORCED, FORCED_WITH_CODE = "forced kernels", "forced kernels and code"
 

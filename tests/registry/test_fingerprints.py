@@ -13,7 +13,8 @@ from torch import Tensor, randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mylib
-from mylib.registry import fingerprint, traces
+from mylib.registry import fingerprint
+from mylib.registry.declare import traces
 from tests.helpers import fused, python
 
 

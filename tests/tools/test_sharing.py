@@ -16,9 +16,9 @@ import urllib.request
 import pytest
 
 from mylib.compile_backend.select import verdicts
-from mylib.registry import cache
-from mylib.tools import sharing
+from mylib.registry.host import cache
 from mylib.tools.errors import BadInput
+from mylib.tools.sharing import bundles
 from tests.compile_backend.select.test_selection import AUTO, args, layers
 from tests.helpers import fused, python
 from tests.tools.test_commands import OPS
@@ -73,7 +73,7 @@ BAD_FILES = {
     "verdicts.1.format": changed(format=2),
     "verdict 1 is over": changed(site="x" * 70_000),
     "verdicts.1.site": changed(site="\ud800"),
-    "larger than 16 MiB": b" " * (sharing.LARGEST + 1),
+    "larger than 16 MiB": b" " * (bundles.LARGEST + 1),
 }
 
 
@@ -96,8 +96,8 @@ def test_a_long_list_is_refused_in_little_memory(tmp_path, verdict_folder, field
     tracemalloc.start()
     try:
         with pytest.raises(BadInput, match=rf"verdicts\.1\.{field}|brackets"):
-            sharing.import_from(str(tmp_path / "in.json"))
-        assert tracemalloc.get_traced_memory()[1] < sharing.LARGEST
+            bundles.import_from(str(tmp_path / "in.json"))
+        assert tracemalloc.get_traced_memory()[1] < bundles.LARGEST
     finally:
         tracemalloc.stop()
 
@@ -113,7 +113,7 @@ class Detours(http.server.BaseHTTPRequestHandler):
     def long(self):
         self.wfile.write(b"HTTP/1.0 302 Found\r\nLocation: /file\r\n\r\n")
         for _ in range(8):
-            self.wfile.write(bytes(sharing.LARGEST))
+            self.wfile.write(bytes(bundles.LARGEST))
         self.server.sent_all = True
 
     def slow(self):
@@ -150,7 +150,7 @@ def test_a_redirects_body_is_not_read(command, detours):
 
 
 def test_the_deadline_covers_redirects_and_headers(command, detours, monkeypatch):
-    monkeypatch.setattr(sharing, "_SECONDS", 0.3)
+    monkeypatch.setattr(bundles, "_SECONDS", 0.3)
     assert "did not arrive" in command("verdicts", "import", f"{detours.url}/slow")[0]
     assert not detours.sent_all
 
@@ -221,7 +221,7 @@ def test_one_machine_tunes_for_another(command, tmp_path, verdict_folder, monkey
         args = torch.randn(20, 256), torch.randn(256, 256)
         print(mylib.explain(layers, args, options={"mylib.strict": True}))
     """
-    assert "ms, Inductor" in python(code, MYLIB_CACHE_DIR=second).stdout
+    assert "ms, the library calls" in python(code, MYLIB_CACHE_DIR=second).stdout
 
 
 def test_a_port_in_use(command):
@@ -235,7 +235,7 @@ def test_every_loopback_address_checks_the_host_header(host, monkeypatch):
     import uvicorn
 
     from mylib.tools.errors import BadInput
-    from mylib.tools.service import serve
+    from mylib.tools.sharing.service import serve
 
     async def status(app, name):
         async def send(message):

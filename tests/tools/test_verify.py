@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import mylib
-from mylib.tools.demo import Block
+from mylib.tools.models.demo import Block
 from mylib.tools.verify.call import Call
 from mylib.tools.verify.judge import Judge
 from tests.compile_backend.test_backend import compiled, run

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form import ties
-from mylib.registry.matcher import holds
+from mylib.registry.definition.matcher import holds
 
 
 class Compared:

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
-from mylib.compile_backend.confirm import libraries
 from mylib.compile_backend.confirm.bits import Compared
-from mylib.compile_backend.confirm.excerpt import Excerpt, Scene
+from mylib.compile_backend.confirm.subgraph import Scene, Subgraph
 from mylib.compile_backend.form import ties
 from mylib.compile_backend.form.normalize import short_name
 from mylib.compile_backend.match import operands
@@ -25,30 +24,31 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Choice
-from mylib.registry import nested
+from mylib.numerics.gradients import gradients
+from mylib.registry.definition import library_calls, nested
+from mylib.registry.definition.kernel import dtype_name
+from mylib.registry.definition.matcher import holds
 from mylib.registry.errors import warn_once
-from mylib.registry.kernel import dtype_name
-from mylib.registry.matcher import holds
-from mylib.registry.signature import as_tuple, tensors_in
+from mylib.registry.schema.signature import as_tuple, tensors_in
 
 Answers: TypeAlias = dict[str, tuple[bool, str]]
 """For each site that was run: whether it stands, and what the report should say."""
 
 
 @dataclass(frozen=True)
-class _Draw:
+class _Distribution:
     spread: Callable[[Tensor], Tensor]
     tolerance: float
     """Of a result's norm. Constants need only agree as float32 tells them apart."""
     with_gradients: bool = False
 
 
-_DRAWS = (
-    _Draw(lambda noise: noise, 1e-5, with_gradients=True),
-    _Draw(lambda noise: noise.abs() / 64, 1e-5),  # an epsilon shows, and a root has a value
-    _Draw(lambda noise: noise * 16, 1e-3),  # a clamp or a cap shows
+_DISTRIBUTIONS = (
+    _Distribution(lambda noise: noise, 1e-5, with_gradients=True),
+    _Distribution(lambda noise: noise.abs() / 64, 1e-5),  # an epsilon shows, and a root has a value
+    _Distribution(lambda noise: noise * 16, 1e-3),  # a clamp or a cap shows
 )
-_WHOLE = _Draw(lambda noise: (noise * 8).round(), 1e-3)  # values tie
+_WHOLE = _Distribution(lambda noise: (noise * 8).round(), 1e-3)  # values tie
 
 
 class _Differs(Exception):
@@ -70,18 +70,18 @@ class Confirmer:
         self._rewriter, self._answers = rewriter, answers
 
     def __call__(self, site: Site, choice: Choice) -> Choice:
-        excerpt = Excerpt(site, self._rewriter)
-        if (key := excerpt.key()) not in self._answers:
-            self._answers[key] = _confirm(excerpt)
+        subgraph = Subgraph(site, self._rewriter)
+        if (key := subgraph.key()) not in self._answers:
+            self._answers[key] = _confirm(subgraph)
         stands, remark = self._answers[key]
         return replace(choice, remark=remark) if stands else Choice(None, remark)
 
 
-def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
-    site, symbols = excerpt.site, excerpt.symbols()
+def _confirm(subgraph: Subgraph) -> tuple[bool, str]:
+    site, symbols = subgraph.site, subgraph.symbols()
     assert site.match is not None
     try:
-        remark = _compare(excerpt, Scene({}), _DRAWS)
+        remark = _compare(subgraph, Scene({}), _DISTRIBUTIONS)
     except _Differs as difference:
         if not site.match.proved and not isinstance(difference, _Inexact):
             file, line = source_line(min(site.work))
@@ -92,7 +92,7 @@ def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
         return False, f"it is not confirmed: {difference}"
     except _CannotRun as obstacle:
         # A trace proves values. It knows nothing of gradients, or of other values of a number.
-        return site.match.proved and not symbols and not excerpt.trained, str(obstacle)
+        return site.match.proved and not symbols and not subgraph.trained, str(obstacle)
     if symbols:
         # The match was made at the numbers' present values. It must hold at others too.
         others = {
@@ -100,21 +100,21 @@ def _confirm(excerpt: Excerpt) -> tuple[bool, str]:
             for index, (symbol, value) in enumerate(symbols.items())
         }
         try:
-            _compare(excerpt, Scene(others), _DRAWS[:1])
+            _compare(subgraph, Scene(others), _DISTRIBUTIONS[:1])
         except (_Differs, _CannotRun):
             return False, "a number in it changes from call to call, and the op cannot follow that"
     return True, remark
 
 
-def _compare(excerpt: Excerpt, scene: Scene, draws: Sequence[_Draw]) -> str:
+def _compare(subgraph: Subgraph, scene: Scene, distributions: Sequence[_Distribution]) -> str:
     """Raises unless both sides agree. Gives a remark for the report."""
-    own = _own_dtypes(excerpt.site)
-    if excerpt.fits(scene):
-        _compare_at(excerpt, scene, draws, own)
+    own = _own_dtypes(subgraph.site)
+    if subgraph.fits(scene):
+        _compare_at(subgraph, scene, distributions, own)
         return ""
-    for smaller in excerpt.smaller(scene):
+    for smaller in subgraph.smaller(scene):
         with contextlib.suppress(_Differs, _CannotRun):  # the resizing itself may be the cause
-            _compare_at(excerpt, smaller, draws, own)
+            _compare_at(subgraph, smaller, distributions, own)
             return "it is too large to confirm, and was confirmed at smaller sizes"
     raise _CannotRun("it is too large to confirm, and no smaller version was confirmed")
 
@@ -136,37 +136,39 @@ def _own_dtypes(site: Site) -> set[torch.dtype]:
 
 
 def _compare_at(
-    excerpt: Excerpt, scene: Scene, draws: Sequence[_Draw], own: set[torch.dtype]
+    subgraph: Subgraph, scene: Scene, distributions: Sequence[_Distribution], own: set[torch.dtype]
 ) -> None:
     def widened(dtype: torch.dtype) -> torch.dtype:
         return torch.float64 if any(holds(dtype, least) for least in own) else dtype
 
     with torch_private.outside_tracing(), torch.inference_mode(False), torch.random.fork_rng([]):
-        noise = _noise(excerpt, scene)
-        has_ties = any(map(ties.jumps, excerpt.steps))
-        for draw in [*draws, _WHOLE] if has_ties else draws:
+        noise = _noise(subgraph, scene)
+        has_ties = any(map(ties.jumps, subgraph.steps))
+        for distribution in [*distributions, _WHOLE] if has_ties else distributions:
             try:
-                _compare_on(excerpt, scene, noise, draw, widened)
+                _compare_on(subgraph, scene, noise, distribution, widened)
             except (_Differs, _CannotRun):
                 # A reference may ask for a dtype's limits, or hold a float32 constant. Then the
                 # sides must agree in their own dtypes.
                 ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
-                _compare_on(excerpt, scene, noise, replace(draw, tolerance=ulp), lambda d: d)
+                _compare_on(
+                    subgraph, scene, noise, replace(distribution, tolerance=ulp), lambda d: d
+                )
         if has_ties:
-            _compare_bits(excerpt, scene, noise)
+            _compare_bits(subgraph, scene, noise)
 
 
-def _compare_bits(excerpt: Excerpt, scene: Scene, noise: dict[fx.Node, Tensor]) -> None:
+def _compare_bits(subgraph: Subgraph, scene: Scene, noise: dict[fx.Node, Tensor]) -> None:
     """In the site's own dtypes, and on whole numbers, so that sums are exact."""
-    values = _drawn(excerpt, noise, _WHOLE, lambda dtype: dtype)
+    values = _drawn(subgraph, noise, _WHOLE, lambda dtype: dtype)
     theirs = Compared(values.values())
     with torch.no_grad(), nested.spelled_out():
         try:
             with theirs.watching:
-                excerpt.run_nodes(scene, values)
+                subgraph.run_nodes(scene, values)
             ours = Compared(values.values())  # an operand may be a view that the nodes have made
             with ours.watching:
-                excerpt.run_op(scene, values)
+                subgraph.run_op(scene, values)
         except Exception as problem:
             raise _Inexact(f"it fails on values that tie ({_summary(problem)})") from problem
     if not theirs.is_within(ours):
@@ -174,41 +176,43 @@ def _compare_bits(excerpt: Excerpt, scene: Scene, noise: dict[fx.Node, Tensor]) 
 
 
 def _drawn(
-    excerpt: Excerpt,
+    subgraph: Subgraph,
     noise: dict[fx.Node, Tensor],
-    draw: _Draw,
+    distribution: _Distribution,
     convert: Callable[[torch.dtype], torch.dtype],
 ) -> dict[fx.Node, Any]:
     values = {}
     for leaf, sample in noise.items():
-        is_drawn = sample.is_floating_point() and excerpt.known(leaf) is None
-        values[leaf] = (draw.spread(sample) if is_drawn else sample).to(
+        is_drawn = sample.is_floating_point() and subgraph.known(leaf) is None
+        values[leaf] = (distribution.spread(sample) if is_drawn else sample).to(
             convert(leaf.meta["val"].dtype), copy=True
         )
     return values
 
 
 def _compare_on(
-    excerpt: Excerpt,
+    subgraph: Subgraph,
     scene: Scene,
     noise: dict[fx.Node, Tensor],
-    draw: _Draw,
+    distribution: _Distribution,
     convert: Callable[[torch.dtype], torch.dtype],
 ) -> None:
-    values = _drawn(excerpt, noise, draw, convert)
-    trained = [values[leaf].requires_grad_() for leaf in excerpt.trained if draw.with_gradients]
+    values = _drawn(subgraph, noise, distribution, convert)
+    trained = [
+        values[leaf].requires_grad_() for leaf in subgraph.trained if distribution.with_gradients
+    ]
     with torch.enable_grad(), _converting(convert), nested.spelled_out():
         try:
-            expected = _with_gradients(excerpt.run_nodes(scene, values), trained)
+            expected = _with_gradients(subgraph.run_nodes(scene, values), trained)
         except Exception as problem:
             raise _CannotRun(
                 f"it cannot be confirmed on samples ({_summary(problem)})"
             ) from problem
         try:
-            got = _with_gradients(excerpt.run_op(scene, values), trained)
+            got = _with_gradients(subgraph.run_op(scene, values), trained)
         except Exception as problem:
             raise _Differs(f"the op fails on samples ({_summary(problem)})") from problem
-    outputs = len(excerpt.site.outputs)
+    outputs = len(subgraph.site.outputs)
     # A gradient that cancels to zero is judged at the size of the other results.
     floor = 1e-6 * (1 + max(_norm(y) for y in expected))
     for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
@@ -218,7 +222,7 @@ def _compare_on(
         if what == "value" and not _same_where_not_finite(ours, theirs):
             raise _Differs("the op and the graph give NaN or infinity at different places")
         error = _norm(ours.double() - theirs.double()) / (_norm(theirs) + floor)
-        if error > draw.tolerance:
+        if error > distribution.tolerance:
             raise _Differs(
                 f"on samples, the op's {what} is {error:.2g} of its size off the graph's"
             )
@@ -231,7 +235,8 @@ def _converting(convert: Callable[[torch.dtype], torch.dtype]) -> Any:
         return convert(value) if isinstance(value, torch.dtype) else value
 
     def call(op: Any, args: Any, kwargs: Any) -> Any:
-        if short_name(torch_private.qualified_name(op) or "") in libraries.WITHOUT_FLOAT64:
+        name = short_name(torch_private.qualified_name(op) or "")
+        if not library_calls.named(name).takes_float64:
             args = [converted(x) for x in args]
             result = op(*map(_narrowed, args), **kwargs)
             return result.double() if any(x is not _narrowed(x) for x in args) else result
@@ -246,21 +251,21 @@ def _narrowed(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
-def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
+def _noise(subgraph: Subgraph, scene: Scene) -> dict[fx.Node, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in excerpt.leaves}
+    shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in subgraph.leaves}
     # Any integer may be an index, so they stay below the length of any axis worth indexing.
     lengths = [size for shape in shapes.values() for size in shape[-1:] if size > 1]
-    lengths += [max(scene.shape(table)[0], 1) for table in excerpt.tables()]
-    integers = torch.tensor([*range(min([*lengths, 8])), *excerpt.compared_integers()])
+    lengths += [max(scene.shape(table)[0], 1) for table in subgraph.tables()]
+    integers = torch.tensor([*range(min([*lengths, 8])), *subgraph.compared_integers()])
 
     def sample(leaf: fx.Node) -> Tensor:
         shape, dtype = shapes[leaf], leaf.meta["val"].dtype
-        if (known := excerpt.known(leaf)) is not None:
+        if (known := subgraph.known(leaf)) is not None:
             return torch.tensor(scene.number(known), dtype=dtype)
         if dtype == torch.bool:
             return torch.rand(shape, generator=generator) < 0.75
-        if dtype in (torch.int8, torch.uint8) or libraries.is_tiled(leaf.meta["val"]):
+        if dtype in (torch.int8, torch.uint8) or library_calls.tile_axes(leaf.meta["val"]):
             bounds = torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
             return torch.randint(*bounds, shape, generator=generator, dtype=dtype)
         if dtype.is_complex:
@@ -269,19 +274,12 @@ def _noise(excerpt: Excerpt, scene: Scene) -> dict[fx.Node, Tensor]:
             return torch.randn(shape, generator=generator)
         return integers[torch.randint(len(integers), shape, generator=generator)]
 
-    return {leaf: sample(leaf) for leaf in excerpt.leaves}
+    return {leaf: sample(leaf) for leaf in subgraph.leaves}
 
 
 def _with_gradients(outputs: list[Tensor], trained: list[Tensor]) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(y.shape, generator=generator) for y in outputs]
-    total = sum(
-        (y * grad).sum() for y, grad in zip(outputs, upstream, strict=True) if y.requires_grad
-    )
-    if not isinstance(total, Tensor):
-        return [*outputs, *map(torch.zeros_like, trained)]
-    gradients = torch.autograd.grad(total, trained, retain_graph=True, materialize_grads=True)
-    return [*(y.detach() for y in outputs), *gradients]
+    found = gradients(outputs, trained, retain_graph=True)  # both sides may share some nodes
+    return [*(y.detach() for y in outputs), *found]
 
 
 def _same_where_not_finite(ours: Tensor, theirs: Tensor) -> bool:

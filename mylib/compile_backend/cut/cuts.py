@@ -10,8 +10,8 @@ from torch import fx
 from mylib.compile_backend.cut.translation import Translation, Unknown, squeezed
 from mylib.compile_backend.form.normalize import NormalForm, reads_values
 from mylib.compile_backend.form.terms import Shape, Term
-from mylib.registry.kernel import dtype_name
-from mylib.registry.matcher import Cut, holds
+from mylib.registry.definition.kernel import dtype_name
+from mylib.registry.definition.matcher import Cut, holds
 from mylib.registry.steps import primitives
 from mylib.registry.steps.expression import MOST_STEPS, OPERANDS, Expression, Step, step
 from mylib.registry.steps.meaning import CASTS, result_dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.registry.numbers import Varying
+from mylib.registry.schema.numbers import Varying
 from mylib.registry.steps import primitives
 from mylib.registry.steps.syntax import is_number
 

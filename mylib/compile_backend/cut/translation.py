@@ -13,8 +13,8 @@ from mylib.compile_backend.cut import positions
 from mylib.compile_backend.cut.reading import Reading, constant, read
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Shape, Term
-from mylib.registry.kernel import dtype_name
-from mylib.registry.matcher import holds
+from mylib.registry.definition.kernel import dtype_name
+from mylib.registry.definition.matcher import holds
 from mylib.registry.steps.expression import Expression, Step, number, step
 from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.primitives import CHEAP, COMPARISONS

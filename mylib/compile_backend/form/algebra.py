@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mylib.compile_backend.form import shapes
 from mylib.compile_backend.form.terms import Term
-from mylib.registry.matcher import holds
-from mylib.registry.numbers import Varying
+from mylib.registry.definition.matcher import holds
+from mylib.registry.schema.numbers import Varying
 
 _LARGEST_UNROLLED_POWER = 3
 

@@ -20,7 +20,7 @@ from mylib.compile_backend.form import rules, ties
 from mylib.compile_backend.form.shapes import axes, plain, shape_of
 from mylib.compile_backend.form.terms import Queries, Term, TermGraph
 from mylib.compile_backend.torch_private import expression
-from mylib.registry.numbers import Varying
+from mylib.registry.schema.numbers import Varying
 
 PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""

@@ -11,8 +11,8 @@ from torch import fx
 
 from mylib.compile_backend.form import shapes
 from mylib.compile_backend.form.shapes import Shape
-from mylib.registry import matcher
-from mylib.registry.matcher import holds
+from mylib.registry.definition import matcher
+from mylib.registry.definition.matcher import holds
 
 BARRIERS = {
     "detached": "the gradient is cut inside it",

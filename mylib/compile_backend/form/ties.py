@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from mylib.compile_backend import torch_private
-from mylib.registry.matcher import GROUPED_PRODUCTS
+from mylib.registry.definition import library_calls
 
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc", "frac"})
@@ -33,13 +33,6 @@ _CONTINUOUS = frozenset(
     {"leaky_relu", "_prelu_kernel", "elu", "celu", "softplus", "softshrink", "_safe_softmax"}
 )
 _EXTREMES = frozenset({"amax", "amin"})
-PRODUCTS = frozenset(
-    {
-        *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "_int_mm"),
-        *("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "gemm_4bit"),
-        *(name.rpartition(":")[2] for name in GROUPED_PRODUCTS),
-    }
-)
 REDUCTIONS = frozenset({"sum", "mean", "var", "var_mean", "cumsum", "avg_pool2d"})
 
 
@@ -48,8 +41,9 @@ def name_of(target: Any) -> str:
 
 
 def is_sum(node: fx.Node) -> bool:
-    name = name_of(node.target)
-    return name in PRODUCTS or name in REDUCTIONS or name.startswith("_scaled_dot_product")
+    name = (torch_private.qualified_name(node.target) or "").removeprefix("aten::")
+    is_attention = name.startswith("_scaled_dot_product")
+    return is_attention or library_calls.is_matmul(name) or name_of(node.target) in REDUCTIONS
 
 
 def is_discontinuous(target: Any, args: Sequence[Any], kwargs: Any, result: Any) -> bool:

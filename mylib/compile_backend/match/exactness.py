@@ -11,7 +11,7 @@ from mylib.compile_backend.form import ties
 from mylib.compile_backend.form.normalize import NormalForm, op_name
 from mylib.compile_backend.match import views
 from mylib.compile_backend.match.sites import Site, is_view
-from mylib.registry.matcher import holds
+from mylib.registry.definition.matcher import holds
 
 _SELECTIONS = frozenset({"relu", "neg", "abs", "where", "cat", "flip", "getitem"})
 

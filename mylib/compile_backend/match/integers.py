@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from mylib.compile_backend.match.sketches import Sketch
 from mylib.compile_backend.match.unify import Alignment, Fact
 from mylib.registry.lists import gathered, parameter_of, spread
-from mylib.registry.signature import Arguments
+from mylib.registry.schema.signature import Arguments
 
 Moved: TypeAlias = dict[str, list[Fact] | None]
 """For each int entry, the facts that a nudge breaks. None if the example allows no nudge."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from mylib.compile_backend.form.terms import BARRIERS, Term
 from mylib.compile_backend.match.unify import Fact
-from mylib.registry.kernel import dtype_name
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.kernel import dtype_name
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.registry.numbers import Varying
+from mylib.registry.schema.numbers import Varying
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -119,7 +119,7 @@ def number_recipe(number: float) -> Step:
     return Step(aten.mul.Tensor, (number_recipe(1.0), number.source))
 
 
-def blank(term: Term, form: NormalForm) -> torch.Tensor:
+def empty_like(term: Term, form: NormalForm) -> torch.Tensor:
     """A fake tensor of the term's shape and dtype."""
     stored = term
     while stored.node is None:

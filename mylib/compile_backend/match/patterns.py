@@ -14,11 +14,11 @@ from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.cut.cuts import as_steps, cuts
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Term
-from mylib.compile_backend.match.operands import blank
+from mylib.compile_backend.match.operands import empty_like
 from mylib.compile_backend.match.unify import Alignment, Unifier
-from mylib.registry.matcher import Cut, holds
-from mylib.registry.numbers import present
-from mylib.registry.signature import Arguments, as_tuple
+from mylib.registry.definition.matcher import Cut, holds
+from mylib.registry.schema.numbers import present
+from mylib.registry.schema.signature import Arguments, as_tuple
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def trace_on(
             pattern = trace(
                 function,
                 {
-                    name: blank(x, form) if isinstance(x, Term) else present(x)
+                    name: empty_like(x, form) if isinstance(x, Term) else present(x)
                     for name, x in arguments.items()
                 },
             )
@@ -102,9 +102,15 @@ class _Queries:
     def __init__(self, form: NormalForm) -> None:
         self._form = form
         self._traces: dict[Any, Pattern | None] = {}
+        self._followed: dict[tuple[Term, Any], Term | None] = {}
         self._cuts: dict[tuple[Term, ...], list[Cut]] = {}
 
     def follow(self, start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
+        if (start, function) not in self._followed:  # the steps of many matmuls may pass one sum
+            self._followed[start, function] = self._follow(start, function)
+        return self._followed[start, function]
+
+    def _follow(self, start: Term, function: Callable[[Tensor], Tensor]) -> Term | None:
         pattern = _elementwise(function)
         unifier = _through_casts_from(start)
         begun = Alignment({pattern.inputs["x"]: start})

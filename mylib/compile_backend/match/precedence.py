@@ -7,17 +7,16 @@ from collections.abc import Callable
 
 from torch import fx
 
-from mylib.compile_backend.form.normalize import op_name
-from mylib.compile_backend.match.sites import PRODUCTS, Site
-from mylib.registry import catalog
-from mylib.registry.op import FusedOp
+from mylib.compile_backend.match.sites import Site, is_matmul
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
 
 
 def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], bool]) -> list[Site]:
     """More work first, then a user's op, then the later declaration, then fewer trailing views.
 
     A site that yields could otherwise grow over anything. It stands just ahead of the largest
-    site that it holds, if one of those has its product, and leaves users' ops their nodes.
+    site that it holds, if one of those has its matmul, and leaves users' ops their nodes.
     """
     at: dict[fx.Node, list[Site]] = collections.defaultdict(list)
     for site in (site for site in found if not site.yields):
@@ -25,13 +24,13 @@ def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], b
             at[node].append(site)
     ranks = {}
     for site in found:
-        rivals = {rival for node in site.work for rival in at[node]} if site.yields else set()
-        if any(not _is_built_in(rival) and is_legal(rival) for rival in rivals):
+        overlapping = {other for node in site.work for other in at[node]} if site.yields else set()
+        if any(not _is_built_in(other) and is_legal(other) for other in overlapping):
             continue
-        held = [rival for rival in rivals if rival.work <= site.work]
-        if not any(_reach(rival) >= _reach(site) for rival in held):
-            has_plain_product = any(map(_has_product, held))
-            ranks[site] = max(x.size for x in held) if has_plain_product else site.size
+        held = [other for other in overlapping if other.work <= site.work]
+        if not any(_reach(other) >= _reach(site) for other in held):
+            has_plain_matmul = any(map(_has_matmul, held))
+            ranks[site] = max(x.size for x in held) if has_plain_matmul else site.size
 
     def precedence(site: Site) -> tuple[float, ...]:
         rank, later = ranks[site], ops.index(site.op)
@@ -51,8 +50,8 @@ def _is_built_in(site: Site) -> bool:
     return site.op.spec.namespace == catalog.BUILT_IN
 
 
-def _has_product(site: Site) -> bool:
-    return any(op_name(node) in PRODUCTS for node in site.work)
+def _has_matmul(site: Site) -> bool:
+    return any(map(is_matmul, site.work))
 
 
 def _reach(site: Site) -> tuple[float, int]:

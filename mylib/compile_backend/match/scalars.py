@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from mylib.registry.numbers import Varying
+from mylib.registry.schema.numbers import Varying
 
 Values: TypeAlias = dict[str, float]
 

@@ -21,10 +21,10 @@ from mylib.compile_backend.match.near_misses import NearMiss, near_miss
 from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, upstream
 from mylib.compile_backend.match.sketches import Sketch, sketches
 from mylib.compile_backend.match.unify import Alignment, Fact, Unifier
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.matcher import Found, Walk
 from mylib.registry.lists import gathered, on_entries, spread
-from mylib.registry.matcher import Found, Walk
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind, invoke
+from mylib.registry.schema.signature import Arguments, bind, invoke
 
 _MOST_READINGS = 32
 

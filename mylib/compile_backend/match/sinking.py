@@ -12,7 +12,7 @@ import torch
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.match.patterns import Pattern
-from mylib.registry.signature import Arguments
+from mylib.registry.schema.signature import Arguments
 
 aten = torch.ops.aten
 

@@ -15,18 +15,12 @@ from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_n
 from mylib.compile_backend.form.terms import BARRIERS, Term
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.search import Match
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import library_calls
 from mylib.registry.lists import gathered, spread
-from mylib.registry.numbers import Varying, present
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, bind, map_tensors, tensors_in
+from mylib.registry.schema.numbers import Varying, present
+from mylib.registry.schema.signature import Arguments, bind, map_tensors, tensors_in
 
-PRODUCTS = frozenset(
-    {
-        *("mm", "addmm", "bmm", "baddbmm", "sdpa", "convolution", "convolution_backward"),
-        *("_int_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"),
-    }
-)
-"""Inductor hands these to a library and generates loops for everything else."""
 _SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "int_mm"), "matrix product") | {
     "sdpa": "attention",
     "convert_element_type": "cast",
@@ -168,7 +162,7 @@ def _shared_positions(inside: set[fx.Node]) -> set[fx.Node]:
     counted: set[fx.Node] = set()
     multiplied: set[fx.Node] = set()
     for node in sorted(inside):
-        if op_name(node) in PRODUCTS or not multiplied.isdisjoint(node.all_input_nodes):
+        if is_matmul(node) or not multiplied.isdisjoint(node.all_input_nodes):
             multiplied.add(node)
         elif op_name(node) == "prims::iota" or not counted.isdisjoint(node.all_input_nodes):
             counted.add(node)
@@ -176,6 +170,11 @@ def _shared_positions(inside: set[fx.Node]) -> set[fx.Node]:
     for node in shared:
         shared += [x for x in node.all_input_nodes if x in inside and x not in shared]
     return set(shared)
+
+
+def is_matmul(node: fx.Node) -> bool:
+    """Inductor hands these to a library, and generates loops for everything else."""
+    return library_calls.is_matmul(op_name(node))
 
 
 def is_view(node: fx.Node) -> bool:

@@ -17,13 +17,14 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.match import scalars, sinking
 from mylib.compile_backend.match.patterns import Pattern, trace, upstream
-from mylib.registry import examples, nested, traces
-from mylib.registry.definition import Definition
+from mylib.registry.declare import traces
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import examples, nested
+from mylib.registry.definition.op import Definition
 from mylib.registry.fingerprint import fingerprint
-from mylib.registry.kinds import Matching
 from mylib.registry.lists import gathered, map_tensors, on_entries, parameter_of, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, invoke
+from mylib.registry.schema.kinds import Matching
+from mylib.registry.schema.signature import Arguments, invoke
 
 _USUAL_LENGTHS = (2, 3, 4)  # a longer sum can be lined up in too many ways
 _LONGEST_LIST = 64
@@ -61,7 +62,7 @@ class Sketch:
         for key, value in probes.items():
             if isinstance(value, int):
                 with torch_private.fresh_fake_mode():
-                    given = map_tensors(_blank, self.arguments | {key: scalars.nudge(value)})
+                    given = map_tensors(_empty_like, self.arguments | {key: scalars.nudge(value)})
                     try:
                         found[key] = trace(self.spelling, given)
                     except Exception:
@@ -153,7 +154,7 @@ def _trace_all(
                 for p, value in zip(op.spec.parameters, arguments.values(), strict=True)
             ]
             try:
-                for sketch in _traced(op, spelling, map_tensors(_blank, arguments), called):
+                for sketch in _traced(op, spelling, map_tensors(_empty_like, arguments), called):
                     structure = [term.op for term in upstream(*sketch.pattern.outputs)]
                     distinct.setdefault((spelling, *choices, *structure), sketch)
             except Exception as problem:  # a reference may refuse some combinations of choices
@@ -199,5 +200,5 @@ def _chosen(way: dict[Definition, Callable[..., Any]], op: Definition) -> Callab
     return way.get(op, op.reference)
 
 
-def _blank(x: torch.Tensor) -> torch.Tensor:
+def _empty_like(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mylib.compile_backend.form.terms import BARRIERS, Term
-from mylib.registry.matcher import holds
+from mylib.registry.definition.matcher import holds
 
 _IDENTITY = {"add": 0, "mul": 1}
 

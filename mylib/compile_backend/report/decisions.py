@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import fx
 
 from mylib.compile_backend import dynamo_nodes, torch_private
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 from mylib.registry.text import printable, printable_lines, table, without_empty_columns
 
 Status = Literal["fused", "declined", "nearly matched"]

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.report.decisions import Decision, Place, Report, Stage, source_line
-from mylib.registry.kernel import dtype_name
+from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.text import printable, printable_lines
 
 _logger = logging.getLogger("mylib")

@@ -16,10 +16,10 @@ from mylib.compile_backend.match.patterns import normal_form
 from mylib.compile_backend.match.sites import Site, early_users
 from mylib.compile_backend.rewrite import layouts
 from mylib.compile_backend.select.selector import Choice
-from mylib.registry import deferred
-from mylib.registry.kernel import Kernel
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.dispatch import deferred
 from mylib.registry.lists import gathered, spread
-from mylib.registry.signature import as_tuple, invoke
+from mylib.registry.schema.signature import as_tuple, invoke
 
 aten = torch.ops.aten
 

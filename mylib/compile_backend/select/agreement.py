@@ -13,11 +13,15 @@ from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.select import sizing
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.sizing import Sizing
-from mylib.registry import catalog, machine, nested
-from mylib.registry.kernel import Kernel
+from mylib.numerics.accuracy import is_inexact
+from mylib.numerics.gradients import gradients
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import nested
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.host import machine
 from mylib.registry.lists import gathered, map_tensors, parameter_of, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, bind, invoke, tensors_in
+from mylib.registry.schema.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -135,7 +139,7 @@ def _size(x: Tensor) -> _Size:
 
 
 def _difference(x: Tensor, want: Tensor) -> Tensor:
-    return x.to(want.dtype) - want if _is_inexact(want) else x.double() - want.double()
+    return x.to(want.dtype) - want if is_inexact(want) else x.double() - want.double()
 
 
 def _tolerance(tensors: Sequence[Tensor]) -> float:
@@ -152,13 +156,9 @@ def _computable(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.element_size() < 4 else x
 
 
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def _is_as_finite(ours: Tensor, want: Tensor, is_gradient: bool) -> bool:
     """A kernel may keep a masked row's NaN out of a gradient."""
-    if not _is_inexact(want):
+    if not is_inexact(want):
         return True
     ours, want = ours.to(want.dtype), want.to(ours.dtype).to(want.dtype)  # both overflow alike
     special = ~ours.isfinite() & want.isfinite() if is_gradient else ~(ours - want).isfinite()
@@ -182,8 +182,8 @@ def plain_reference(op: FusedOp) -> Function:
 def steps(op: FusedOp, needs_grad: list[bool], varied: bool = False) -> tuple[Function, Function]:
     """A forward and a backward pass through the op, and through its reference.
 
-    The results serve as upstream gradients too. For a comparison they are `varied`, since a norm's
-    gradient along its own result cancels to rounding errors.
+    For a comparison the upstream gradients are `varied`. A timing takes the results for those,
+    which cost nothing to draw.
     """
     ours, reference = op.registration.overload, plain_reference(op)
     return _with_gradients(ours, needs_grad, varied), _with_gradients(reference, needs_grad, varied)
@@ -203,9 +203,8 @@ def _with_gradients(function: Function, needs_grad: list[bool], varied: bool) ->
             if needs_grad[int(parameter_of(key))] and (x.is_floating_point() or x.is_complex())
         }
         results = as_tuple(function(*gathered(given | leaves).values()))
-        live = [y for y in results if y.requires_grad]
-        upstream = [y.detach().flip(-1) if varied else y.detach() for y in live]
-        found = torch.autograd.grad(live, [*leaves.values()], upstream, materialize_grads=True)
+        upstream = None if varied else [y.detach() for y in results]
+        found = gradients(results, [*leaves.values()], upstream)
         return *(y.detach() for y in results), *found
 
     return step

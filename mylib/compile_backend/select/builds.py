@@ -10,10 +10,10 @@ from concurrent import futures
 import torch
 
 from mylib.compile_backend import torch_private
-from mylib.registry import machine
 from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.library import CppFunction
-from mylib.registry.kernel import Kernel
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.host import machine
 from mylib.registry.steps import native
 from mylib.registry.text import printable
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.registry import catalog
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, map_tensors, tensors_in
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 
 MOST_COPIES = 256
 _DRAWN = 65537  # drawing is slow, so a prime number of values repeats
@@ -45,7 +45,7 @@ class Pool:
         self._generator = torch.Generator().manual_seed(0)
         self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
         self._supplied: dict[int, Tensor] = {}
-        # A rival has its own fakes, in its own shapes, and must meet the same routing.
+        # A baseline has its own fakes, in its own shapes, and must meet the same routing.
         self._indices: dict[tuple[torch.dtype, int], Tensor] = {}
         if op.sample_function is not None:
             made_up = map_tensors(lambda x: next(self._copies(x, 0)), fakes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,17 +13,15 @@ from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select import agreement, builds, load, timing, verdicts
+from mylib.compile_backend.select.policy import LIKELY_SIZE, Pass, Policy
 from mylib.compile_backend.select.sizing import Sizing
-from mylib.registry import gradients
+from mylib.registry.definition.advice import Measure, Skip, Take
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.dispatch import gradients
 from mylib.registry.errors import BuildError, warn_once
-from mylib.registry.kernel import IF_TIMED_FASTER, Kernel
-from mylib.registry.signature import Arguments, map_tensors, tensors_in
+from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 
-_LIKELY_SIZE = 512
 _MOST_GROWTH = 32 << 20  # in bytes. A batch of 512 images is unlikely, and slow to time
-_BUSY = "the machine was too busy to time it"
-_TOO_LARGE = "it is too large to time"
-_NO_EVIDENCE = "it has no rule, and was not timed"
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,12 @@ class Choice:
     """On how the site was confirmed."""
     lost: bool = False
     """Whether every kernel was timed, and was slower."""
+    seconds: float | None = None
+    """That the kernel took, if it was timed."""
+
+
+class _NotTimed(Exception):
+    """Says why."""
 
 
 class Selector:
@@ -53,8 +56,7 @@ class Selector:
 
         On a machine that `is_busy`, a site that has no verdict follows its rule.
         """
-        self._needs_evidence = select == "auto"
-        self._policy = policy
+        self._policy = Policy(policy, needs_evidence=select == "auto")
         self._on_failure = on_failure
         self._choices: dict[Any, Choice] = {}
         self._is_busy = is_busy
@@ -65,186 +67,136 @@ class Selector:
         """Builds what these sites will need, side by side."""
         needed: list[Kernel] = []
         for site in sites:
-            with (
-                contextlib.suppress(Exception),  # choosing will meet it again, and report it
-                torch_private.fake_mode_of(site.work),
-                torch.no_grad(),
-                guards.no_guards(),
-            ):
-                fakes = {name: operands.fake_value(x) for name, x in site.recipes.items()}
-                needed += [k for k in site.op.kernels if self._will_run(site, k, fakes)]
+            # Choosing will meet any error again, and report it.
+            with contextlib.suppress(Exception), _fakes_of(site) as fakes:
+                needed += [k for k in _kernels(site, fakes) if self._will_run(site, k, fakes)]
         builds.together(needed)
 
     def _will_run(self, site: Site, kernel: Kernel, fakes: Arguments) -> bool:
-        if not kernel.serves(tensors_in(fakes)[0].device) or kernel.why_unsupported(fakes):
+        if kernel.why_unsupported(fakes) or self._is_inlined(site, fakes):
             return False
-        if self._policy == "always" or site.direct:
-            return self._policy == "always" or not site.op.is_inlined(fakes)
-        return self._times(site, kernel, fakes) or not _why_unprofitable(kernel, fakes)
+        return not isinstance(self._policy.advice(site, [Pass(kernel, fakes)], False), Skip)
+
+    def _is_inlined(self, site: Site, fakes: Arguments) -> bool:
+        return site.direct and self._policy.name != "always" and site.op.is_inlined(fakes)
 
     def __call__(self, site: Site, needs_grad: list[bool] | None = None) -> Choice:
         """With `needs_grad`, for the op and its backward. Equal layers share one choice."""
-        with torch_private.fake_mode_of(site.work), torch.no_grad(), guards.no_guards():
-            fakes = {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
+        with _fakes_of(site) as fakes:
             layouts = repr((map_tensors(_layout, fakes), needs_grad))
             key = site.op, site.direct, layouts, len(site.work)
-            if key not in self._choices and needs_grad is None:
-                self._choices[key] = self._choose(site, fakes)
-            elif key not in self._choices and needs_grad is not None:
-                try:
-                    self._choices[key] = self._choose_with_backward(site, fakes, needs_grad)
-                except Exception as problem:
-                    self._on_failure(f"selecting kernels for {site.op.name}", problem)
-                    self._choices[key] = Choice(None, _as_reason(problem))
+            if key not in self._choices:
+                self._choices[key] = self._choose(site, fakes, needs_grad)
         return self._choices[key]
+
+    def _choose(self, site: Site, fakes: Arguments, needs_grad: list[bool] | None) -> Choice:
+        if self._is_inlined(site, fakes):
+            return Choice(None, "its steps are inlined, for Inductor to fuse", inlined=True)
+        if not torch_private.has_hints(tensors_in(fakes)):
+            return Choice(None, "a size depends on the data")
+        if needs_grad is not None:
+            return self._guarded(site, self._choose_with_backward, fakes, needs_grad)
+        refusals: list[Choice] = []
+        winners: list[Choice] = []
+        for kernel in _kernels(site, fakes):
+            choice = self._guarded(site, self._consider, kernel, fakes)
+            if choice.kernel is None:
+                refusals.append(choice)
+            elif choice.seconds is not None:
+                winners.append(choice)
+            elif not winners:
+                return choice
+        if winners:
+            return min(winners, key=lambda choice: choice.seconds or 0.0)
+        reason = "; ".join(choice.reason for choice in refusals) or _no_kernel(fakes)
+        return Choice(None, reason, lost=all(choice.lost for choice in refusals))
+
+    def _guarded(self, site: Site, choose: Callable[..., Choice], *args: Any) -> Choice:
+        try:
+            return choose(site, *args)
+        except Exception as problem:
+            self._on_failure(f"selecting a kernel for {site.op.name}", problem)
+            return Choice(None, _as_reason(problem))
+
+    def _consider(self, site: Site, kernel: Kernel, fakes: Arguments) -> Choice:
+        with guards.no_guards() as undecided:
+            if reason := kernel.why_unsupported(fakes):
+                return Choice(None, reason)
+        choice = self._decide(site, [Pass(kernel, fakes)], fakes, None)
+        return replace(choice, deferred=bool(undecided))
 
     def _choose_with_backward(self, site: Site, fakes: Arguments, needs_grad: list[bool]) -> Choice:
         """As direct calls will, this takes the first kernel of each pass that supports the site."""
-        if not torch_private.has_hints(tensors_in(fakes)):
-            return Choice(None, "a size depends on the data")
-        op, device = site.op, tensors_in(fakes)[0].device
-        kernels = []
-        for member, arguments in gradients.calls(op, fakes, needs_grad):
+        device, passes = tensors_in(fakes)[0].device, []
+        for member, arguments in gradients.calls(site.op, fakes, needs_grad):
             reasons = {k: k.why_unsupported(arguments) for k in member.kernels if k.serves(device)}
-            kernel = next((k for k, reason in reasons.items() if reason is None), None)
-            if kernel is not None:
-                kernels.append((kernel, arguments))
+            if kernel := next((k for k, reason in reasons.items() if reason is None), None):
+                passes.append(Pass(kernel, arguments))
             elif reasons:
                 return Choice(None, "; ".join(filter(None, reasons.values())))
-        if not kernels:
-            return Choice(None, f"it has no {device.type} kernel")
-        must_win = False
-        for kernel, arguments in kernels if self._policy != "always" else ():
-            reason = _why_unprofitable(kernel, arguments)
-            if reason == IF_TIMED_FASTER and self._policy == "auto":
-                must_win = True
-            elif reason:
-                return Choice(None, reason)
-        builds.together(kernel for kernel, _ in kernels)
-        for kernel, _ in kernels:
-            kernel.prepare()
-        used, hinted = [kernel for kernel, _ in kernels], map_tensors(torch_private.at_hint, fakes)
-        if self._policy != "auto" or (any(kernel.profitable for kernel in used) and not must_win):
-            return self._untimed(site, used, hinted, needs_grad)
-        first = used[0]
-        reference = agreement.steps(op, needs_grad)[1]
-        try:
-            timed = self._timed(
-                first,
-                fakes,
-                lambda at: agreement.affordable(op, first, fakes, at, reference),
-                lambda at: timing.Step(op, first, map_tensors(at, fakes), needs_grad),
-            )
-        except torch.OutOfMemoryError:  # so the model may well need the memory that the op saves
-            return self._untimed(site, used, hinted, needs_grad)
-        if isinstance(timed, str) and must_win:
-            return _with_note(Choice(None, IF_TIMED_FASTER), timed)
-        if isinstance(timed, str):
-            return _with_note(self._untimed(site, used, hinted, needs_grad), timed)
-        return Choice(timed[0].kernel, f"with its backward, {timed[0].reason}")
+        if not passes:
+            return Choice(None, _no_kernel(fakes))
+        return self._decide(site, passes, fakes, needs_grad)
 
-    def _choose(self, site: Site, fakes: Arguments) -> Choice:
-        if site.direct and self._policy != "always" and site.op.is_inlined(fakes):
-            return Choice(None, "its steps are inlined, for Inductor to fuse", inlined=True)
-        device = tensors_in(fakes)[0].device
-        refusals = []
-        accepted: list[tuple[float, Choice]] = []
-        for kernel in site.op.kernels:
-            if kernel.serves(device):
-                try:
-                    choice, seconds = self._consider(site, kernel, fakes)
-                except Exception as problem:
-                    self._on_failure(f"selecting a kernel for {site.op.name}", problem)
-                    choice, seconds = Choice(None, _as_reason(problem)), None
-                if choice.kernel is None:
-                    refusals.append(choice)
-                elif seconds is None and not accepted:
-                    return choice
-                elif seconds is not None:
-                    accepted.append((seconds, choice))
-        if accepted:
-            return min(accepted, key=lambda entry: entry[0])[1]
-        reason = (
-            "; ".join(choice.reason for choice in refusals) or f"it has no {device.type} kernel"
-        )
-        return Choice(None, reason, lost=all(choice.lost for choice in refusals))
-
-    def _consider(
-        self, site: Site, kernel: Kernel, fakes: Arguments
-    ) -> tuple[Choice, float | None]:
-        """The choice for this kernel alone, and its time if that was measured."""
-        if not torch_private.has_hints(tensors_in(fakes)):
-            return Choice(None, "a size depends on the data"), None
-        with guards.no_guards() as undecided:
-            if reason := kernel.why_unsupported(fakes):
-                return Choice(None, reason), None
-        hinted = map_tensors(torch_private.at_hint, fakes)
-        timed: tuple[Choice, float] | str = ""
-        if not site.direct and self._times(site, kernel, fakes):
+    def _decide(
+        self, site: Site, passes: list[Pass], fakes: Arguments, needs_grad: list[bool] | None
+    ) -> Choice:
+        advice = self._policy.advice(site, passes, trains=needs_grad is not None)
+        if isinstance(advice, Skip):
+            return Choice(None, advice.reason)
+        kernels, note = [each.kernel for each in passes], ""
+        if needs_grad is not None:  # no site of this stage was foreseen
+            builds.together(kernels)
+        for kernel in kernels:
             kernel.prepare()
-            timed = self._timed(
-                kernel,
-                fakes,
-                functools.partial(timing.Trial.affordable, site, kernel, fakes),
-                functools.partial(timing.Trial.of, site, kernel, fakes),
-            )
-        if not isinstance(timed, str):
-            return replace(timed[0], deferred=bool(undecided)), timed[1]
-        is_forced = site.direct or self._policy == "always"
-        if not is_forced and (reason := _why_unprofitable(kernel, fakes)):
-            choice = Choice(None, reason)
-        else:
-            kernel.prepare()
-            choice = self._untimed(site, [kernel], hinted, None)
-        return replace(_with_note(choice, timed), deferred=bool(undecided)), None
-
-    def _times(self, site: Site, kernel: Kernel, fakes: Arguments) -> bool:
-        if self._policy != "auto" or not kernel.is_timed:
-            return False
-        has_baseline = kernel.profitable is None or bool(timing.library_calls(site))
-        return has_baseline or _why_unprofitable(kernel, fakes) == IF_TIMED_FASTER
+        if isinstance(advice, Measure):
+            try:
+                return self._timed(site, kernels[0], fakes, needs_grad)
+            except _NotTimed as obstacle:
+                advice, note = advice.otherwise, str(obstacle)
+            except torch.OutOfMemoryError:
+                if needs_grad is None:
+                    raise
+                # The model may well need the memory that the op saves.
+                advice = Take() if any(k.profitable for k in kernels) else advice.otherwise
+        if isinstance(advice, Skip):
+            return _with_note(Choice(None, advice.reason), note)
+        return _with_note(self._untimed(site, kernels, fakes, needs_grad), note)
 
     def _timed(
-        self,
-        kernel: Kernel,
-        fakes: Arguments,
-        affordable: Callable[[Sizing], Sizing | None],
-        trial_at: Callable[[Sizing], timing.Trial | timing.Step],
-    ) -> tuple[Choice, float] | str:
-        """With the time at the first call's sizes, or else why it was not timed.
-
-        A gain at larger sizes may outweigh a loss.
-        """
-        if (sized := affordable(torch_private.at_hint)) is None:
-            return _TOO_LARGE
-        if (first := self._verdict(trial_at(sized))) is None:
-            return _BUSY
-        wins, reason = first.wins, f"kernel {kernel.spec.name} {first}"
-        if sized is not torch_private.at_hint:
+        self, site: Site, kernel: Kernel, fakes: Arguments, needs_grad: list[bool] | None
+    ) -> Choice:
+        """At the first call's sizes. A gain at larger sizes may outweigh a loss there."""
+        wanted = timing.trial(site, kernel, fakes, needs_grad, torch_private.at_hint)
+        if (trial := wanted.shortened().affordable()) is None:
+            raise _NotTimed("it is too large to time")
+        first = self._verdict(trial)
+        wins, reason = first.wins, f"kernel {kernel.spec.name} {first.beside(trial.baseline)}"
+        if trial is not wanted:
             reason += " at smaller sizes"
-        for larger in _sizes_to_time(kernel, fakes) if first.correct and not wins else ():
-            if affordable(larger) is not larger:
-                continue
-            if (later := self._verdict(trial_at(larger))) is None:
-                return _BUSY
-            if later.wins and later.gain + first.gain > 0:
-                wins, reason = True, f"{reason}; at a larger size it {later}"
-                break
-        return Choice(kernel if wins else None, reason, lost=not wins), first.kernel_seconds
+        for sized in _sizes_to_time(kernel, fakes) if first.correct and not wins else ():
+            larger = timing.trial(site, kernel, fakes, needs_grad, sized)
+            if larger.affordable() is larger:
+                later = self._verdict(larger)
+                if wins := later.wins and later.gain + first.gain > 0:
+                    reason += f"; at a larger size it {later.beside(larger.baseline)}"
+                    break
+        if needs_grad is not None:
+            reason = f"with its backward, {reason}"
+        return Choice(kernel if wins else None, reason, lost=not wins, seconds=first.kernel_seconds)
 
-    def _verdict(self, trial: timing.Trial | timing.Step) -> verdicts.Verdict | None:
-        if self._is_busy or self.was_disturbed:
-            return verdicts.recall(trial.key())
-
+    def _verdict(self, trial: timing.Trial) -> verdicts.Verdict:
         def measure() -> verdicts.Verdict:
+            if self._is_busy or self.was_disturbed:
+                raise load.Disturbed
             torch_private.finish_building()  # the compiler would disturb the timing
             return trial.measure()
 
         try:
             return verdicts.recall_or_measure(trial.key(), measure)
         except load.Disturbed:
-            self.was_disturbed = True
-            return None
+            self.was_disturbed = not self._is_busy
+            raise _NotTimed("the machine was too busy to time it") from None
 
     def _untimed(
         self, site: Site, used: list[Kernel], fakes: Arguments, needs_grad: list[bool] | None
@@ -253,12 +205,10 @@ class Selector:
 
         `always` forces a kernel that has no rule yet, so that its author can watch it run.
         """
-        kernel = used[0]
-        has_rule = any(k.profitable or not k.is_timed for k in used)
-        if self._needs_evidence and not has_rule and not site.direct:
-            return Choice(None, _NO_EVIDENCE)
-        is_draft = self._policy == "always" and not any(k.profitable or k.is_built_in for k in used)
-        if site.direct or is_draft or agreement.is_correct(site.op, kernel, fakes, needs_grad):
+        kernel, hinted = used[0], map_tensors(torch_private.at_hint, fakes)
+        is_known = any(k.profitable or k.is_built_in for k in used)
+        is_draft = self._policy.name == "always" and not is_known
+        if site.direct or is_draft or agreement.is_correct(site.op, kernel, hinted, needs_grad):
             return Choice(kernel, f"kernel {kernel.spec.name}")
         reason = f"kernel {kernel.spec.name} gave a wrong result on sample data"
         op = kernel.op.public_name
@@ -266,18 +216,23 @@ class Selector:
         return Choice(None, reason)
 
 
-def _why_unprofitable(kernel: Kernel, fakes: Arguments) -> str | None:
-    """A dynamic graph may come to larger sizes, where the gain outweighs a small call's loss."""
-    reason = kernel.why_unprofitable(map_tensors(torch_private.at_hint, fakes))
-    for larger in torch_private.at_larger_sizes(tensors_in(fakes), _LIKELY_SIZE) if reason else ():
-        if not kernel.why_unprofitable(map_tensors(larger, fakes)):
-            return None
-    return reason
+@contextlib.contextmanager
+def _fakes_of(site: Site) -> Iterator[Arguments]:
+    with torch_private.fake_mode_of(site.work), torch.no_grad(), guards.no_guards():
+        yield {name: operands.fake_value(recipe) for name, recipe in site.recipes.items()}
+
+
+def _kernels(site: Site, fakes: Arguments) -> list[Kernel]:
+    return [kernel for kernel in site.op.kernels if kernel.serves(tensors_in(fakes)[0].device)]
+
+
+def _no_kernel(fakes: Arguments) -> str:
+    return f"it has no {tensors_in(fakes)[0].device.type} kernel"
 
 
 def _sizes_to_time(kernel: Kernel, fakes: Arguments) -> Iterator[Sizing]:
     tensors = tensors_in(fakes)
-    for larger in torch_private.at_larger_sizes(tensors, _LIKELY_SIZE):
+    for larger in torch_private.at_larger_sizes(tensors, LIKELY_SIZE):
         growth = sum(larger(x).nbytes - torch_private.at_hint(x).nbytes for x in tensors)
         if growth <= _MOST_GROWTH and not kernel.why_unsupported(map_tensors(larger, fakes)):
             yield larger

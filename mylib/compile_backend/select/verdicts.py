@@ -17,8 +17,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mylib.compile_backend import torch_private
-from mylib.registry import cache, machine
 from mylib.registry.fingerprint import digest
+from mylib.registry.host import cache, machine
 
 UNWRITABLE = "unwritable"
 MARGIN = 0.98  # a tie goes to Inductor, which can also fuse the site with its neighbours
@@ -38,6 +38,7 @@ class Verdict(BaseModel):
     correct: bool
     kernel_seconds: float = Field(ge=0)
     inductor_seconds: float = Field(ge=0)
+    """Of the baseline."""
 
     @property
     def wins(self) -> bool:
@@ -48,10 +49,13 @@ class Verdict(BaseModel):
         return self.inductor_seconds - self.kernel_seconds
 
     def __str__(self) -> str:
+        return self.beside("the baseline")
+
+    def beside(self, baseline: str) -> str:
         if not self.correct:
             return "gave a wrong result when it was timed"
         ours, theirs = 1e3 * self.kernel_seconds, 1e3 * self.inductor_seconds
-        return f"took {ours:.3g} ms, Inductor {theirs:.3g} ms"
+        return f"took {ours:.3g} ms, {baseline} {theirs:.3g} ms"
 
 
 def epoch() -> str:
@@ -80,12 +84,8 @@ def is_noted(name: str) -> bool:
     return os.path.exists(_folder() / "notes" / name)
 
 
-def recall(key: str) -> Verdict | None:
-    return _recall(_file(key, machine.identity()))
-
-
 def recall_or_measure(key: str, measure: Callable[[], Verdict]) -> Verdict:
-    if verdict := recall(key):
+    if verdict := _recall(_file(key, machine.identity())):
         return verdict
     verdict = measure()
     with contextlib.suppress(OSError):  # a read-only cache only costs time

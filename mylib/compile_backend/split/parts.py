@@ -147,7 +147,9 @@ class Part:
         """An input from an earlier part. Later calls count on the strides that it has in eager."""
         value, axes = example(node), self._boundaries.axes(node)
         own = self._placeholder(node)
-        dynamo_nodes.set_example(own, torch_private.blank([value.shape[a] for a in axes], value))
+        dynamo_nodes.set_example(
+            own, torch_private.empty_fake([value.shape[a] for a in axes], value)
+        )
         self.numbers.require(value.shape)
         own = self._permuted(own, _inverse(axes))
         if not _has_order(value, axes):

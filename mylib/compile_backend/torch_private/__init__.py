@@ -57,8 +57,8 @@ from mylib.compile_backend.torch_private.inductor import (
 from mylib.compile_backend.torch_private.loops import building_in_background, finish_building
 from mylib.compile_backend.torch_private.parts import (
     as_backend_input,
-    blank,
     copy_input,
+    empty_fake,
     is_dynamos_whole_graph,
     is_static_input,
     on_symbolic_sizes,

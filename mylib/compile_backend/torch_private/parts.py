@@ -63,7 +63,7 @@ def is_static_input(placeholder: fx.Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def blank(shape: Sequence[Any], like: Any, mode: Any = None) -> Tensor:
+def empty_fake(shape: Sequence[Any], like: Any, mode: Any = None) -> Tensor:
     """A contiguous fake tensor, by default in the fake mode of `like`."""
     with mode or like.fake_mode, enable_python_dispatcher(), torch.inference_mode(False):
         empty = torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
@@ -72,7 +72,7 @@ def blank(shape: Sequence[Any], like: Any, mode: Any = None) -> Tensor:
 
 def as_backend_input(example: Tensor) -> Tensor:
     """Dynamo gives the backend another fake mode than that of its own values."""
-    return blank(example.shape, example, TracingContext.get().fake_mode)
+    return empty_fake(example.shape, example, TracingContext.get().fake_mode)
 
 
 def without_wrappers(run: Callable[..., Any], results: int) -> Callable[..., Any]:

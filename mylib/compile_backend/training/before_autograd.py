@@ -18,7 +18,7 @@ from mylib.compile_backend.training.fresh_writes import leave_fresh_tensors_alon
 from mylib.compile_backend.training.lift import Lifter
 from mylib.compile_backend.training.shadow import Shadow
 from mylib.compile_backend.training.unfold import unfold_layers
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
 
 _LARGEST_COPY = 32 << 20  # beyond it, a site would take much more memory than under Inductor
 _TOO_COSTLY = (

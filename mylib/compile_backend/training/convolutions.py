@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
 
 aten = torch.ops.aten
 

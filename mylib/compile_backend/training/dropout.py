@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mylib.compile_backend import dynamo_nodes, guards, torch_private
 from mylib.compile_backend.rewrite.rewriter import spell_out
-from mylib.registry import draws
+from mylib.registry.steps import rng
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 def _dropout(x: Tensor, rate: float) -> Tensor:
     seeds = torch.rand((*x.shape[:-1], 2), dtype=torch.float32, device=x.device)
-    return draws.dropped_in_graph(x, seeds, rate)
+    return rng.dropped_in_graph(x, seeds, rate)
 
 
 def _attention(
@@ -150,7 +150,7 @@ def _seed(node: fx.Node, devices: Collection[str]) -> None:
 
 def save_seeds_not_masks(joint: fx.Graph) -> None:
     """The partitioner would save the mask, and under a memory budget draw new seeds."""
-    for drawn in joint.find_nodes(op="call_function", target=draws.as_one_node):
+    for drawn in joint.find_nodes(op="call_function", target=rng.as_one_node):
         if all(map(_is_own_seed, drawn.args[:2])):
             for node in (drawn, *drawn.users, drawn.args[2]):
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
@@ -175,7 +175,7 @@ def _is_own_seed(node: Any) -> bool:
 
 def spell_out_draws(graph: fx.Graph) -> None:
     """Those that no kernel has taken join Inductor's loops."""
-    for node in graph.find_nodes(op="call_function", target=draws.as_one_node):
-        (result,) = spell_out(node, draws.uniform, node.args)
+    for node in graph.find_nodes(op="call_function", target=rng.as_one_node):
+        (result,) = spell_out(node, rng.uniform, node.args)
         node.replace_all_uses_with(result)
         graph.erase_node(node)

@@ -42,7 +42,7 @@ class Exposure:
         copied = [term for term in _saved(site).values() if self._shield(term, site) is snapshot]
         compact = (term.args[0] if term.op == "expand" else term for term in copied)
         with torch_private.fake_mode_of(site.work):
-            fakes = [operands.blank(term, self._form) for term in compact]
+            fakes = [operands.empty_like(term, self._form) for term in compact]
         return sum((torch_private.hint(x.numel()) or 0) * x.element_size() for x in fakes)
 
     def is_unguarded(self, site: Site) -> bool:

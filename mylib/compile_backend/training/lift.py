@@ -25,7 +25,7 @@ from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter
 from mylib.compile_backend.select.selector import Choice
 from mylib.compile_backend.training.exposure import Exposure
 from mylib.compile_backend.training.shadow import Shadow, opaque
-from mylib.registry.kernel import Kernel
+from mylib.registry.definition.kernel import Kernel
 from mylib.registry.lists import gathered, spread
 
 aten = torch.ops.aten

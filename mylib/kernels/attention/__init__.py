@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 
-from mylib.kernels.attention import formulas, matchers, rules, walks
+from mylib.kernels.attention import formulas, libraries, matchers, rules, walks
 from mylib.kernels.attention.layout import heads_like
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.rules import FLOATS, both, of_inputs
-from mylib.registry.op import FusedOp, fused_op
+from mylib.registry.declare.op import FusedOp, fused_op
+from mylib.registry.definition import library_calls
 
 
 def _examples() -> list[Any]:
@@ -122,10 +123,12 @@ def _declare(op: FusedOp) -> tuple[FusedOp, FusedOp]:
 
     @backward.fake
     def _(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
-        def blank(x: Any) -> Any:
+        def empty_like(x: Any) -> Any:
             return heads_like(x) if isinstance(x, Tensor) else [a.new_empty(a.shape) for a in x]
 
-        return [blank(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
+        return [
+            empty_like(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)
+        ]
 
     return saving, backward
 
@@ -174,3 +177,4 @@ for _forward, _backward, _examples_on_cuda in (
         supports=both(rules.supports_backward, of_inputs(_on_cuda)),
         examples=_examples_on_cuda,
     )
+library_calls.declare(*libraries.CALLS)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from mylib.kernels.attention.readings import casts_of
-from mylib.registry import draws
-from mylib.registry.matcher import Term
+from mylib.registry.definition.matcher import Term
+from mylib.registry.steps import rng
 
 
 class Dropout(NamedTuple):
@@ -22,13 +22,13 @@ def after(softmax: Term) -> Dropout | None:
     for weights, dtypes in casts_of(softmax):
         for masked in (user for user in weights.users if user.op == "mul"):
             kept = _before_casts(masked.other(weights))
-            if not isinstance(kept, Term) or kept.op != "ge" or kept.args[0].op != draws.TERM:
+            if not isinstance(kept, Term) or kept.op != "ge" or kept.args[0].op != rng.TERM:
                 continue
             (first, second, _), rate = kept.args[0].args, kept.attrs["other"]
             # `equals` allows a rounding to the weights' dtype, which would change a seed's mask.
             is_pair = first.op == second.op == "slice" and first.args[0] is second.args[0]
             for out in masked.users if is_pair and isinstance(rate, float) else ():
-                if out.equals(draws.dropped_in_graph, weights, first.args[0], rate):
+                if out.equals(rng.dropped_in_graph, weights, first.args[0], rate):
                     return Dropout(out, first.args[0], rate, dtypes)
     return None
 

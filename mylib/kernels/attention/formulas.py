@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.formulas import like, wide
-from mylib.registry import draws
+from mylib.registry.steps import rng
 
 
 class Call(NamedTuple):
@@ -41,7 +41,7 @@ class Call(NamedTuple):
         return 1 / torch.sym_sqrt(self.query.shape[-1]) if self.scale is None else self.scale
 
     def dropped(self, weights: Tensor) -> Tensor:
-        return weights if self.seeds is None else draws.dropped(weights, self.seeds, self.dropout)
+        return weights if self.seeds is None else rng.dropped(weights, self.seeds, self.dropout)
 
 
 def per_query_head(x: Tensor, query: Tensor) -> Tensor:

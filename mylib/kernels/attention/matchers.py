@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mylib.kernels.attention import dropout, readings
-from mylib.registry.matcher import Found, Term, holds
+from mylib.registry.definition.matcher import Found, Term, holds
 
 SOFTMAXES = ("softmax", "_safe_softmax")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mylib.kernels.attention.band import band_of
-from mylib.registry.matcher import Cut, Term
+from mylib.registry.definition.matcher import Cut, Term
 from mylib.registry.steps.expression import LONGEST_AXIS, OPERANDS, Expression, Step, step
 from mylib.registry.steps.primitives import CHEAP, COMPARISONS
 from mylib.registry.steps.ranges import DISTANCE, Range, simplified

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from mylib.registry.matcher import Term, holds
+from mylib.registry.definition.matcher import Term, holds
 
 Reading: TypeAlias = dict[str, Any]
 

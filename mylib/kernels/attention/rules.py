@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from mylib.kernels.kit import steps as kit
-from mylib.kernels.kit.cuda import only_if_timed, why_not_in_triton
+from mylib.kernels.kit.cuda import must_beat_inductor, only_if_timed, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
-from mylib.registry import machine
-from mylib.registry.kernel import IF_TIMED_FASTER
+from mylib.registry.definition.advice import Measure
+from mylib.registry.host import machine
 
 _WIDEST_ON_CUDA = 256
 _MOST_BESIDE_AMX = 512 * 64  # keys that a query sees, times features. A training step ties there
@@ -92,11 +92,11 @@ def is_in_triton(*arguments: Any) -> bool | str:
     return (_has_steps(arguments) and why_not_in_triton(arguments[7])) or True
 
 
-def profitable_on_cuda(*arguments: Any) -> bool | str:
+def profitable_on_cuda(*arguments: Any) -> str | Measure:
     """Inductor turns other hand-written attention into SDPA, whose kernels are faster."""
     if _has_steps(arguments):
         return only_if_timed()
     query, softcap = arguments[0], arguments[7]
     if softcap is None:
         return "SDPA can express this"
-    return "cuBLAS is faster in float32" if query.dtype == torch.float32 else IF_TIMED_FASTER
+    return "cuBLAS is faster in float32" if query.dtype == torch.float32 else must_beat_inductor()

@@ -18,7 +18,7 @@ from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
 from mylib.kernels.kit.triton_math import INFINITY, load, uniform
 from mylib.kernels.kit.triton_operands import is_whole_tile, load_operands, operands_for
 from mylib.kernels.kit.triton_steps import soft_cap, steps_function
-from mylib.registry import draws
+from mylib.registry.steps import rng
 from mylib.registry.steps.expression import LONGEST_AXIS
 
 _WIDENING, _EIGHT = tl.constexpr(2 * LONGEST_AXIS), tl.constexpr(8)
@@ -137,7 +137,7 @@ class Problem:
             band,
             spans,
             None if call.seeds is None else matrices(call.seeds.float()),
-            (float(call.dropout), draws.gain(call.dropout)),
+            (float(call.dropout), rng.gain(call.dropout)),
         )
         self.constants = {
             "STEPS": self.steps(),

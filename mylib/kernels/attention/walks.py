@@ -8,8 +8,8 @@ import torch
 from mylib.kernels.attention import dropout, matchers
 from mylib.kernels.attention.peeling import is_as_fast_as_masks, peeled
 from mylib.kernels.kit import steps as kit
-from mylib.registry.matcher import Cut, Found, Term
-from mylib.registry.numbers import Varying
+from mylib.registry.definition.matcher import Cut, Found, Term
+from mylib.registry.schema.numbers import Varying
 from mylib.registry.steps.expression import step
 from mylib.registry.steps.syntax import parse, spell
 

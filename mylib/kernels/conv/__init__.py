@@ -8,13 +8,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
-from mylib.kernels.conv import geometry, gradients, matchers, rules
+from mylib.kernels.conv import geometry, gradients, libraries, matchers, rules
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import only_if_timed, triton_kernel, why_not_in_triton
 from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.rules import FLOATS, both, why_not_like
-from mylib.registry.op import fused_op
+from mylib.registry.declare.op import fused_op
+from mylib.registry.definition import library_calls
 
 __all__ = ["conv", "gradients"]
 
@@ -124,3 +125,4 @@ conv.cpp_kernel(
 triton_kernel(
     conv, "conv.triton_conv", supports=both(_supports, _is_in_triton), profitable=only_if_timed
 )
+library_calls.declare(*libraries.CALLS)

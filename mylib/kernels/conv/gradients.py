@@ -11,8 +11,8 @@ from torch import Tensor, randn
 from mylib.kernels.conv import geometry, rules
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.rules import FLOATS, why_not_like
-from mylib.registry.matcher import Found, Term
-from mylib.registry.op import fused_op
+from mylib.registry.declare.op import fused_op
+from mylib.registry.definition.matcher import Found, Term
 
 Numbers: TypeAlias = Sequence[int]
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
-from mylib.registry.matcher import Found, Term, holds
+from mylib.registry.definition.matcher import Found, Term, holds
 
 
 def conv(anchor: Term) -> Iterator[Found | str]:

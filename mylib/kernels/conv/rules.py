@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mylib.registry import machine
+from mylib.registry.host import machine
 
 _FEWEST_CHANNELS = 16  # of a group. With fewer, most lanes of the tile are idle
 _LEAST_WORK = 1 << 16  # multiply-adds

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from torch import Tensor
 
-from mylib.registry.matcher import Term
+from mylib.registry.definition.matcher import Term
 from mylib.registry.steps import primitives
 from mylib.registry.steps.meaning import evaluate
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from mylib.kernels.kit.rules import FLOATS
-from mylib.registry.examples import Examples
-from mylib.registry.kernel import Rule
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.advice import Measure, Skip
+from mylib.registry.definition.examples import Examples
+from mylib.registry.definition.kernel import Rule
 
 
 def triton_kernel(
@@ -46,8 +47,13 @@ def triton_kernel(
 
 
 def only_if_timed(*arguments: object) -> str:
-    """Unlike `IF_TIMED_FASTER`, it asks for no timing against the reference, which may be slow."""
+    """For a site that has a library call, which `auto` times whatever the rule says."""
     return "on CUDA it is taken only where it was timed faster"
+
+
+def must_beat_inductor(*arguments: object) -> Measure:
+    """For any other site, and for a training step. Inductor compiles their baseline."""
+    return Measure(Skip("it is taken only where it was timed faster than Inductor's own kernels"))
 
 
 def why_not_in_triton(steps: str) -> str | None:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mylib.registry import draws
-from mylib.registry.kernel import dtype_name
+from mylib.registry.definition.kernel import dtype_name
+from mylib.registry.steps import rng
 from mylib.registry.steps.primitives import Primitive, declare
 
 # gelu_tanh(a) is a * sigmoid(a * (_LINEAR + _CUBIC * a * a)).
@@ -137,12 +137,12 @@ declare(
     ),
     Primitive(
         "uniform",
-        draws.uniform,
+        rng.uniform,
         "uniform(a, b, c)",
         "uniform(a, b, c)",
         ["0", "0", "0"],
         arity=3,
-        terms=[draws.TERM],
+        terms=[rng.TERM],
     ),
     # These serve the gradients above.
     Primitive(

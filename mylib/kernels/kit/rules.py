@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.registry.kernel import Rule
+from mylib.registry.definition.kernel import Rule
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,7 +32,7 @@ def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def both(first: Rule, second: Rule) -> Rule:
-    def rule(*arguments: Any) -> bool | str:
+    def rule(*arguments: Any) -> Any:
         answer = first(*arguments)
         return second(*arguments) if answer is True else answer
 
@@ -42,7 +42,7 @@ def both(first: Rule, second: Rule) -> Rule:
 def of_inputs(rule: Rule) -> Rule:
     """A backward's rule that is `rule` on the op's inputs."""
 
-    def of_backward(grads: Any, inputs: Any, *_: Any) -> bool | str:
+    def of_backward(grads: Any, inputs: Any, *_: Any) -> Any:
         return rule(*inputs)
 
     return of_backward

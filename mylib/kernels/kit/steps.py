@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
+from mylib.registry.definition.matcher import Cut
 from mylib.registry.errors import BuildError, CompilerKilled, warn_once
-from mylib.registry.matcher import Cut
 from mylib.registry.steps import native
 from mylib.registry.steps.derivatives import differentiated
 from mylib.registry.steps.expression import LONGEST_AXIS, MOST_STEPS, OPERANDS, step

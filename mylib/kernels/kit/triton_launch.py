@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from mylib.registry import machine
+from mylib.registry.host import machine
 
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **constants: Any) -> None:

@@ -119,7 +119,7 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def uniform(first: tl.tensor, second: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    """As in registry/draws.py."""
+    """As in registry/steps/rng.py."""
     bits = _mixed(_word(counter) ^ _word(first * 16777216.0))
     bits = _mixed(tl.add(bits, _word(second * 16777216.0), sanitize_overflow=False))
     return (bits >> 8).to(tl.float32) * (1 / 16777216)

@@ -15,8 +15,8 @@ from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import FLOATS, both
 from mylib.kernels.loss import formulas, matchers, rules
 from mylib.kernels.loss.formulas import Settings
-from mylib.registry.kernel import Rule
-from mylib.registry.op import FusedOp, fused_op
+from mylib.registry.declare.op import FusedOp, fused_op
+from mylib.registry.definition.kernel import Rule
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 

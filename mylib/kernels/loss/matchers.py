@@ -10,8 +10,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from mylib.registry.matcher import Found, Term, holds
-from mylib.registry.numbers import Varying
+from mylib.registry.definition.matcher import Found, Term, holds
+from mylib.registry.schema.numbers import Varying
 
 _BETWEEN = ("cast", "reshape")
 _TO_A_LOSS = (*_BETWEEN, "mul", "where", "sum", "add")

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
+from mylib.kernels.kit.cuda import must_beat_inductor
 from mylib.kernels.kit.rules import FLOATS, of_inputs, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
-from mylib.registry import machine
-from mylib.registry.kernel import IF_TIMED_FASTER, Rule
+from mylib.registry.definition.advice import Measure
+from mylib.registry.definition.kernel import Rule
+from mylib.registry.host import machine
 
 Workspace: TypeAlias = Callable[[Tensor, Tensor, Any], int]
 """The bytes that a head's kernel holds beside the gradients' sums."""
@@ -50,7 +52,7 @@ def builds(*arguments: Any) -> bool | str:
 def for_each_pass(rule: Rule, held: Workspace | None = None) -> tuple[Rule, Rule, Rule]:
     """For inference, and for the two passes of training. With `held`, a head's memory counts."""
 
-    def of_saving(*arguments: Any, needs_grad: Any) -> bool | str:
+    def of_saving(*arguments: Any, needs_grad: Any) -> bool | str | Measure:
         if needs_grad.class_weight:
             return "the class weights need a gradient"
         if (answer := rule(*arguments)) is not True or held is None:
@@ -65,9 +67,9 @@ def many_logits(logits: Tensor, *_: Any) -> bool | str:
     return _are_many(logits, logits.shape[-1], _FEWEST_LOGITS)
 
 
-def many_logits_on_cuda(logits: Tensor, *_: Any) -> bool | str:
+def many_logits_on_cuda(logits: Tensor, *_: Any) -> bool | str | Measure:
     answer = _are_many(logits, logits.shape[-1], _FEWEST_LOGITS_ON_CUDA)
-    return IF_TIMED_FASTER if answer is True else answer
+    return must_beat_inductor() if answer is True else answer
 
 
 def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:

@@ -12,7 +12,7 @@ from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import wide
 from mylib.kernels.kit.rules import FLOATS, both, left_to_inductor, why_no_features, why_not_like
 from mylib.kernels.norm.backward import gradients
-from mylib.registry.op import FusedOp, fused_op
+from mylib.registry.declare.op import FusedOp, fused_op
 
 _WIDEST_ON_CUDA = 16384
 

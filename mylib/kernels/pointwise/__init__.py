@@ -16,7 +16,7 @@ from mylib.kernels.kit.rules import (
     why_no_features,
     why_not_like,
 )
-from mylib.registry.op import fused_op
+from mylib.registry.declare.op import fused_op
 
 
 @fused_op("mylib::glu", examples=lambda: [(randn(2, 5, 35), randn(2, 5, 35))])

@@ -17,9 +17,9 @@ from mylib.kernels.kit.rules import (
     why_no_features,
 )
 from mylib.kernels.rope import formulas, matchers
-from mylib.registry import machine
-from mylib.registry.kernel import Rule
-from mylib.registry.op import FusedOp, fused_op
+from mylib.registry.declare.op import FusedOp, fused_op
+from mylib.registry.definition.kernel import Rule
+from mylib.registry.host import machine
 
 _FEWEST_ROTATED = 1 << 15
 _WIDEST_ON_CUDA = 4096

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mylib.kernels.rope.formulas import turned
-from mylib.registry.matcher import Found, Term, holds
+from mylib.registry.definition.matcher import Found, Term, holds
 
 
 class _Member(NamedTuple):

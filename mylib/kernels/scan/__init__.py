@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, randn
 
-from mylib.kernels.kit.cuda import triton_kernel
+from mylib.kernels.kit.cuda import must_beat_inductor, triton_kernel
 from mylib.kernels.kit.rules import FLOATS
-from mylib.registry.kernel import IF_TIMED_FASTER
-from mylib.registry.op import fused_op
-from mylib.registry.signature import Axis
+from mylib.registry.declare.op import fused_op
+from mylib.registry.definition.advice import Measure
+from mylib.registry.schema.signature import Axis
 
 # Below this a call costs more than it saves, on Zen 4.
 _FEWEST_ELEMENTS = 2048
@@ -34,8 +34,8 @@ def _is_large(*arguments: Any) -> bool | str:
     return arguments[0].numel() >= _FEWEST_ELEMENTS or "the input is too small to gain from"
 
 
-def _may_win_on_cuda(x: Tensor, dim: int) -> bool | str:
-    return IF_TIMED_FASTER if x.numel() >= _FEWEST_ELEMENTS else _is_large(x)
+def _may_win_on_cuda(x: Tensor, dim: int) -> bool | str | Measure:
+    return must_beat_inductor() if x.numel() >= _FEWEST_ELEMENTS else _is_large(x)
 
 
 def _cuda_examples() -> list[Any]:

@@ -11,9 +11,9 @@ from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import like, wide
 from mylib.kernels.kit.rules import FLOATS, broadcasts_to
 from mylib.kernels.scan import CUDA_SHAPES
-from mylib.registry.gradients import differentiable_call
-from mylib.registry.op import fused_op
-from mylib.registry.signature import Arguments
+from mylib.registry.declare.op import fused_op
+from mylib.registry.dispatch.gradients import differentiable_call
+from mylib.registry.schema.signature import Arguments
 
 
 def _step_shape(x: Tensor, dim: int) -> tuple[int, ...]:

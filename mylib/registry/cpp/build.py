@@ -21,11 +21,11 @@ from pathlib import Path
 import filelock
 import torch
 
-from mylib.registry import cache, compilers, machine
 from mylib.registry.cpp import toolchain
 from mylib.registry.cpp.source import KIT, source_digest
 from mylib.registry.errors import BuildError, CompilerKilled
 from mylib.registry.fingerprint import digest
+from mylib.registry.host import cache, compilers, machine
 
 _SHOWN_LINES = 12
 # How the drivers of GCC and clang report that a signal ended one of their programs.

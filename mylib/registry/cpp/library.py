@@ -11,7 +11,7 @@ from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.build import build, load
 from mylib.registry.cpp.source import parameter_list, require_function, result_type, source_digest
 from mylib.registry.errors import BuildError
-from mylib.registry.specs import OpSpec
+from mylib.registry.schema.specs import OpSpec
 
 # A registration lives in a handle, not in a static initialiser, so that it can be withdrawn.
 _BINDING = """

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mylib.registry.cpp.attempts import Attempts
 from mylib.registry.cpp.build import build, is_built, load
+from mylib.registry.cpp.source import source_digest
 from mylib.registry.errors import BuildError
 
 
@@ -18,6 +19,8 @@ class Part:
         self._text = text
         self._loaded: ctypes.CDLL | None = None
         self._attempts = Attempts()
+        self.loaded_source = ""
+        """A digest of the file as it was loaded."""
 
     def build(self) -> Path:
         return build(self.path, self._text, prelude="")
@@ -38,6 +41,7 @@ class Part:
         """Builds if need be. Raises `BuildError`."""
         if self._loaded is None:
             self._loaded = self._attempts.run(lambda: load(self.build(), self.path))
+            self.loaded_source = source_digest(self.path)
         if not hasattr(self._loaded, symbol):
             raise BuildError(f"{self.path} does not export `{symbol}`.")
         return ctypes.cast(self._loaded[symbol], ctypes.c_void_p).value or 0

@@ -1,18 +1,26 @@
 """Reading a kernel's C++ file: its digest, and its function's signature."""
 
+import inspect
 import re
+from os import PathLike
 from pathlib import Path
 
 from mylib.registry.errors import DeclarationError
 from mylib.registry.fingerprint import digest
-from mylib.registry.kinds import KINDS
-from mylib.registry.specs import OpSpec, ParameterSpec
+from mylib.registry.schema.kinds import KINDS
+from mylib.registry.schema.specs import OpSpec, ParameterSpec
 
 KIT = Path(__file__).resolve().parents[2] / "kernels" / "kit" / "include"
 """Where `#include <mylib/...>` looks."""
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<(mylib/[^>]+)>)', re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+
+
+def beside_caller(path: str | PathLike[str], frames: int) -> Path:
+    """A relative path starts at the module that is so many frames above the one that asks."""
+    file = inspect.stack(0)[1 + frames].frame.f_globals.get("__file__")
+    return ((Path(file).parent if file else Path.cwd()) / path).resolve()
 
 
 def source_digest(path: Path) -> str:

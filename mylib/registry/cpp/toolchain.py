@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from mylib.registry import machine, torch_private
-from mylib.registry.compilers import compiler, identity, users_flags
+from mylib.registry import torch_private
+from mylib.registry.host import machine
+from mylib.registry.host.compilers import compiler, identity, users_flags
 
 __all__ = ["code_flags", "compiler", "torch_flags"]
 

@@ -9,9 +9,9 @@ import torch
 
 from mylib.compile_backend import backend, torch_private
 from mylib.compile_backend.options import split
-from mylib.tools import calls
 from mylib.tools.bench.race import race
 from mylib.tools.bench.results import Benchmark
+from mylib.tools.models import calls
 
 
 def bench(

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from pydantic import BaseModel, Field, computed_field
 
-from mylib.registry import machine
+from mylib.registry.host import machine
 from mylib.registry.text import printable, table
 
 BUSY = "Other programs kept the processor busy, so these times say little."

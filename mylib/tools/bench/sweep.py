@@ -10,14 +10,15 @@ import torch
 from pydantic import BaseModel
 
 from mylib.compile_backend.select.agreement import positional_reference
-from mylib.registry import examples, torch_private
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, map_tensors, tensors_in
+from mylib.registry import torch_private
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import examples
+from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.text import table
-from mylib.tools import catalogue
 from mylib.tools.bench import compare
 from mylib.tools.bench.results import Benchmark
 from mylib.tools.errors import BadInput
+from mylib.tools.sharing import catalogue
 
 _LONGEST_KEPT = 4  # shorter axes are batches and heads
 

@@ -12,11 +12,13 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from mylib.registry import catalog, examples, machine
-from mylib.registry.kernel import Kernel
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import Companion, FusedOp
+from mylib.registry.definition import examples
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.host import machine
 from mylib.registry.lists import spread
-from mylib.registry.op import Companion, FusedOp
-from mylib.registry.signature import tensors_in
+from mylib.registry.schema.signature import tensors_in
 from mylib.tools.check import backward, features, masks, values
 from mylib.tools.check.inputs import Case, derived, resampled
 from mylib.tools.check.results import Checked, CheckedOps, Declined, Fault, summary

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mylib.registry.gradients import needs_by_parameter
-from mylib.registry.kernel import Kernel
+from mylib.numerics.gradients import gradients, upstream_like
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.dispatch.gradients import needs_by_parameter
 from mylib.registry.lists import gathered, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke
+from mylib.registry.schema.signature import Arguments, as_tuple, invoke
 from mylib.tools.check import contract
 from mylib.tools.check.inputs import Case
 from mylib.tools.check.oracle import Oracle
@@ -81,11 +82,11 @@ def _by_declaration(
         given = op.saving.convention.arguments(inputs, flags)
         results = run(op.saving, given)
         outputs, saved = results[:count], op.saving.convention.restored(results[count:], given)
-    grads = [laid if (laid := case.layout(x)).equal(x) else x for x in _upstream(outputs)]
+    grads = [laid if (laid := case.layout(x)).equal(x) else x for x in upstream_like(outputs)]
     arguments = op.gradient.convention.arguments(grads, [*inputs.values()], outputs, saved, flags)
     found = op.gradient.convention.gradients(run(op.gradient, arguments), arguments)
-    gradients, entries = spread(dict(zip(inputs, found, strict=True))), spread(inputs)
-    return [*outputs, *(_or_zeros(gradients.get(name), entries[name]) for name in names)]
+    by_entry, entries = spread(dict(zip(inputs, found, strict=True))), spread(inputs)
+    return [*outputs, *(_or_zeros(by_entry.get(name), entries[name]) for name in names)]
 
 
 def _by_autograd(op: FusedOp, arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
@@ -93,18 +94,7 @@ def _by_autograd(op: FusedOp, arguments: Arguments, names: Sequence[str]) -> lis
     leaves = {name: entries[name].detach().requires_grad_() for name in names}
     with torch.enable_grad():
         outputs = as_tuple(invoke(op.reference, op.spec, gathered(entries | leaves)))
-    live = {y: x for y, x in zip(outputs, _upstream(outputs), strict=True) if y.requires_grad}
-    found = torch.autograd.grad(
-        [*live], [*leaves.values()], [*live.values()], materialize_grads=True
-    )
-    return [y.detach() for y in (*outputs, *found)]
-
-
-def _upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Random, and the same in every dtype."""
-    generator = torch.Generator().manual_seed(1)
-    noise = [torch.randn(y.shape, generator=generator, device="cpu") for y in outputs]
-    return [(x * 16).round().div(16).to(y) for x, y in zip(noise, outputs, strict=True)]
+    return [y.detach() for y in (*outputs, *gradients(outputs, [*leaves.values()]))]
 
 
 def _or_zeros(gradient: Tensor | None, x: Tensor) -> Tensor:

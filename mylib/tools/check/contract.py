@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mylib.registry import torch_private
-from mylib.registry.kernel import Kernel, dtype_name
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.kernel import Kernel, dtype_name
 from mylib.registry.lists import spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke, map_tensors, tensors_in
+from mylib.registry.schema.signature import Arguments, as_tuple, invoke, map_tensors, tensors_in
 from mylib.tools.check.results import Declined, Fault, summary
 
 

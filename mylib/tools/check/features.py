@@ -13,10 +13,11 @@ from torch import Tensor
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.report.decisions import Report
-from mylib.registry import catalog, examples
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import examples
 from mylib.registry.lists import gathered, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke, tensors_in
+from mylib.registry.schema.signature import Arguments, as_tuple, invoke, tensors_in
 from mylib.tools.check import backward, values
 from mylib.tools.check.inputs import Case, resampled
 from mylib.tools.check.results import Declined, Fault

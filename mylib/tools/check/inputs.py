@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mylib.registry import examples
-from mylib.registry.kernel import dtype_name
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import examples
+from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.lists import gathered, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, map_tensors, tensors_in
-from mylib.registry.specs import OpSpec, ParameterSpec
-from mylib.tools.catalogue import describe
+from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
+from mylib.registry.schema.specs import OpSpec, ParameterSpec
 from mylib.tools.check import layouts
+from mylib.tools.sharing.catalogue import describe
 
 Change = Literal["none", "size", "layout", "dtype", "not finite", "mask", "scalar"]
 

@@ -12,9 +12,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mylib.numerics.gradients import gradients
+from mylib.registry.declare.op import FusedOp
 from mylib.registry.lists import gathered, spread
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke
+from mylib.registry.schema.signature import Arguments, as_tuple, invoke
 from mylib.tools.check import layouts
 from mylib.tools.check.inputs import Case
 
@@ -64,11 +65,9 @@ def _without_effect(op: FusedOp, entries: Arguments) -> Iterator[tuple[str, Tens
     try:
         with torch.enable_grad():
             outputs = as_tuple(invoke(op.reference, op.spec, gathered(entries | leaves)))
-            live = [y for y in outputs if y.requires_grad]
-            upstream = [torch.rand_like(y) + 1 for y in live]
-            found = torch.autograd.grad(live, [*leaves.values()], upstream, allow_unused=True)
+            found = gradients(outputs, [*leaves.values()])
     except Exception:  # the reference has no gradients, so any element may be hidden
         found = tuple(map(torch.zeros_like, leaves.values()))
     for name, gradient in zip(leaves, found, strict=True):
-        if gradient is not None and (gradient == 0).any():
+        if (gradient == 0).any():
             yield name, gradient == 0

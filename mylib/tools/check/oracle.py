@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mylib.registry.examples import converted
-from mylib.registry.signature import Arguments, map_tensors
-from mylib.tools.check.accuracy import Rule, largest, same
+from mylib.numerics.accuracy import Rule, largest, same
+from mylib.registry.definition.examples import converted
+from mylib.registry.schema.signature import Arguments, map_tensors
 from mylib.tools.check.results import Declined
 
 Function = Callable[[Arguments], Sequence[Tensor]]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from mylib.registry.kernel import Kernel
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import Arguments, as_tuple, invoke
+from mylib.numerics.accuracy import Difference
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition.kernel import Kernel
+from mylib.registry.schema.signature import Arguments, as_tuple, invoke
 from mylib.tools.check import contract
-from mylib.tools.check.accuracy import Difference
 from mylib.tools.check.inputs import Case
 from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Fault

@@ -14,8 +14,9 @@ from mylib.compile_backend import torch_private as backend_private
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import load
 from mylib.compile_backend.select.stopwatch import timed
-from mylib.tools import calls, torch_private
+from mylib.tools import torch_private
 from mylib.tools.errors import BadInput
+from mylib.tools.models import calls
 from mylib.tools.profile import marks, tables
 from mylib.tools.profile.results import Profile
 

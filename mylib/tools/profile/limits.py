@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import op_name
-from mylib.compile_backend.match.sites import PRODUCTS
+from mylib.compile_backend.match.sites import is_matmul
 from mylib.compile_backend.select.agreement import plain_reference
 from mylib.compile_backend.select.stopwatch import timed
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 
 _STREAMED_BYTES = 256 << 20
 _SAMPLES = 5
@@ -48,7 +48,7 @@ class Limits:
         return max(multiplying, moving)
 
     def _flops_of(self, node: fx.Node) -> int:
-        if node.target not in self.ops and op_name(node) not in PRODUCTS:
+        if node.target not in self.ops and not is_matmul(node):
             return 0
         with contextlib.suppress(Exception), torch_private.fresh_fake_mode():  # then it is unknown
             given = node.args, node.kwargs

@@ -13,7 +13,7 @@ from torch import fx
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.form.normalize import is_given, op_name
-from mylib.compile_backend.match.sites import PRODUCTS, is_view
+from mylib.compile_backend.match.sites import is_matmul, is_view
 from mylib.compile_backend.report.decisions import any_layer, one_name, source_line
 from mylib.tools.profile.limits import Limits
 from mylib.tools.profile.marks import PREFIX, Step
@@ -36,7 +36,7 @@ class _Timed:
 
     @property
     def is_unfused(self) -> bool:
-        is_product = any(op_name(node) in PRODUCTS for node in self.nodes)
+        is_product = any(map(is_matmul, self.nodes))
         return self.kind in ("inductor", "library") and not is_product
 
 
@@ -96,7 +96,7 @@ def _functions(nodes: Collection[fx.Node]) -> list[fx.Node]:
 def _called(step: Step, limits: Limits) -> list[fx.Node]:
     """A step's nodes may include those that made its operands."""
     nodes = _functions(step.nodes)
-    products = [x for x in nodes if x.target in limits.ops or op_name(x) in PRODUCTS]
+    products = [x for x in nodes if x.target in limits.ops or is_matmul(x)]
     return (products or _computing(nodes) or nodes)[-1:]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mylib.compile_backend.options import validated
-from mylib.tools.calls import positional
+from mylib.tools.models.calls import positional
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
 from mylib.tools.verify.judge import Judge
 from mylib.tools.verify.results import Verification

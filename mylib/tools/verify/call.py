@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mylib.registry.signature import Arguments
+from mylib.numerics.accuracy import is_inexact
+from mylib.numerics.gradients import upstream_like
+from mylib.registry.schema.signature import Arguments
 from mylib.tools import torch_private
-from mylib.tools.calls import compiled_within
-from mylib.tools.check.accuracy import is_inexact
-from mylib.tools.reach import Reach
+from mylib.tools.models.calls import compiled_within
+from mylib.tools.models.reach import Reach
 from mylib.tools.verify.copies import Copier
 from mylib.tools.verify.randomness import Generators
 
@@ -155,7 +156,5 @@ def _leaves_behind(outputs: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _upstream(name: str, like: Tensor) -> Tensor:
-    """Random, never zero, and with so few bits that every dtype holds the same numbers."""
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    steps = torch.randint(-64, 64, like.shape, generator=generator, device="cpu")
-    return ((steps + 0.5) / 32).to(like.device, like.dtype)
+    """By its name, since another run may have other outputs before it."""
+    return upstream_like([like], seed=zlib.crc32(name.encode()))[0]

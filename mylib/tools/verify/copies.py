@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.registry.signature import Arguments
+from mylib.registry.schema.signature import Arguments
 from mylib.registry.torch_private import is_plain
 from mylib.tools import torch_private
 from mylib.tools.errors import BadInput

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.registry.kernel import dtype_name
-from mylib.registry.signature import Arguments, map_tensors, tensors_in
-from mylib.tools.check.accuracy import is_inexact, largest
+from mylib.numerics.accuracy import is_inexact, largest
+from mylib.registry.definition.kernel import dtype_name
+from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 from mylib.tools.check.oracle import Oracle
 from mylib.tools.check.results import Declined, summary
 from mylib.tools.errors import BadInput

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mylib.registry import catalog
-from mylib.registry.op import FusedOp
-from mylib.registry.signature import as_tuple, bind, invoke
+from mylib.registry.declare import catalog
+from mylib.registry.declare.op import FusedOp
+from mylib.registry.schema.signature import as_tuple, bind, invoke
 from mylib.registry.torch_private import overload_for
 from mylib.tools import torch_private
 from mylib.tools.check.oracle import NARROW

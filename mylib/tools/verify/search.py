@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mylib.registry import catalog
+from mylib.registry.declare import catalog
 from mylib.tools.verify.results import Fault, Verification
 from mylib.tools.verify.trials import Trial, Trials, Use
 

@@ -25,7 +25,7 @@ from mylib.compile_backend.torch_private import (
     lower_with_inductor,
     uncached,
 )
-from mylib.registry.op import FusedOp
+from mylib.registry.declare.op import FusedOp
 from mylib.tools import torch_private
 from mylib.tools.check.results import summary
 from mylib.tools.verify.call import Call, Wrap

@@ -101,7 +101,7 @@ def test_equal_layers_are_confirmed_once_and_no_random_number_is_drawn(monkeypat
 
     seen, real = [], confirmer._confirm
     monkeypatch.setattr(
-        confirmer, "_confirm", lambda excerpt: seen.append(excerpt) or real(excerpt)
+        confirmer, "_confirm", lambda subgraph: seen.append(subgraph) or real(subgraph)
     )
     args, state = (randn(4, 8), randn(8, 8)), torch.get_rng_state()
     assert fused(layers, *args).counts() == {"mylib::linear": 4}

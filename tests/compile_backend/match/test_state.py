@@ -7,7 +7,7 @@ from torch import rand, randn
 from torch.utils._pytree import tree_leaves
 
 from mylib.compile_backend.recorder import Recorder
-from mylib.kernels.state import formulas
+from mylib.kernels.ssm import formulas
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, trained, widened
 
 SPACE, DELTA = {"mylib::state_space": 1}, {"mylib::gated_delta": 1}

@@ -7,11 +7,14 @@ import shutil
 import pytest
 import torch
 from torch import Tensor, randn
+from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
+from mylib.compile_backend import memory
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import timing, verdicts
-from mylib.registry import machine
+from mylib.kernels.matmul import formats
+from mylib.registry.host import machine
 from tests.helpers import assert_accurate, fused, noise_like, widened
 
 AUTO = {"mylib.strict": True}
@@ -47,7 +50,7 @@ def test_measured_once_per_shape_and_remembered(clock):
     for _ in range(2):
         report = fused(layers, *args(), options=AUTO)
         assert report.counts() == {"mylib::linear": 2}
-        assert "took 1 ms, Inductor 2 ms" in str(report)
+        assert "took 1 ms, the library calls 2 ms" in str(report)
     assert clock.count == 1
     fused(layers, randn(21, 256), args()[1], options=AUTO)
     assert clock.count == 2
@@ -98,7 +101,7 @@ def test_a_tie_goes_to_inductor(clock):
     clock.seconds = [0.99e-3, 1e-3]
     report = fused(layers, *args(), options=AUTO)
     assert not report.counts()
-    assert "declined: kernel cpp took 0.99 ms, Inductor 1 ms" in str(report)
+    assert "declined: kernel cpp took 0.99 ms, the library calls 1 ms" in str(report)
 
 
 def test_inductor_is_charged_for_a_quantisers_passes(monkeypatch):
@@ -118,6 +121,62 @@ def test_inductor_is_charged_for_a_quantisers_passes(monkeypatch):
     assert ("aten::_int_mm", [20, 256]) in seen
     assert ("aten::amax", [20, 256]) in seen
     assert ("aten::to", [20, 384]) in seen
+
+
+def attend(q, k):
+    return ((q @ k.mT).tanh().softmax(-1)) @ k
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "timed"),
+    [
+        (layers, [(16, 256, 384), (384, 384)], {"[1024, 384]", "[4, 256, 384]"}),
+        (layers, [(1, 4096, 384), (384, 384)], {"[1024, 384]", "[1, 1024, 384]"}),
+        (layers, [(1024, 1024), (1024, 1024)], {"[1024, 1024]"}),
+        (layers, [(4096, 32), (32, 32)], {"[4096, 32]"}),
+        (attend, [(16, 12, 128, 64)] * 2, {"[2, 12, 128, 64]"}),
+    ],
+)
+def test_a_large_batch_is_timed_on_fewer_rows(function, shapes, timed, monkeypatch):
+    def race(contenders, device):
+        with FlopCounterMode(display=False) as counter:
+            contenders[1]()
+        x, other = contenders[0].args()[:2]
+        features = len(other) if function is layers else 2 * other.shape[-2]
+        features = len(other[0]) if isinstance(other, tuple) else features
+        assert counter.get_total_flops() == 2 * x.numel() * features
+        seen.add(str(list(x.shape)))
+        return [1e-3, 2e-3]
+
+    seen = set()
+    monkeypatch.setattr(timing, "race", race)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with torch.no_grad():
+        assert mylib.explain(function, [randn(x) for x in shapes], options=AUTO).counts()
+    assert seen and seen <= timed
+
+
+def test_a_library_that_checks_no_sizes_is_never_timed_at_smaller_ones(clock, monkeypatch):
+    bnb = pytest.importorskip("bitsandbytes")
+    layer = bnb.nn.Linear4bit(512, 256, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+    monkeypatch.setattr(memory, "most_bytes", lambda device: 1 << 20)
+    with torch.no_grad():
+        report = mylib.explain(layer, randn(3, 512), options=AUTO)
+    assert (clock.count, report.counts()) == (0, {"mylib::linear": 1})
+    assert "too large to time" in str(report)
+
+
+def test_the_pass_is_linear_in_the_matmuls_that_share_an_input(monkeypatch):
+    def readings(count):
+        before = len(calls)
+        weights = [randn(8, 8) for _ in range(count)]
+        fused(lambda x, ws: [(x @ w.T).relu() for w in ws], randn(2, 8), weights, options=RULES)
+        return len(calls) - before
+
+    calls, stored = [], formats.table.stored
+    for module in (formats, formats.table):
+        monkeypatch.setattr(module, "stored", lambda x: calls.append(x) or stored(x))
+    assert readings(40) < 5 * readings(10)
 
 
 def test_rules_time_nothing(clock):

@@ -10,6 +10,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.select import timing
 from mylib.compile_backend.torch_private import compile_with_inductor
 from mylib.kernels.loss import rules as loss_rules
+from mylib.kernels.ssm import gated_delta_step
 from tests.compile_backend.match.test_experts import library, routed
 from tests.compile_backend.select.test_selection import AUTO, RULES, clock
 from tests.helpers import fused, trained
@@ -42,7 +43,7 @@ SITES = {
 
 @pytest.fixture(autouse=True)
 def small_sites(monkeypatch):
-    """Few logits count as many, and the rival stays eager."""
+    """Few logits count as many, and the baseline stays eager."""
     monkeypatch.setattr(loss_rules, "_FEWEST_LOGITS_ON_CUDA", 1024)
     monkeypatch.setattr(torch_private, "compile_with_inductor", lambda function, _: function)
 
@@ -63,6 +64,24 @@ def test_and_no_rule_takes_it(name, run, clock):
     report = run(*SITES[name](), options=RULES)
     assert (clock.count, report.counts()) == (0, {})
     assert "only where it was timed faster" in str(report)
+
+
+def test_the_delta_rules_single_step_is_timed(clock):
+    q, k, v = (randn(1, 2, 16) / 4 for _ in range(3))
+    args = q, k, v, -torch.rand(1, 2), torch.rand(1, 2), randn(1, 2, 16, 16)
+    report = fused(gated_delta_step.reference, *args, options=AUTO)
+    assert report.counts() == {"mylib::gated_delta": 1}
+    assert "took 1 ms, Inductor 2 ms" in str(report)
+
+
+def test_bitsandbytes_is_timed(clock):
+    bnb = pytest.importorskip("bitsandbytes")
+    layer = bnb.nn.Linear4bit(64, 32, compute_dtype=torch.float32, quant_type="nf4")
+    layer = layer.to(torch.get_default_device())
+    with torch.no_grad():
+        report = mylib.explain(layer, randn(3, 64), options=AUTO)
+    assert report.counts() == {"mylib::linear": 1}
+    assert "took 1 ms, the library calls" in str(report)
 
 
 def test_a_small_site_is_not_timed(clock):

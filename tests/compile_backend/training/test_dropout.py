@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
-from mylib.registry import draws
+from mylib.registry.steps import rng
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
 
 RATE = 0.3
@@ -143,7 +143,7 @@ def test_the_backward_pass_keeps_no_mask(backend):
 
 def test_a_mask_is_kept_if_its_seeds_are_overwritten():
     def function(x, seeds):
-        out = draws.dropped_in_graph(x, seeds, RATE)
+        out = rng.dropped_in_graph(x, seeds, RATE)
         seeds.fill_(0.5)
         return out
 
@@ -182,12 +182,12 @@ def test_masks_are_independent():
 def test_close_seeds_give_unrelated_rows():
     steps = torch.arange(256.0)[:, None] * 2.0**-24
     for seeds in ((steps, 0 * steps), (0 * steps, steps)):
-        drawn = draws.uniform(*seeds, torch.arange(256, 4352))
+        drawn = rng.uniform(*seeds, torch.arange(256, 4352))
         assert (drawn.corrcoef() - torch.eye(256)).abs().max() < 6 / 64
 
 
 def test_draws_are_uniform():
-    drawn = draws.uniform(*torch.rand(2, 256, 1), torch.arange(4096))
+    drawn = rng.uniform(*torch.rand(2, 256, 1), torch.arange(4096))
     assert (drawn.histc(16, 0, 1) / drawn.numel() * 16 - 1).abs().max() < 6 / 256
 
 
@@ -245,7 +245,7 @@ def draws_from_seeds(function, *args, **settings):
     seen = []
 
     def look(graph):
-        seen.extend(graph.find_nodes(op="call_function", target=draws.as_one_node))
+        seen.extend(graph.find_nodes(op="call_function", target=rng.as_one_node))
 
     options = ALWAYS | {"joint_custom_pre_pass": look}
     result = torch.compile(function, backend="mylib", options=options, **settings)(*args)

@@ -295,7 +295,7 @@ def test_only_a_scalar_loss_has_its_backward_inlined(reduction, dynamic):
 
 @pytest.mark.parametrize(("has_amx", "keys"), [(True, 512), (True, 513), (False, 513)])
 def test_long_bfloat16_attention_is_left_to_amx(has_amx, keys, monkeypatch):
-    monkeypatch.setattr("mylib.registry.machine.has_feature", lambda flag: has_amx)
+    monkeypatch.setattr("mylib.registry.host.machine.has_feature", lambda flag: has_amx)
     args = [randn(1, 1, n, 64).bfloat16() for n in (16, keys, keys)]
     options = {"mylib.select": "rules", "mylib.strict": True}
     report = trained(lambda *xs: F.scaled_dot_product_attention(*xs), *args, options=options)

@@ -1,4 +1,4 @@
-// The counter-based generator of registry/draws.py.
+// The counter-based generator of registry/steps/rng.py.
 #pragma once
 
 #include <mylib/simd.h>

@@ -1,9 +1,9 @@
 // Choosing the path for a product of floats.
 #pragma once
 
+#include <mylib/product/packed_weight.h>
 #include <mylib/product/streamed.h>
 #include <mylib/product/tiled.h>
-#include <mylib/product/upright.h>
 
 #include <vector>
 
@@ -46,7 +46,7 @@ inline void solve(const Matrix& x, std::span<const Problem> problems) {
 #ifdef __AVX512BF16__
   if (multiply_in_pairs(x, {problems.begin(), problems.end()})) return;
 #endif
-  if (UprightProduct::suits(x, problems)) return in_bands<UprightProduct>(x, problems);
+  if (PackedWeightProduct::suits(x, problems)) return in_bands<PackedWeightProduct>(x, problems);
   in_bands<TiledProduct<FloatProduct>>(x, problems);
 }
 

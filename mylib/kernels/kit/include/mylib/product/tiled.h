@@ -162,14 +162,14 @@ class TiledProduct {
 
   void finish(const Problem& problem, int64_t panel, int64_t col, int64_t width,
               const float* sums) const {
-    alignas(kCacheLine) float upright[2][kTileRows * kBlockCols];
+    alignas(kCacheLine) float by_rows[2][kTileRows * kBlockCols];
     const int64_t top = row_of(panel), height = height_of(panel);
     for (int which = 0; which < problem.count(); ++which) {
       const Matrix part{sums + which * width * height, at::kFloat, height, width, 1, height};
-      copy_to_floats(part, upright[which], kBlockCols);
+      copy_to_floats(part, by_rows[which], kBlockCols);
     }
-    problem.finish(first_row_ + top, std::min(height, x_.rows - top), col, width, upright[0],
-                   upright[1], kBlockCols);
+    problem.finish(first_row_ + top, std::min(height, x_.rows - top), col, width, by_rows[0],
+                   by_rows[1], kBlockCols);
   }
 
   const Matrix x_;

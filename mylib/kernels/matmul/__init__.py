@@ -1,0 +1,6 @@
+"""Products with a weight matrix, and what can be done to them before they are stored."""
+
+from mylib.kernels.matmul import approximations, steps
+from mylib.kernels.matmul.layers import gated_linear, int8_linear, linear, qkv_linear
+
+__all__ = ["approximations", "gated_linear", "int8_linear", "linear", "qkv_linear", "steps"]

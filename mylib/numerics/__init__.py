@@ -1,0 +1,1 @@
+"""How results are compared, for the backend, the tools and the tests alike."""

@@ -1,0 +1,32 @@
+"""A backward pass under upstream gradients that are the same on every run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def upstream_like(outputs: Sequence[Tensor], seed: int = 1) -> list[Tensor]:
+    """Random, since under a norm or a softmax the gradient of a plain sum is zero.
+
+    They have so few bits that every dtype holds the same numbers.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    noise = (torch.randn(y.shape, generator=generator, device="cpu") for y in outputs)
+    return [x.bfloat16().to(y.device, y.dtype) for x, y in zip(noise, outputs, strict=True)]
+
+
+def gradients(
+    outputs: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    upstream: Sequence[Tensor] | None = None,
+    retain_graph: bool = False,
+) -> tuple[Tensor, ...]:
+    """A leaf that no gradient reaches gets zeros. `upstream` has one tensor for each output."""
+    if not leaves or not any(y.requires_grad for y in outputs):
+        return tuple(map(torch.zeros_like, leaves))
+    pairs = zip(outputs, upstream or upstream_like(outputs), strict=True)
+    live, given = zip(*((y, grad) for y, grad in pairs if y.requires_grad), strict=True)
+    return torch.autograd.grad(live, leaves, given, retain_graph, materialize_grads=True)

@@ -1,0 +1,1 @@
+"""What has been declared of an op: its kernels, matchers, examples and backward."""

@@ -1,0 +1,1 @@
+"""The processor, the compiler and the cache folder of this machine."""

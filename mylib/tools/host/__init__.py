@@ -1,0 +1,1 @@
+"""The commands about this machine: `mylib doctor` and `mylib build`."""

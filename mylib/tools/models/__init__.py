@@ -1,0 +1,1 @@
+"""A user's model as the tools load, search and call it."""

@@ -1,0 +1,1 @@
+"""The catalogue and the verdicts, in files and over HTTP."""
