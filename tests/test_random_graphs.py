@@ -18,6 +18,7 @@ from tests.random_graphs import judging
 from tests.random_graphs.building import plain, seeds_of, source_of
 from tests.random_graphs.judging import Verdict, judge
 from tests.random_graphs.oracle import DRAWS
+from tests.random_graphs.rounding import RandomRounding
 from tests.random_graphs.running import verdict_of, verdicts
 from tests.random_graphs.situations import FORCED, MISHAPS
 from tests.random_graphs.spellings import OPS
@@ -219,6 +220,17 @@ def test_a_jump_that_another_order_of_summing_tips_is_no_finding(jump, monkeypat
     assert ((one - other).abs() > 1e-4 * one.abs().clamp(min=1)).any()
     verdict = judge_with(monkeypatch, programs[0], NORMAL, programs[1])
     assert not verdict.findings and not verdict.skipped
+
+
+def test_rounding_moves_the_gradient_of_a_certain_label():
+    def gradient():
+        logits = torch.tensor([[30.0, 0.0]], requires_grad=True)
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0]))
+        return torch.autograd.grad(loss, logits)[0][0, 0].item()
+
+    assert gradient() == 0
+    with RandomRounding(0) as mode:
+        assert 0 < abs(mode.from_the_call_of(gradient)()) < 1e-6
 
 
 def test_the_judge_counts_graphs(monkeypatch):

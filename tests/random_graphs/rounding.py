@@ -66,8 +66,7 @@ class RandomRounding(TorchDispatchMode):
             result = op(*args, **kwargs)
             for y, other in zip(tree_leaves(result), tree_leaves(moved), strict=True):
                 if torch.is_tensor(y) and y.is_floating_point():
-                    # An approximation's error does not vanish in its tails.
-                    y.copy_(self._moved(other) + self._noise(y) * (FLOAT32_ULP * is_function))
+                    y.copy_(self._moved(other) + self._noise(y) * _absolute_error(name, args))
         else:
             result = op(*args, **kwargs)
         if errs or follows or RANDOM.match(name):
@@ -84,6 +83,13 @@ class RandomRounding(TorchDispatchMode):
     def _noise(self, x):
         uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64)
         return self._sign * (2 * uniform - 1)
+
+
+def _absolute_error(name, args):
+    """What does not shrink with the result."""
+    if name == "_log_softmax_backward_data":  # a probability near 1 cancels against its label
+        return FLOAT32_ULPS * FLOAT32_ULP * args[0].abs().nan_to_num(0, 0)
+    return FLOAT32_ULP if FUNCTIONS.match(name) else 0  # an approximation errs in its tails too
 
 
 def _is_whole(x):
