@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mylib.numerics import torch_private
+
 
 def upstream_like(outputs: Sequence[Tensor], seed: int = 1) -> list[Tensor]:
     """Random, since under a norm or a softmax the gradient of a plain sum is zero.
@@ -14,8 +16,14 @@ def upstream_like(outputs: Sequence[Tensor], seed: int = 1) -> list[Tensor]:
     They have so few bits that every dtype holds the same numbers.
     """
     generator = torch.Generator().manual_seed(seed)
-    noise = (torch.randn(y.shape, generator=generator, device="cpu") for y in outputs)
-    return [x.bfloat16().to(y.device, y.dtype) for x, y in zip(noise, outputs, strict=True)]
+    layouts = [(y.shape, y.device, y.dtype) for y in outputs]
+    with torch_private.without_function_modes():  # the float64 oracle's would skip the rounding
+        return [
+            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            .bfloat16()
+            .to(device, dtype)
+            for shape, device, dtype in layouts
+        ]
 
 
 def gradients(

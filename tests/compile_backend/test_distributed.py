@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import sys
 
 import torch
@@ -77,7 +78,9 @@ def work(rank, store):
     x, w = batches[0], randn(64, 256)
     got = mylib.ops.linear(distribute_tensor(x, mesh), distribute_tensor(w, mesh, [Shard(0)]))
     torch.testing.assert_close(got.full_tensor(), x @ w.T)
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo aborts if one of its threads frees a tensor while Python shuts down
 
 
 def test_two_processes(tmp_path, monkeypatch):
