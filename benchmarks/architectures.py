@@ -23,6 +23,7 @@ import mylib
 from benchmarks.models import FAMILIES
 from benchmarks.unet import UNet
 from mylib.compile_backend.recorder import Recorder
+from mylib.numerics.float64 import widened
 
 OPTIONS = {"mylib.strict": True, "mylib.select": "always"}
 Model = tuple[nn.Module, dict[str, Tensor]]
@@ -209,8 +210,7 @@ def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: b
     function, twin = function_of(model, trains), copy.deepcopy(model).double()
     if hasattr(twin, "set_experts_implementation"):  # the grouped product has no float64
         twin.set_experts_implementation("eager")
-    wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
-    expected = results(twin, function_of(twin, trains), wide, trains)
+    expected = results(twin, function_of(twin, trains), widened(inputs), trains)
     compiled = torch.compile(function, backend=Recorder() if quick else "mylib", options=OPTIONS)
     with torch.profiler.profile() as profile:
         got = results(model, compiled, inputs, trains)

@@ -11,15 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mylib.compile_backend.recorder import Recorder
 from mylib.numerics.accuracy import Rule
+from mylib.numerics.float64 import widened
 from mylib.numerics.gradients import gradients, upstream_like
 
 ALWAYS = {"mylib.select": "always", "mylib.strict": True}
 
 launches = None  # under the fixture `triton_target`, each Triton function that was launched
-
-
-def widened(tree):
-    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
 
 
 def assert_accurate(got, eager, exact):

@@ -75,7 +75,7 @@ def finds_a_site(graph):
 
 
 QUICK = "state_space", "gated_delta"
-MATCHED = [op for op in OPS if catalog.find(op).matchers]
+MATCHED = [op for op in OPS if catalog.find(op).implementation.matchers]
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,21 @@ from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import Options
 from mylib.compile_backend.report import records
-from mylib.compile_backend.report.decisions import Stage, places_in, source_line
+from mylib.compile_backend.report.decisions import JOINT, Stage, places_in, source_line
 from mylib.compile_backend.report.journal import Journal
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select import retiming, verdicts
 from mylib.compile_backend.select.selector import Choice, Selector
-from mylib.compile_backend.training.before_autograd import BeforeAutograd
 from mylib.compile_backend.training.convolutions import has_convolutions, split_gradients
-from mylib.compile_backend.training.dropout import save_seeds_not_masks, spell_out_draws
+from mylib.compile_backend.training.dropout import (
+    save_seeds_not_masks,
+    seed_dropout,
+    spell_out_draws,
+)
+from mylib.compile_backend.training.joint_pass import fuse_with_backward
 from mylib.compile_backend.training.overwritten import save_old_values
 from mylib.compile_backend.training.recompute import decode_weights_again
+from mylib.compile_backend.training.unfold import unfold_layers
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.fingerprint import digest, own_source
@@ -135,14 +140,14 @@ class Compilation:
 
     def _pre_grad(self, graph: fx.Graph) -> None:
         """As a hook, this is skipped where AOTAutograd's cache has the graph."""
-        if graph is not self._module.graph:  # the stage finds the subgraphs that it takes
+        if graph is not self._module.graph or not self._ops:
             return
         try:
-            forced = self._policy == "always"
-            stage = BeforeAutograd(self._ops, self._choose, self._fail, forced, self._seeded)
-            self.journal.record(stage.run(self._module))
+            for module in (self._module, *dynamo_nodes.checkpoints_in(self._module)):
+                unfold_layers(module)
+            seed_dropout(self._module, self._seeded)
         except Exception as problem:
-            self._fail("rewriting a graph before autograd", problem)
+            self._fail("preparing Dynamo's graph", problem)
 
     def _joint(self, graph: fx.Graph) -> None:
         """Inference graphs are taken here, before Inductor's own patterns rewrite them."""
@@ -156,11 +161,23 @@ class Compilation:
             if self._late_pass and any(d.status == "fused" for d in self.journal.decisions):
                 _warn_of_late_pass()
         elif self._ops:
+            self._fuse_with_backward(graph)
             decode_weights_again(graph)
             save_seeds_not_masks(graph)
-            self._fuse_both_passes(graph)
+            self._fuse_convolutions(graph)
 
-    def _fuse_both_passes(self, graph: fx.Graph) -> None:
+    def _fuse_with_backward(self, graph: fx.Graph) -> None:
+        """An op's own backward saves less, so it must be there before the partitioner."""
+        ops = [op for op in self._ops if op.gradient is not None]
+        if not ops or not torch_private.is_outermost(graph):
+            return
+        how = self._choose, self._fail, self._confirmed[JOINT], self._policy == "always"
+        try:
+            self.journal.record(fuse_with_backward(graph, ops, *how))
+        except Exception as problem:
+            self._fail("rewriting a joint graph", problem)
+
+    def _fuse_convolutions(self, graph: fx.Graph) -> None:
         """A layout of our own must be settled before it is settled what is saved."""
         ops = [op for op in self._ops if op.sets_layout]
         if has_convolutions(graph, ops):
@@ -203,7 +220,7 @@ class Compilation:
         off = Choice(None, "mylib.disable names this place", inlined=site.direct)
         if self._lines and self._options.disables_place(site.op, *source_line(min(site.work))):
             return off
-        stage: Stage = self._stage if needs_grad is None else "before autograd"
+        stage: Stage = self._stage if needs_grad is None else JOINT
         choice = self._selector(site, needs_grad)
         if choice.kernel is not None and self.veto is not None and self.veto(site, stage):
             return Choice(None, "mylib.verify runs without it", inlined=site.direct)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mylib.compile_backend import torch_private
@@ -29,6 +28,7 @@ _PYTORCHS = frozenset(
         "_operator",
     }
 )
+_KNOWN_OPS = ("aten::", "prims::", "mylib_runtime::")
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _DEVICES = ("cpu", "cuda")
 _RESTYLING = frozenset(
@@ -46,19 +46,9 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def lacks_example(node: fx.Node) -> bool:
-    """As may a call that an earlier pass has added."""
-    return node.op.startswith("call_") and "example_value" not in node.meta
-
-
 def set_example(node: fx.Node, value: Any) -> None:
     """Without one, AOTAutograd's cache is bypassed."""
     node.meta["example_value"] = value
-
-
-def is_number(node: fx.Node) -> bool:
-    value = example(node)
-    return torch_private.is_symbolic(value) or isinstance(value, int | float | torch.Size)
 
 
 def sizes_of(value: Any) -> list[Any]:
@@ -95,6 +85,19 @@ def is_pytorchs(node: fx.Node) -> bool:
     return known and bool(torch_private.tensors_within(example(node)))
 
 
+def may_hide_gradient(target: Any, op: Any) -> bool:
+    """Whether `op`, as a part of a call of `target`, may get another gradient than its own."""
+    if isinstance(target, str):  # a method, or Dynamo's note
+        return target == "autograd.Function"
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        packet: Any = getattr(target, "overloadpacket", target)
+        is_known = packet._qualified_op_name.startswith(_KNOWN_OPS)
+        return not is_known and packet is not getattr(op, "overloadpacket", None)
+    is_module = isinstance(target, type) and issubclass(target, torch.nn.Module)
+    is_plain = target in (getattr, torch.ops.higher_order.tag_activation_checkpoint)
+    return not (is_module or is_plain or getattr(target, "__module__", None) in _PYTORCHS)
+
+
 def plain_value(node: fx.Node) -> Any:
     """The node's result, with a plain fake tensor for a tensor of any kind."""
     value = example(node)
@@ -103,30 +106,6 @@ def plain_value(node: fx.Node) -> Any:
     if value.layout != torch.strided or value.is_nested:
         return None
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-
-
-def trace(node: fx.Node, inputs: list[Any]) -> fx.Graph | None:
-    """The node's ATen graph, if that gives what Dynamo recorded and holds no constant."""
-
-    def call(*values: Any) -> Any:
-        given = dict(zip(node.all_input_nodes, values, strict=True))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        with autocast(state):
-            if isinstance(node.target, str):
-                result = getattr(args[0], node.target)(*args[1:], **kwargs)
-            else:
-                result = node.target(*args, **kwargs)
-        return result if isinstance(result, Tensor) else list(result)
-
-    state = autocast_state()
-    graph = torch_private.trace_to_aten(call, inputs).graph
-    results = fx.map_arg(graph.output_node().args[0], lambda result: result.meta["val"])
-    ours, theirs = (
-        [(str(x.shape), x.dtype) for x in torch_private.tensors_within(value)]
-        for value in (results, example(node))
-    )
-    has_constant = any(own.op == "get_attr" for own in graph.nodes)
-    return graph if ours == theirs and not has_constant else None
 
 
 def trace_calls(node: fx.Node, function: Callable[..., Any]) -> fx.Graph:
@@ -170,22 +149,15 @@ def is_plain(node: fx.Node, restyled: set[int]) -> bool:
     )
 
 
-def cuts_gradient(node: fx.Node) -> bool:
-    """Grad mode aside: a view that is made without gradients still says that it requires them."""
-    results = torch_private.tensors_within(example(node))
-    floats = [y for y in results if y.is_floating_point() or y.is_complex()]
-    return name_of(node) == "detach" or (bool(floats) and not needs_gradient(node))
-
-
 def handed_back(node: fx.Node) -> set[fx.Node]:
     """The inputs that are results too, as of a needless cast. No grad mode cuts their history."""
     results = set(map(id, torch_private.tensors_within(example(node))))
     return {source for source in node.all_input_nodes if id(example(source)) in results}
 
 
-def hides_writes(node: fx.Node) -> bool:
+def hides_writes(target: Any) -> bool:
     """Whether it gives an alias with a version counter of its own, as `.data` does."""
-    return name_of(node) in _UNCOUNTED
+    return _name(target) in _UNCOUNTED
 
 
 def restyled(graph: fx.Graph) -> set[int]:
@@ -205,31 +177,6 @@ def storages(value: Any) -> set[int]:
     }
 
 
-def saved_by_autograd(calls: Iterable[fx.Node], operands: Iterable[fx.Node]) -> set[int]:
-    """The storages that eager saves in `calls`, read off the example values' own history."""
-
-    def histories(nodes: Iterable[fx.Node]) -> list[Any]:
-        found = []
-        for x in torch_private.tensors_within(list(map(example, nodes))):
-            with contextlib.suppress(RuntimeError):  # a piece of a split that was written to
-                found.append(x.grad_fn)
-        return found
-
-    saved: set[int] = set()
-    seen, waiting = {None, *histories(operands)}, histories(calls)
-    while waiting:
-        if (step := waiting.pop()) not in seen:
-            seen.add(step)
-            waiting += [earlier for earlier, _ in step.next_functions]
-            for name in (name for name in dir(step) if name.startswith("_raw_saved_")):
-                plain = name.removeprefix(
-                    "_raw_" if isinstance(step, BackwardCFunction) else "_raw"
-                )
-                with contextlib.suppress(RuntimeError):  # it was written to afterwards
-                    saved |= storages(getattr(step, plain))
-    return saved
-
-
 def checkpointed(node: fx.Node) -> fx.GraphModule | None:
     """The body, if this node is a call of `torch.utils.checkpoint`."""
     if node.target is not torch.ops.higher_order.tag_activation_checkpoint:
@@ -237,35 +184,19 @@ def checkpointed(node: fx.Node) -> fx.GraphModule | None:
     return getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
 
 
-def is_selective(body: fx.GraphModule) -> bool:
-    """A policy of selective checkpointing names ATen ops, and would not know ours."""
-    return "_checkpoint_context_fn" in body.meta
-
-
-def may_write(node: fx.Node) -> bool:
-    """Of a call that was not traced."""
-    if checkpointed(node) is not None:
-        inputs = torch_private.tensors_within(list(map(example, node.all_input_nodes)))
-        return any(not x.is_inference() and x._version for x in inputs)
-    return node.target is not operator.getitem
-
-
-def switches_grad(node: fx.Node) -> bool:
-    return any(word in name_of(node) for word in ("grad_enabled", "inference_mode"))
-
-
-def grad_modes_after(node: fx.Node, modes: list[bool]) -> list[bool]:
-    """The last is in force. The others are those of the regions around an inference mode."""
-    if "enter_inference_mode" in name_of(node):
-        return [*modes, not node.args[0]]
-    if "exit_inference_mode" in name_of(node):
-        return modes[:-1] or [False]
-    return [*modes[:-1], bool(node.args[0])] if "set_grad_enabled" in name_of(node) else modes
+def checkpoints_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Their bodies, with those within them."""
+    bodies = filter(None, map(checkpointed, module.graph.nodes))
+    return [x for body in bodies for x in (body, *checkpoints_in(body))]
 
 
 def name_of(node: fx.Node) -> str:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return str(name).partition(".")[0]  # an ATen overload's name ends in that of the overload
+    return _name(node.target) if node.op.startswith("call_") else ""
+
+
+def _name(target: Any) -> str:
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    return name.partition(".")[0]  # an ATen overload's name ends in that of the overload
 
 
 @contextlib.contextmanager
@@ -330,18 +261,3 @@ def _set_autocast(state: tuple[torch.dtype | None, ...]) -> None:
         torch.set_autocast_enabled(device, dtype is not None)
         if dtype is not None:
             torch.set_autocast_dtype(device, dtype)
-
-
-@contextlib.contextmanager
-def inserting_without_autocast(node: fx.Node, state: tuple[Any, ...]) -> Iterator[None]:
-    """New nodes go before `node`. They have their casts spelled out."""
-    graph = node.graph
-    with graph.inserting_before(node):
-        entered = [
-            graph.call_function(_enter_autocast, (device, None, False, None))
-            for device, dtype in zip(_DEVICES, state, strict=True)
-            if dtype is not None
-        ]
-        yield
-        for region in reversed(entered):
-            graph.call_function(_exit_autocast, (region,))

@@ -15,8 +15,8 @@ from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match import exactness, precedence, search, sites
 from mylib.compile_backend.match.near_misses import NearMiss
 from mylib.compile_backend.match.sites import Site
-from mylib.compile_backend.report.decisions import Decision, Stage, Status, source_line
-from mylib.compile_backend.rewrite.rewriter import Rewriter, earlier_remark
+from mylib.compile_backend.report.decisions import JOINT, Decision, Stage, Status, source_line
+from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition.op import Definition, Derived
@@ -43,21 +43,15 @@ def fuse(
     misses: list[NearMiss] = []
     for op in ops:
         try:
-            found += _sites_of(op, graph, form, misses)
+            found += _direct_calls(op, graph)
+            if stage == JOINT or op.implementation is op:  # else its full form finds those sites
+                found += _matches(op, form, misses)
         except Exception as problem:
             on_failure(f"matching {op.name}", problem)
 
     log = _Log(stage)
-    for node in graph.find_nodes(op="call_function", target=deferred.overload):
-        called = deferred.op_of(str(node.args[1]))
-        device = torch_private.device_of(node)
-        if (called.owner if isinstance(called, Derived) else called) not in ops:
-            continue
-        if deferred.can_run_a_kernel(called, device):
-            how = "each call chooses its kernel, as a number changes"
-            log.add(called, frozenset([node]), "fused", how)
-        else:
-            log.add(called, frozenset([node]), "declined", f"it has no {device.type} kernel")
+    if stage != JOINT:
+        _log_deferred_calls(graph, ops, log)
     confirm = Confirmer(rewriter, {} if confirmed is None else confirmed)
     writes = sites.mutations(graph)
     taken: set[fx.Node] = set()
@@ -78,7 +72,7 @@ def fuse(
     foresee(_first_of_each_op(ordered, why_illegal))
     with contextlib.closing(rewriter):
         for site in ordered:
-            if not taken.isdisjoint(site.work) or (site.yields and site.work <= outrun):
+            if not taken.isdisjoint(site.work) or (site.gives_way and site.work <= outrun):
                 continue
             if not gone.isdisjoint(site.nodes_needed()):  # it looked through another's last cast
                 continue
@@ -98,7 +92,7 @@ def fuse(
                 rewriter.replace(placed, choice)
                 taken |= site.work
                 gone |= site.work.difference(site.outputs)
-                notes = choice.reason, choice.remark or earlier_remark(max(site.work))
+                notes = choice.reason, choice.remark or max(site.work).meta.get(REMARK)
                 log.add(site.op, site.work, "fused", "; ".join(filter(None, notes)))
 
     for (op, work), reason in refused.items():
@@ -109,6 +103,19 @@ def fuse(
             nodes = frozenset([root, culprit])
             log.add(miss.op, nodes, "nearly matched", miss.reason, miss.differences)
     return log.in_graph_order()
+
+
+def _log_deferred_calls(graph: fx.Graph, ops: list[FusedOp], log: _Log) -> None:
+    for node in graph.find_nodes(op="call_function", target=deferred.overload):
+        called = deferred.op_of(str(node.args[1]))
+        device = torch_private.device_of(node)
+        if (called.owner if isinstance(called, Derived) else called) not in ops:
+            continue
+        if deferred.can_run_a_kernel(called, device):
+            how = "each call chooses its kernel, as a number changes"
+            log.add(called, frozenset([node]), "fused", how)
+        else:
+            log.add(called, frozenset([node]), "declined", f"it has no {device.type} kernel")
 
 
 def _first_of_each_op(ordered: list[Site], why_illegal: Callable[[Site], str | None]) -> list[Site]:
@@ -132,9 +139,13 @@ def _choice(
     return site, choose(site)
 
 
-def _sites_of(op: FusedOp, graph: fx.Graph, form: NormalForm, misses: list[NearMiss]) -> list[Site]:
+def _direct_calls(op: FusedOp, graph: fx.Graph) -> list[Site]:
     calls = graph.find_nodes(op="call_function", target=op.registration.overload)
-    found = [sites.direct_call(op, node) for node in calls]
+    return [sites.direct_call(op, node) for node in calls]
+
+
+def _matches(op: FusedOp, form: NormalForm, misses: list[NearMiss]) -> list[Site]:
+    found = []
     for result in search.find(op, form):
         if isinstance(result, NearMiss):
             misses.append(result)

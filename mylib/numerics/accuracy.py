@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mylib.numerics.measures import computable, difference, is_inexact, largest, same
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -37,14 +39,14 @@ class Rule:
 
     def differences(self, outputs: Sequence[Tensor]) -> Iterator[Difference]:
         for index, (output, exact) in enumerate(zip(outputs, self._exact, strict=True)):
-            got = _computable(output.detach().to(exact.device))
-            eager = _computable(self.eager[index])
+            got = computable(output.detach().to(exact.device))
+            eager = computable(self.eager[index])
             wrong = ~(same(got, exact) | self._is_excused(got, eager, exact))
             special = wrong & ~(exact.isfinite() & got.isfinite())
             scale = self._scale(index)
             errors, allowed = special.double(), 0.0
             if wrong.any() and not special.any():
-                errors = torch.where(wrong, _distance(got, exact), 0)
+                errors = torch.where(wrong, difference(got, exact).abs(), 0)
                 allowed = self._allowed(index, largest(errors), scale)
             if largest(errors) > allowed:
                 place = torch.unravel_index(errors.argmax(), errors.shape) if errors.ndim else ()
@@ -82,27 +84,5 @@ class Rule:
     def _error(got: Tensor, exact: Tensor) -> float:
         """For integers, how many of them differ."""
         if is_inexact(got):
-            return largest(_computable(got) - exact)
+            return largest(difference(got, exact))
         return float((got != exact).sum())
-
-
-def _computable(x: Tensor) -> Tensor:
-    """float8 has no arithmetic."""
-    return x.float() if x.is_floating_point() and x.element_size() == 1 else x
-
-
-def is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
-def same(a: Tensor, b: Tensor) -> Tensor:
-    return (a == b) | (a.isnan() & b.isnan())
-
-
-def _distance(a: Tensor, b: Tensor) -> Tensor:
-    return (a != b).double() if a.dtype == torch.bool else (a - b).abs().double()
-
-
-def largest(x: Tensor) -> float:
-    magnitudes = x.abs() if x.is_complex() else x.double().abs()
-    return magnitudes.detach().nan_to_num(0, 0, 0).max().item() if x.numel() else 0.0

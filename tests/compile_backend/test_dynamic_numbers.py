@@ -31,6 +31,11 @@ CASES = {
     ),
     "scale": (lambda q, k, v, t: (q @ k.mT * t / 4).softmax(-1) @ v, qkv, "attention"),
     "soft cap": (lambda q, k, v, t: ((q @ k.mT / t).tanh() * t).softmax(-1) @ v, qkv, "attention"),
+    "epilogue": (
+        lambda x, w, t: (F.linear(x, w) * t).tanh() + (1 - t),
+        lambda: (randn(7, 33), weight(20, 33)),
+        "linear",
+    ),
     "eps": (
         lambda x, w, t: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + t) * w,
         lambda: (randn(7, 33), randn(33)),

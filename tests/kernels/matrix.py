@@ -83,6 +83,19 @@ def experts(rows, width, inner=21, count=5, per_token=2):
     }
 
 
+def on_logits(arguments):
+    """The schema has no defaults before a list."""
+    usual = {
+        "class_weight": None,
+        "ignore_index": -100,
+        "reduction": "mean",
+        "label_smoothing": 0.0,
+    }
+    steps = {"steps": "6 * sigmoid(x * a0) - x / 8", "operands[0]": torch.rand(()) + 0.5}
+    given = {key: x for key, x in arguments.items() if key != "softcap"}
+    return given | {key: x for key, x in usual.items() if key not in given} | steps
+
+
 def batch_and_length(rows, step):
     """A single step has no length. Each of its rows has a whole state, so there are few."""
     return (min(math.prod(rows), 5),) if step else (math.prod(rows[:-1]), *(rows[-1:] or [1]))
@@ -264,6 +277,10 @@ MAKERS = {
         "bias": randn(211),
         "softcap": 4.0,
     },
+    "cross_entropy.steps": lambda rows, width: on_logits(MAKERS["cross_entropy"](rows, width)),
+    "linear_cross_entropy.steps": lambda rows, width: on_logits(
+        MAKERS["linear_cross_entropy"](rows, width)
+    ),
 }
 
 NOT_IN_TRITON = ("conv/dense", "conv.input_gradient", "conv.weight_gradient")
@@ -273,13 +290,13 @@ WIDEST_ON_CUDA = {name: _WIDEST[kind] for name in MAKERS for kind in _WIDEST if 
 LAYOUTS = {
     "transposed": layouts.transposed,
     "reversed axes": lambda x: (
-        x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1])
+        x.permute([*range(x.ndim)][::-1]).contiguous().permute([*range(x.ndim)][::-1])
     ),
     "sliced": layouts.sliced,
     "padded rows": functools.partial(layouts.padded, by=3),  # so that rows are not aligned
     "offset": layouts.offset,
     "expanded": layouts.expanded,
-    "expanded last": lambda x: x[..., :1].expand(x.shape),
+    "expanded last": lambda x: x[..., :1].expand(x.shape) if x.ndim else x,
     "channels last": lambda x: (
         x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
     ),
@@ -319,7 +336,7 @@ def floats_in(arguments):
 
 def trainable_in(arguments):
     """The kernels have no gradient for these: eager has none, or the reference serves."""
-    fixed = ("class_weight", "cos", "sin", "seeds")
+    fixed = ("class_weight", "cos", "sin", "seeds", *["operands[0]"] * ("target" in arguments))
     return [key for key in floats_in(arguments) if key not in fixed]
 
 
@@ -373,7 +390,7 @@ def gradients(function, arguments, trainable, used, twice):
 
 def load(op):
     """A first call that loads the library would be recorded twice."""
-    for kernel in op.kernels:
+    for kernel in op.implementation.kernels:
         if kernel.serves(torch.get_default_device()):
             kernel.prepare()
 
@@ -387,9 +404,10 @@ def check_gradients(name, arguments, trainable=None, used=slice(None), twice=Non
     with kernels_that_run(is_empty(arguments)) as ran:
         got = gradients(op, arguments, *how)
     assert op.spec.public_name in ran
-    if op.gradient is not None:  # the discounted scan's backward calls the op itself
-        name = op.gradient.spec.public_name
-        assert name in ran if op.gradient.kernels else ran.count(op.name) == 3
+    if backward := op.gradient or op.implementation.gradient:
+        # The discounted scan's backward calls the op itself.
+        name = backward.spec.public_name
+        assert name in ran if backward.kernels else ran.count(op.name) == 3
     if nearby:
         oracle = Oracle(lambda x: tree_leaves(gradients(op.reference, x, *how)), before, nearby)
         assert [y.dtype for y in tree_leaves(got)] == [y.dtype for y in oracle.eager]

@@ -73,8 +73,8 @@ def rewritten_for_cuda(policy):
 
 
 def test_a_graph_of_fake_cuda_tensors_gets_the_triton_kernels():
-    names = "gated_linear", "rms_norm", "attention", "reverse_cumsum"
-    assert rewritten_for_cuda("always")[0] == {f"mylib.{name}__triton.default" for name in names}
+    targets = {f"mylib.{op}__triton.default" for op in ("rms_norm", "attention", "reverse_cumsum")}
+    assert rewritten_for_cuda("always")[0] == {*targets, "mylib.gated_linear__triton.steps"}
     assert not rewritten_for_cuda("rules")[0]
 
 

@@ -15,7 +15,7 @@ from tests.helpers import python
 pytest.importorskip("triton")
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
-TILED = ("linear", "gated_linear", "qkv_linear", "linear.steps", "gated_linear.steps", "attention")
+TILED = ("linear.steps", "gated_linear.steps", "qkv_linear.steps", "attention")
 
 
 def test_the_largest_tiles_fit_99_kb():

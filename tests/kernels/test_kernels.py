@@ -315,12 +315,13 @@ def test_kernels_check_their_own_arguments():
     """A kernel's overload is reachable without the checks of a direct call."""
     x, ops = randn(4, 8), torch.ops.mylib
     calls = [
-        lambda: ops.linear__cpp(x, randn(3, 9)),
-        lambda: ops.linear__cpp(x, randn(3, 8), randn(4)),
-        lambda: ops.linear__cpp(x, randn(3, 8), None, "swish"),
-        lambda: ops.linear__cpp(x, randn(3, 8), None, "none", randn(3, 3)),
-        lambda: ops.gated_linear__cpp(x, randn(3, 8), randn(2, 8)),
-        lambda: ops.int8_linear__cpp(x, randn(3, 8).char(), randn(2)),
+        lambda: ops.linear__cpp.steps(x, [randn(3, 9)], "x", []),
+        lambda: ops.linear__cpp.steps(x, [randn(3, 8)], "x + a0", [randn(4)]),
+        lambda: ops.linear__cpp.steps(x, [randn(3, 8)], "swish(x)", []),
+        lambda: ops.linear__cpp.steps(x, [randn(3, 8)], "x + a0", [randn(3, 3)]),
+        lambda: ops.gated_linear__cpp.steps(x, [randn(3, 8)], [randn(2, 8)], "x * y", []),
+        lambda: ops.int8_linear__cpp.steps(x, [randn(3, 8).char(), randn(2)], "x", [], "int8"),
+        lambda: ops.cross_entropy__cpp.steps(x, x[:, 0].long() * 0, None, 9, "sum", 0, "a0", [x]),
         lambda: ops.attention__cpp(x, randn(5, 8), randn(6, 8)),
         lambda: ops.attention__cpp(x, x, x, randn(3, 3)),
         lambda: ops.rms_norm__cpp(x, randn(7)),

@@ -143,7 +143,7 @@ def test_float64_gets_the_reference(name):
 def test_bad_arguments_raise_as_in_eager(name):
     op, good = Spread(name), make(name)
     bad = [good | {"dim": 5}] if "dim" in good else []
-    for key in floats_in(good):
+    for key in (key for key in floats_in(good) if good[key].ndim):
         bad += [
             good | {key: x} for x in (good[key][..., :-3], good[key].long(), good[key].double())
         ]

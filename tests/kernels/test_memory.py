@@ -74,7 +74,7 @@ def test_attention_releases_large_scratch():
 @pytest.mark.skipif(sys.platform != "linux", reason="outputs are recycled only there")
 def test_kernels_do_not_take_torchs_allocator_for_malloc():
     """On Arm it is mimalloc, whose blocks glibc cannot measure."""
-    binary = mylib.ops.linear.kernels[0].body.build().read_bytes()
+    binary = mylib.ops.linear.implementation.kernels[0].body.build().read_bytes()
     assert b"madvise" in binary
     assert b"malloc_usable_size" not in binary
 
@@ -133,7 +133,7 @@ def test_a_loss_needs_no_more_memory_than_inductor(dtype, tokens, trains_head, k
     [(4096, True, False), (16384, True, True), (4096, False, True)],
 )
 def test_the_rule_for_cuda_counts_the_float32_gradient(tokens, trains_head, is_taken):
-    op = mylib.ops.linear_cross_entropy
+    op = mylib.ops.linear_cross_entropy.implementation
     x, weight = (torch.empty(n, 4096, dtype=torch.bfloat16, device="meta") for n in (tokens, 10**5))
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     inputs = bind(op.spec, (x, weight, target), {})

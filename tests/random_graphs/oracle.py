@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import tests.random_graphs.custom_ops  # noqa: F401  (programs call them)
-from mylib.numerics.accuracy import same
+from mylib.numerics.measures import same
 from tests.helpers import noise_like
 from tests.random_graphs.rounding import RandomRounding
 

@@ -7,56 +7,67 @@ rounding. Only a cast to less than the site's own precision is carried out: that
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.confirm.bits import Compared
+from mylib.compile_backend.confirm.samples import (
+    LARGE,
+    NORMAL,
+    SMALL,
+    WHOLE,
+    Conversion,
+    Distribution,
+    Samples,
+    converting,
+    least_size,
+    relative_error,
+)
 from mylib.compile_backend.confirm.subgraph import Scene, Subgraph
+from mylib.compile_backend.confirm.wiring import Inconclusive, find_wiring
 from mylib.compile_backend.form import ties
-from mylib.compile_backend.form.normalize import short_name
+from mylib.compile_backend.joint.backward import Wiring
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Choice
 from mylib.numerics.gradients import gradients
-from mylib.registry.definition import library_calls, nested
+from mylib.numerics.measures import same_where_not_finite
+from mylib.registry.definition import nested
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.definition.matcher import holds
 from mylib.registry.errors import warn_once
 from mylib.registry.schema.signature import as_tuple, tensors_in
 
-Answers: TypeAlias = dict[str, tuple[bool, str]]
-"""For each site that was run: whether it stands, and what the report should say."""
+_FOR_VALUES = NORMAL, SMALL, LARGE
+# The first that gives finite gradients counts. A random mask may hide a whole row of a softmax.
+_FOR_GRADIENTS = NORMAL, SMALL, replace(NORMAL, masks=True), replace(NORMAL, masks=False)
+_CUT = "the gradient is cut inside it"
 
 
-@dataclass(frozen=True)
-class _Distribution:
-    spread: Callable[[Tensor], Tensor]
-    tolerance: float
-    """Of a result's norm. Constants need only agree as float32 tells them apart."""
-    with_gradients: bool = False
+class Answer(NamedTuple):
+    stands: bool
+    remark: str
+    """What the report should say."""
+    wiring: Wiring | None = None
 
 
-_DISTRIBUTIONS = (
-    _Distribution(lambda noise: noise, 1e-5, with_gradients=True),
-    _Distribution(lambda noise: noise.abs() / 64, 1e-5),  # an epsilon shows, and a root has a value
-    _Distribution(lambda noise: noise * 16, 1e-3),  # a clamp or a cap shows
-)
-_WHOLE = _Distribution(lambda noise: (noise * 8).round(), 1e-3)  # values tie
+Answers: TypeAlias = dict[str, Answer]
+"""For each site that was run."""
 
 
 class _Differs(Exception):
     pass
 
 
-class _Inexact(_Differs):
-    """In the last bit, so no matcher is at fault."""
+class _Blameless(_Differs):
+    """In the last bit, or in how autograd treats the nodes. No matcher is at fault."""
 
 
 class _CannotRun(Exception):
@@ -73,49 +84,51 @@ class Confirmer:
         subgraph = Subgraph(site, self._rewriter)
         if (key := subgraph.key()) not in self._answers:
             self._answers[key] = _confirm(subgraph)
-        stands, remark = self._answers[key]
-        return replace(choice, remark=remark) if stands else Choice(None, remark)
+        stands, remark, wiring = self._answers[key]
+        if subgraph.backward and wiring and subgraph.backward.is_cut(wiring):
+            return Choice(None, _CUT)
+        return replace(choice, remark=remark, wiring=wiring) if stands else Choice(None, remark)
 
 
-def _confirm(subgraph: Subgraph) -> tuple[bool, str]:
+def _confirm(subgraph: Subgraph) -> Answer:
     site, symbols = subgraph.site, subgraph.symbols()
     assert site.match is not None
     try:
-        remark = _compare(subgraph, Scene({}), _DISTRIBUTIONS)
+        answer = _compare(subgraph, Scene({}), _FOR_VALUES)
     except _Differs as difference:
-        if not site.match.proved and not isinstance(difference, _Inexact):
+        if not site.match.proved and not isinstance(difference, _Blameless):
             file, line = source_line(min(site.work))
             warn_once(
                 f"A matcher or pattern of {site.op.name} is wrong about {file}:{line}, so Inductor "
                 f"runs that: {difference}."
             )
-        return False, f"it is not confirmed: {difference}"
+        return Answer(False, f"it is not confirmed: {difference}")
     except _CannotRun as obstacle:
         # A trace proves values. It knows nothing of gradients, or of other values of a number.
-        return site.match.proved and not symbols and not subgraph.trained, str(obstacle)
-    if symbols:
-        # The match was made at the numbers' present values. It must hold at others too.
-        others = {
-            symbol: value * (2 + index) if symbol.is_integer else (value + 0.11) / (1.7 + index)
-            for index, (symbol, value) in enumerate(symbols.items())
-        }
-        try:
-            _compare(subgraph, Scene(others), _DISTRIBUTIONS[:1])
-        except (_Differs, _CannotRun):
-            return False, "a number in it changes from call to call, and the op cannot follow that"
-    return True, remark
+        return Answer(site.match.proved and not symbols and not subgraph.backward, str(obstacle))
+    if not symbols:
+        return answer
+    # The match was made at the numbers' present values. It must hold at others too.
+    others = {
+        symbol: value * (2 + index) if symbol.is_integer else (value + 0.11) / (1.7 + index)
+        for index, (symbol, value) in enumerate(symbols.items())
+    }
+    with contextlib.suppress(_Differs, _CannotRun):
+        if _compare(subgraph, Scene(others), [NORMAL]).wiring == answer.wiring:
+            return answer
+    return Answer(False, "a number in it changes from call to call, and the op cannot follow that")
 
 
-def _compare(subgraph: Subgraph, scene: Scene, distributions: Sequence[_Distribution]) -> str:
-    """Raises unless both sides agree. Gives a remark for the report."""
+def _compare(subgraph: Subgraph, scene: Scene, distributions: Sequence[Distribution]) -> Answer:
+    """Raises unless both sides agree."""
     own = _own_dtypes(subgraph.site)
     if subgraph.fits(scene):
-        _compare_at(subgraph, scene, distributions, own)
-        return ""
+        return Answer(True, "", _compare_at(subgraph, scene, distributions, own))
     for smaller in subgraph.smaller(scene):
         with contextlib.suppress(_Differs, _CannotRun):  # the resizing itself may be the cause
-            _compare_at(subgraph, smaller, distributions, own)
-            return "it is too large to confirm, and was confirmed at smaller sizes"
+            wiring = _compare_at(subgraph, smaller, distributions, own)
+            remark = "it is too large to confirm, and was confirmed at smaller sizes"
+            return Answer(True, remark, wiring)
     raise _CannotRun("it is too large to confirm, and no smaller version was confirmed")
 
 
@@ -136,72 +149,96 @@ def _own_dtypes(site: Site) -> set[torch.dtype]:
 
 
 def _compare_at(
-    subgraph: Subgraph, scene: Scene, distributions: Sequence[_Distribution], own: set[torch.dtype]
-) -> None:
+    subgraph: Subgraph, scene: Scene, distributions: Sequence[Distribution], own: set[torch.dtype]
+) -> Wiring | None:
+    with (
+        torch_private.outside_tracing(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        nested.spelled_out(),
+    ):
+        samples = Samples(subgraph, scene)
+        has_ties = any(map(ties.jumps, subgraph.steps))
+        first, *_ = [
+            _agreed(samples, distribution, own)
+            for distribution in ([*distributions, WHOLE] if has_ties else distributions)
+        ]
+        if has_ties:
+            _compare_bits(samples)
+        return _wiring(samples, *first) if subgraph.backward else None
+
+
+def _agreed(
+    samples: Samples, distribution: Distribution, own: set[torch.dtype]
+) -> tuple[Conversion, float]:
+    """The dtypes in which the values agree, and to what tolerance."""
+
     def widened(dtype: torch.dtype) -> torch.dtype:
         return torch.float64 if any(holds(dtype, least) for least in own) else dtype
 
-    with torch_private.outside_tracing(), torch.inference_mode(False), torch.random.fork_rng([]):
-        noise = _noise(subgraph, scene)
-        has_ties = any(map(ties.jumps, subgraph.steps))
-        for distribution in [*distributions, _WHOLE] if has_ties else distributions:
-            try:
-                _compare_on(subgraph, scene, noise, distribution, widened)
-            except (_Differs, _CannotRun):
-                # A reference may ask for a dtype's limits, or hold a float32 constant. Then the
-                # sides must agree in their own dtypes.
-                ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
-                _compare_on(
-                    subgraph, scene, noise, replace(distribution, tolerance=ulp), lambda d: d
-                )
-        if has_ties:
-            _compare_bits(subgraph, scene, noise)
+    with contextlib.suppress(_Differs, _CannotRun):
+        _compare_values(samples, distribution, widened)
+        return widened, distribution.tolerance
+    # A reference may ask for a dtype's limits, or hold a float32 constant. Then the sides must
+    # agree in their own dtypes.
+    ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
+    _compare_values(samples, replace(distribution, tolerance=ulp), _unchanged)
+    return _unchanged, ulp
 
 
-def _compare_bits(subgraph: Subgraph, scene: Scene, noise: dict[fx.Node, Tensor]) -> None:
+def _unchanged(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def _compare_bits(samples: Samples) -> None:
     """In the site's own dtypes, and on whole numbers, so that sums are exact."""
-    values = _drawn(subgraph, noise, _WHOLE, lambda dtype: dtype)
+    values = samples.values(WHOLE, _unchanged)
     theirs = Compared(values.values())
-    with torch.no_grad(), nested.spelled_out():
-        try:
-            with theirs.watching:
-                subgraph.run_nodes(scene, values)
-            ours = Compared(values.values())  # an operand may be a view that the nodes have made
-            with ours.watching:
-                subgraph.run_op(scene, values)
-        except Exception as problem:
-            raise _Inexact(f"it fails on values that tie ({_summary(problem)})") from problem
+    try:
+        with theirs.watching:
+            samples.subgraph.run_nodes(samples.scene, values)
+        ours = Compared(values.values())  # an operand may be a view that the nodes have made
+        with ours.watching:
+            samples.subgraph.run_op(samples.scene, values)
+    except Exception as problem:
+        raise _Blameless(f"it fails on values that tie ({_summary(problem)})") from problem
     if not theirs.is_within(ours):
-        raise _Inexact("the op does not compute what it compares or rounds as the graph does")
+        raise _Blameless("the op does not compute what it compares or rounds as the graph does")
 
 
-def _drawn(
-    subgraph: Subgraph,
-    noise: dict[fx.Node, Tensor],
-    distribution: _Distribution,
-    convert: Callable[[torch.dtype], torch.dtype],
-) -> dict[fx.Node, Any]:
-    values = {}
-    for leaf, sample in noise.items():
-        is_drawn = sample.is_floating_point() and subgraph.known(leaf) is None
-        values[leaf] = (distribution.spread(sample) if is_drawn else sample).to(
-            convert(leaf.meta["val"].dtype), copy=True
-        )
-    return values
+def _wiring(samples: Samples, convert: Conversion, tolerance: float) -> Wiring:
+    tolerance *= 4  # autograd's formulas and the reference's round in other places
+    for distribution in _FOR_GRADIENTS:
+        values = samples.values(distribution, convert)
+        try:
+            with converting(convert):
+                wiring = find_wiring(samples.subgraph, samples.scene, values, convert, tolerance)
+        except Inconclusive:
+            continue
+        except Exception as problem:
+            raise _CannotRun(
+                f"its gradients cannot be confirmed ({_summary(problem)})"
+            ) from problem
+        if wiring is not None:
+            return wiring
+        alike = replace(distribution, tolerance=tolerance)
+        _compare_values(samples, alike, convert, with_gradients=True)
+        raise _Blameless(f"autograd gives other gradients than the op, as where {_CUT}")
+    raise _CannotRun("samples do not show which operand each of its gradients belongs to")
 
 
-def _compare_on(
-    subgraph: Subgraph,
-    scene: Scene,
-    noise: dict[fx.Node, Tensor],
-    distribution: _Distribution,
-    convert: Callable[[torch.dtype], torch.dtype],
+def _compare_values(
+    samples: Samples, distribution: Distribution, convert: Conversion, with_gradients: bool = False
 ) -> None:
-    values = _drawn(subgraph, noise, distribution, convert)
-    trained = [
-        values[leaf].requires_grad_() for leaf in subgraph.trained if distribution.with_gradients
-    ]
-    with torch.enable_grad(), _converting(convert), nested.spelled_out():
+    """`with_gradients` differentiates the forward nodes, which tells if the matcher is at fault."""
+    subgraph, scene = samples.subgraph, samples.scene
+    values = samples.values(distribution, convert)
+    trained = []
+    if with_gradients and subgraph.backward:
+        leaves = filter(subgraph.backward.may_get_gradient, subgraph.leaves)
+        trained = [values[leaf].requires_grad_() for leaf in leaves]
+    with torch.enable_grad(), converting(convert):
         try:
             expected = _with_gradients(subgraph.run_nodes(scene, values), trained)
         except Exception as problem:
@@ -212,83 +249,22 @@ def _compare_on(
             got = _with_gradients(subgraph.run_op(scene, values), trained)
         except Exception as problem:
             raise _Differs(f"the op fails on samples ({_summary(problem)})") from problem
-    outputs = len(subgraph.site.outputs)
-    # A gradient that cancels to zero is judged at the size of the other results.
-    floor = 1e-6 * (1 + max(_norm(y) for y in expected))
+    least = least_size(expected)
     for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-        what = "value" if index < outputs else "gradient"
+        what = "value" if index < len(subgraph.site.outputs) else "gradient"
         if ours.shape != theirs.shape:
             raise _Differs(f"the op gives the shape {[*ours.shape]}, the graph {[*theirs.shape]}")
-        if what == "value" and not _same_where_not_finite(ours, theirs):
+        if what == "value" and not same_where_not_finite(ours, theirs):
             raise _Differs("the op and the graph give NaN or infinity at different places")
-        error = _norm(ours.double() - theirs.double()) / (_norm(theirs) + floor)
-        if error > distribution.tolerance:
+        if (error := relative_error(ours, theirs, least)) > distribution.tolerance:
             raise _Differs(
                 f"on samples, the op's {what} is {error:.2g} of its size off the graph's"
             )
 
 
-def _converting(convert: Callable[[torch.dtype], torch.dtype]) -> Any:
-    """Each op that asks for a dtype gets `convert` of it."""
-
-    def converted(value: Any) -> Any:
-        return convert(value) if isinstance(value, torch.dtype) else value
-
-    def call(op: Any, args: Any, kwargs: Any) -> Any:
-        name = short_name(torch_private.qualified_name(op) or "")
-        if not library_calls.named(name).takes_float64:
-            args = [converted(x) for x in args]
-            result = op(*map(_narrowed, args), **kwargs)
-            return result.double() if any(x is not _narrowed(x) for x in args) else result
-        return op(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
-
-    return torch_private.observing_ops(call)
-
-
-def _narrowed(value: Any) -> Any:
-    if value is torch.float64:
-        return torch.float32
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
-
-
-def _noise(subgraph: Subgraph, scene: Scene) -> dict[fx.Node, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in subgraph.leaves}
-    # Any integer may be an index, so they stay below the length of any axis worth indexing.
-    lengths = [size for shape in shapes.values() for size in shape[-1:] if size > 1]
-    lengths += [max(scene.shape(table)[0], 1) for table in subgraph.tables()]
-    integers = torch.tensor([*range(min([*lengths, 8])), *subgraph.compared_integers()])
-
-    def sample(leaf: fx.Node) -> Tensor:
-        shape, dtype = shapes[leaf], leaf.meta["val"].dtype
-        if (known := subgraph.known(leaf)) is not None:
-            return torch.tensor(scene.number(known), dtype=dtype)
-        if dtype == torch.bool:
-            return torch.rand(shape, generator=generator) < 0.75
-        if dtype in (torch.int8, torch.uint8) or library_calls.tile_axes(leaf.meta["val"]):
-            bounds = torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
-            return torch.randint(*bounds, shape, generator=generator, dtype=dtype)
-        if dtype.is_complex:
-            return torch.randn(shape, generator=generator, dtype=torch.complex64)
-        if dtype.is_floating_point:
-            return torch.randn(shape, generator=generator)
-        return integers[torch.randint(len(integers), shape, generator=generator)]
-
-    return {leaf: sample(leaf) for leaf in subgraph.leaves}
-
-
 def _with_gradients(outputs: list[Tensor], trained: list[Tensor]) -> list[Tensor]:
     found = gradients(outputs, trained, retain_graph=True)  # both sides may share some nodes
     return [*(y.detach() for y in outputs), *found]
-
-
-def _same_where_not_finite(ours: Tensor, theirs: Tensor) -> bool:
-    special = ~(ours.isfinite() & theirs.isfinite())
-    return torch.allclose(ours[special].double(), theirs[special].double(), equal_nan=True)
-
-
-def _norm(x: Tensor) -> float:
-    return torch.linalg.vector_norm(x.double().nan_to_num(0, 0, 0)).item()
 
 
 def _summary(problem: Exception) -> str:

@@ -15,6 +15,7 @@ from mylib.compile_backend import guards, memory, torch_private
 from mylib.compile_backend.confirm import shrink
 from mylib.compile_backend.confirm.shrink import Resizing
 from mylib.compile_backend.form.normalize import PYTHON_FLOAT, VIEWS, is_given, op_name, short_name
+from mylib.compile_backend.joint.backward import Routing
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.rewrite.rewriter import Rewriter
@@ -22,7 +23,7 @@ from mylib.registry.definition import library_calls
 from mylib.registry.schema.signature import as_tuple, invoke
 
 _RESHAPES = ("view", "_unsafe_view", "reshape")
-_FROM_ONE_VALUE = ("cast", "detached", "not", "slice")
+_FROM_ONE_VALUE = ("cast", "not", "slice")
 _COPIES = 6  # of each value: both sides, both passes, and the comparison
 
 
@@ -30,6 +31,7 @@ _COPIES = 6  # of each value: both sides, both passes, and the comparison
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda a, dtype: a.to(dtype),
     "copy": lambda self, src, non_blocking: src.to(self.dtype).expand(self.shape),
+    "new_empty_strided": lambda self, size, **_: self.new_empty(size),
     "flip": lambda **given: torch.flip(*given.values()),
     **dict.fromkeys(("view", "_unsafe_view"), lambda self, size: self.reshape(size)),
 }
@@ -53,7 +55,7 @@ class Scene:
 
 class Subgraph:
     def __init__(self, site: Site, rewriter: Rewriter) -> None:
-        self.site = site
+        self.site, self.backward = site, rewriter.backward_of(site)
         self._form, self._current = rewriter.form, rewriter.current
         steps = {node for node in site.inside if not is_given(node)}
         leaves = self._leaves_of(steps)
@@ -62,16 +64,12 @@ class Subgraph:
                 steps |= repeats
                 leaves = self._leaves_of(steps)
         self.steps, self.leaves = sorted(steps), leaves
-        self.trained = [
-            leaf
-            for leaf in leaves
-            if leaf.meta["val"].is_floating_point() and rewriter.needs_gradient(leaf)
-        ]
 
     def _leaves_of(self, steps: set[fx.Node]) -> list[fx.Node]:
         """In the order of their first use, which equal layers share."""
         read = [source for step in sorted(steps) for source in step.all_input_nodes]
         read += map(self._current, self.site.nodes_needed())
+        read += self.backward.forward_values() if self.backward else ()
         return [node for node in dict.fromkeys(read) if node not in steps and not _is_number(node)]
 
     def _origin(self, leaf: fx.Node) -> object:
@@ -101,7 +99,8 @@ class Subgraph:
             [(x.meta["val"].shape, x.meta["val"].dtype, self.known(x)) for x in self.leaves],
             [(step.target, fx.map_arg((step.args, step.kwargs), place)) for step in self.steps],
             operands.evaluate(recipes, place, lambda *args, **kwargs: (args, kwargs)),
-            list(map(place, [*site.outputs, *self.trained])),
+            list(map(place, site.outputs)),
+            self.backward and self.backward.structure(place),
         ]
         return repr(parts)
 
@@ -193,14 +192,52 @@ class Subgraph:
                 values[step] = _call(scene, step.target, *args, **kwargs)
         return [values[node] for node in self.site.outputs]
 
-    def run_op(self, scene: Scene, values: dict[fx.Node, Any]) -> list[Tensor]:
+    def run_backward(
+        self, scene: Scene, values: dict[fx.Node, Any], incoming: list[Tensor], routing: Routing
+    ) -> list[Tensor]:
+        """Autograd's nodes, on the forward pass's `values`. Gives the outgoing gradients."""
+        backward = self.backward
+        assert backward is not None
+        given = dict(zip(backward.incoming, incoming, strict=True))
+        included = dict(zip(backward.open_sums, routing.included, strict=True))
+        found = {terms[0]: x for terms, x in given.items() if len(terms) == 1}
+
+        def read(node: fx.Node) -> Any:
+            copy = backward.joint.copy_of.get(node, node)
+            return found[node] if node in found else _read(scene, values, copy)
+
+        for step in (*backward.helpers, *backward.steps):
+            if step not in backward.sums:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), read)
+                found[step] = _call(scene, step.target, *args, **kwargs)
+                continue
+            own, others = backward.sums[step]
+            terms = [found[node] for node in own]
+            if others and step in backward.replaced:
+                terms.append(given[others])
+            elif (index := included.get(step)) is not None:
+                terms.append(incoming[index])
+            found[step] = functools.reduce(torch.add, terms)
+        return [found[node] for node in backward.outgoing]
+
+    def operands(self, scene: Scene, values: dict[fx.Node, Any]) -> list[Any]:
+        """A value for each of the site's reads."""
+        return [_read(scene, values, self._current(node)) for node in self.site.reads()]
+
+    def run_op(
+        self, scene: Scene, values: dict[fx.Node, Any], reads: list[Any] | None = None
+    ) -> list[Tensor]:
         """The op's reference on the operands that the rewrite would compute."""
         site, call = self.site, functools.partial(_call, scene)
+        rest = iter(reads or self.operands(scene, values))
 
         def follow(recipe: Any) -> Any:
             return operands.evaluate(recipe, lambda x: _read(scene, values, self._current(x)), call)
 
-        arguments = {name: follow(recipe) for name, recipe in site.recipes.items()}
+        arguments = {
+            name: operands.evaluate(recipe, lambda _: next(rest), call)
+            for name, recipe in site.recipes.items()
+        }
         arguments |= {name: follow(recipe).item() for name, recipe in site.numbers.items()}
         arguments = {name: scene.resize.constant(x) for name, x in arguments.items()}
         outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))

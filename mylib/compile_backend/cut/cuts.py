@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from mylib.compile_backend.cut.translation import Translation, Unknown, squeezed
-from mylib.compile_backend.form.normalize import NormalForm, reads_values
+from mylib.compile_backend.form.normalize import VIEWS, NormalForm, op_name, reads_values
 from mylib.compile_backend.form.terms import Shape, Term
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.definition.matcher import Cut, holds
@@ -55,7 +55,8 @@ def _walk(form: NormalForm, translation: Translation, waiting: set[fx.Node]) -> 
         try:
             result = translation.add(node, term, wholes.ending.get(term))
         except Unknown:
-            if node not in wholes.inner:
+            # einsum moves axes of size 1 to and fro, so a later view may be the product again.
+            if node not in wholes.inner and op_name(node) not in VIEWS:
                 return
         else:
             expression = Expression(result)

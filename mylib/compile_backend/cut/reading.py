@@ -60,15 +60,15 @@ def constant(term: Term, form: NormalForm) -> float | None:
     value = form.constant(term.node) if term.node else None
     if value is None and term.op in ("full", "scalar_tensor"):
         value = term.attrs.get("fill_value", term.attrs.get("s"))
-    return float(value) if _is_plain(value) else None  # type: ignore[arg-type]
+    return float(value) if _is_number(value) and not isinstance(value, Varying) else None  # type: ignore[arg-type]
 
 
 def _arguments(term: Term) -> tuple[Any, ...] | None:
-    """In ATen's order. None if one is a list, a choice, or a number that changes."""
+    """In ATen's order. None if one is a list or a choice."""
     tensors = iter(term.args)
     given = [next(tensors) if x is Tensor else x for x in term.attrs.values()] or term.args
-    return tuple(given) if all(isinstance(x, Term) or _is_plain(x) for x in given) else None
+    return tuple(given) if all(isinstance(x, Term) or _is_number(x) for x in given) else None
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, Varying) and is_number(value)
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and is_number(value)

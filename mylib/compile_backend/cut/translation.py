@@ -15,6 +15,7 @@ from mylib.compile_backend.form.normalize import NormalForm
 from mylib.compile_backend.form.terms import Shape, Term
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.definition.matcher import holds
+from mylib.registry.schema.numbers import Varying
 from mylib.registry.steps.expression import Expression, Step, number, step
 from mylib.registry.steps.meaning import CASTS
 from mylib.registry.steps.primitives import CHEAP, COMPARISONS
@@ -108,7 +109,7 @@ class Translation:
             raise Unknown  # eager rounds the other side too
         if _rounds_an_argument(term, reading):
             raise Unknown
-        args = [argument(x) if isinstance(x, Term) else number(x) for x in reading.args]
+        args = [argument(x) if isinstance(x, Term) else self._number(x) for x in reading.args]
         if term.node is not None:
             self._form.computed_by_steps.add(term.node)
         if reading.name != "cast":
@@ -121,6 +122,12 @@ class Translation:
             result, rounds = args[0], self._is_narrow(term) or is_count
         rounds |= self.rounds_as_eager(term) and reading.name not in _WITHOUT_ROUNDING
         return step(dtype_name(term.dtype), result) if rounds else result
+
+    def _number(self, value: float) -> Step:
+        """One that changes from call to call is an operand, so the text stays the same."""
+        if isinstance(value, Varying):
+            return self._operand(self._form.terms.scalar(value), ())
+        return number(value)
 
     def rounds_as_eager(self, term: Term) -> bool:
         """Elsewhere the tile holds half precision in float32, and rounds only its result."""

@@ -174,18 +174,13 @@ def _before_shift(shifted: Term, dim: int) -> Term | None:
     """The `x` of `x - max(x)`."""
     match shifted:
         case Term(op="add", args=(x, Term(op="mul", args=(peak, -1)))):
-            peak = _attached(peak)
             if peak.op == "getitem" and peak.attrs["1"] == 0 and peak.args[0].op == "max":
                 peak = peak.args[0]
                 fits = peak.attrs["dim"] == dim and peak.attrs["keepdim"]
             else:
                 fits = peak.op == "amax" and peak.attrs["dim"] == (dim,)
-            return x if fits and _attached(peak.args[0]) is x else None
+            return x if fits and peak.args[0] is x else None
     return None
-
-
-def _attached(x: Term) -> Term:
-    return x.args[0] if x.op == "detached" else x
 
 
 def _without_not(choice: Term) -> Term | None:

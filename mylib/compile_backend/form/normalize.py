@@ -25,15 +25,20 @@ from mylib.registry.schema.numbers import Varying
 PYTHON_FLOAT = "mylib_python_float"
 """Marks an input that is a Python float in the user's code."""
 COPIES = rules.COPIES
-_GIVEN = ("input", "constant", "opaque", "rewritten")
+_GIVEN = ("input", "constant", "opaque")
 VIEWS = frozenset(rules.VIEWS)
+_SDPA_KERNELS = (
+    *("flash_attention_for_cpu", "flash_attention"),
+    *("efficient_attention", "cudnn_attention"),
+)
 _SYNONYMS = {
     "prims::rev": "flip",
     "prims::convert_element_type": "convert_element_type",
-    "aten::_scaled_dot_product_flash_attention_for_cpu": "sdpa",
-    "aten::_scaled_dot_product_flash_attention": "sdpa",
-    "aten::_scaled_dot_product_efficient_attention": "sdpa",
-    "aten::_scaled_dot_product_cudnn_attention": "sdpa",
+    **{
+        f"aten::_scaled_dot_product_{kind}{suffix}": f"sdpa{suffix}"
+        for kind in _SDPA_KERNELS
+        for suffix in ("", "_backward")
+    },
 }
 _IRRELEVANT = frozenset({"device", "layout", "pin_memory", "memory_format", "requires_grad"})
 _PLACEMENT = _IRRELEVANT | {"dtype"}
@@ -51,21 +56,11 @@ _FOLDED: dict[str, Callable[..., float]] = {
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def detached(x: Tensor) -> Tensor:
-    """Before autograd: `x`, where no gradient flows back to it."""
-    return x.detach()
-
-
-def rewritten(x: Tensor) -> Tensor:
-    """Before autograd: `x`, once its storage may have been written to."""
-    raise NotImplementedError("only Dynamo's graph has that value")
-
-
 def op_name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "constant" if node.op == "get_attr" else "input"
-    if node.target in (operator.getitem, detached, rewritten):
-        return node.target.__name__
+    if node.target is operator.getitem:
+        return "getitem"
     return short_name(torch_private.qualified_name(node.target) or "opaque")
 
 
@@ -162,8 +157,6 @@ class NormalForm:
         return number
 
     def _simplified(self, node: fx.Node, value: Tensor) -> Term | None:
-        if op_name(node) == "detached":
-            return self.term_of[node.all_input_nodes[0]].detach()
         call, earlier = node, []
         if op_name(node) == "getitem":  # one result of several
             call = node.all_input_nodes[0]

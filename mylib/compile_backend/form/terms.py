@@ -14,12 +14,6 @@ from mylib.compile_backend.form.shapes import Shape
 from mylib.registry.definition import matcher
 from mylib.registry.definition.matcher import holds
 
-BARRIERS = {
-    "detached": "the gradient is cut inside it",
-    "rewritten": "a tensor is changed in place midway",
-}
-"""Terms that keep a value apart from its lookalike, and why no site may hold one."""
-
 
 @dataclass(eq=False, repr=False)
 class Term(matcher.Term):
@@ -82,9 +76,6 @@ class Term(matcher.Term):
 
     def __mul__(self, factor: float) -> Term:
         return self._shared("new mul", {"factor": factor}, self.shape)
-
-    def detach(self) -> Term:
-        return self if self.op == "detached" else self._shared("detached", {}, self.shape)
 
     def cast(self, dtype: torch.dtype) -> Term:
         if dtype == self.dtype:
@@ -247,6 +238,11 @@ class TermGraph:
         for operand in dict.fromkeys(term.operands):
             operand.users.append(term)
         return term
+
+    def scalar(self, value: float) -> Term:
+        """A tensor that holds a number, which the graph need not have."""
+        attrs = {"value": value}
+        return self.shared((value,), lambda: self.add("new scalar", (), attrs, (), torch.float32))
 
     def shared(self, key: tuple[Any, ...], make: Callable[[], Term]) -> Term:
         if key not in self._shared:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match.unify import Fact
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition.kernel import dtype_name
@@ -24,12 +24,7 @@ class NearMiss:
 def near_miss(op: FusedOp, root: Term, broken: list[Fact]) -> NearMiss:
     """`broken` has the causes first. Shapes that follow from those are not counted."""
     reason = _sentence(broken[0], op.spec.short_name)
-    causes = {
-        fact.actual if fact.name == "barrier" else id(fact)
-        for fact in broken
-        if fact.name != "shape"
-    }
-    differences = max(len(causes), 1)
+    differences = max(sum(fact.name != "shape" for fact in broken), 1)
     more = f", and {differences - 1} more differ" if differences > 1 else ""
     culprit = broken[0].term if broken[0].term.node else root
     return NearMiss(op, root, culprit, reason + more, differences)
@@ -37,8 +32,6 @@ def near_miss(op: FusedOp, root: Term, broken: list[Fact]) -> NearMiss:
 
 def _sentence(fact: Fact, op: str) -> str:
     step, theirs, ours = fact.pattern.op, fact.actual, fact.expected
-    if fact.name == "barrier":
-        return BARRIERS[theirs]
     if fact.name in ("dim", "dims") and step != "permute" and None not in (theirs, ours):
         rank = len(fact.term.operands[0].shape)
         return f"takes the {step} over {_axes(theirs, rank)}; {op} takes {_axes(ours, rank)}"

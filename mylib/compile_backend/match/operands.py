@@ -76,6 +76,8 @@ def is_inside_addmm(term: Term) -> bool:
 def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) -> Any | None:
     if term in entries:
         return entries[term]
+    if term.op == "new scalar":
+        return _scalar_recipe(term, max(entries.items(), key=lambda x: len(x[0].shape))[1])
     sources = [recipe_for(source, entries, form) for source in derived_from(term)]
     if not sources or None in sources:
         return None
@@ -117,6 +119,13 @@ def number_recipe(number: float) -> Step:
     if not isinstance(number.source, fx.Node):
         return Step(_ON_TENSORS[number.source], tuple(map(number_recipe, number.args)))
     return Step(aten.mul.Tensor, (number_recipe(1.0), number.source))
+
+
+def _scalar_recipe(term: Term, beside: fx.Node) -> Step:
+    where = {"dtype": torch.float64, "device": torch_private.device_of(beside)}
+    one = Step(aten.scalar_tensor.default, (1.0,), where)
+    value = Step(aten.mul.Tensor, (one, number_recipe(term.attrs["value"])))
+    return Step(prims.convert_element_type.default, (value, term.dtype))
 
 
 def empty_like(term: Term, form: NormalForm) -> torch.Tensor:

@@ -15,22 +15,25 @@ from mylib.registry.declare.op import FusedOp
 def in_order(found: list[Site], ops: list[FusedOp], is_legal: Callable[[Site], bool]) -> list[Site]:
     """More work first, then a user's op, then the later declaration, then fewer trailing views.
 
-    A site that yields could otherwise grow over anything. It stands just ahead of the largest
-    site that it holds, if one of those has its matmul, and leaves users' ops their nodes.
+    A site that gives way could otherwise grow over anything. It stands just ahead of the largest
+    site that it holds, if one of those has its matmul, and behind any user's op that it overlaps.
     """
     at: dict[fx.Node, list[Site]] = collections.defaultdict(list)
-    for site in (site for site in found if not site.yields):
+    for site in (site for site in found if not site.gives_way):
         for node in site.work:
             at[node].append(site)
     ranks = {}
     for site in found:
-        overlapping = {other for node in site.work for other in at[node]} if site.yields else set()
-        if any(not _is_built_in(other) and is_legal(other) for other in overlapping):
-            continue
-        held = [other for other in overlapping if other.work <= site.work]
+        overlapping = (
+            {other for node in site.work for other in at[node]} if site.gives_way else set()
+        )
+        users = [other.size for other in overlapping if not _is_built_in(other) and is_legal(other)]
+        held = [other for other in overlapping if _is_built_in(other) and other.work <= site.work]
         if not any(_reach(other) >= _reach(site) for other in held):
             has_plain_matmul = any(map(_has_matmul, held))
-            ranks[site] = max(x.size for x in held) if has_plain_matmul else site.size
+            ranks[site] = min(
+                [max(x.size for x in held) if has_plain_matmul else site.size, *users]
+            )
 
     def precedence(site: Site) -> tuple[float, ...]:
         rank, later = ranks[site], ops.index(site.op)

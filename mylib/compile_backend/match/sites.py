@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name, reads_values
-from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.search import Match
 from mylib.registry.declare.op import FusedOp
@@ -51,6 +52,18 @@ class Site:
     @property
     def yields(self) -> bool:
         return self.match is not None and self.match.yields
+
+    @functools.cached_property
+    def gives_way(self) -> bool:
+        return self.yields and not self.op.has_basic_steps(self.recipes)
+
+    def reads(self) -> list[fx.Node]:
+        """The nodes that the operands are computed from, once for each time that one is read."""
+        return operands.nodes_in(list(self.recipes.values()))
+
+    def origin(self) -> fx.Node:
+        """The node whose source line, module and checkpoint the call takes over."""
+        return max((x for x in self.work if "stack_trace" in x.meta), default=max(self.outputs))
 
     def nodes_needed(self) -> list[fx.Node]:
         """What the call is computed from."""
@@ -191,9 +204,6 @@ def mutations(graph: fx.Graph) -> list[fx.Node]:
 
 
 def why_illegal(site: Site, writes: list[fx.Node], is_forward: bool) -> str | None:
-    for node in sorted(site.inside):
-        if op_name(node) in BARRIERS and not _is_detached_maximum(node):
-            return BARRIERS[op_name(node)]
     for node in sorted(site.work.difference(site.outputs)):
         users = [user for user in node.users if user not in site.work and reads_values(user)]
         if is_forward and any(map(_only_returns, users)):
@@ -214,13 +224,6 @@ def _spoken(node: fx.Node) -> str:
         node = node.all_input_nodes[0]
     name = op_name(node).removeprefix("prims::").removeprefix("native_").lstrip("_")
     return _SPOKEN.get(name, name)
-
-
-def _is_detached_maximum(node: fx.Node) -> bool:
-    """As is subtracted before a softmax, where its gradient would cancel. Confirming shows that."""
-    source = node.all_input_nodes[0]
-    source = source.all_input_nodes[0] if op_name(source) == "getitem" else source
-    return op_name(node) == "detached" and op_name(source) in ("amax", "max")
 
 
 def _only_returns(node: fx.Node) -> bool:

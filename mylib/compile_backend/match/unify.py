@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from mylib.compile_backend.form.terms import BARRIERS, Term
+from mylib.compile_backend.form.terms import Term
 from mylib.registry.definition.matcher import holds
 
 _IDENTITY = {"add": 0, "mul": 1}
@@ -51,11 +51,6 @@ class Alignment:
     def bound(self, pattern: Term, term: Term, *facts: Fact) -> Alignment:
         return Alignment({**self.terms, pattern: term}, self.facts + facts)
 
-    def across(self, pattern: Term, barrier: Term) -> Alignment:
-        """Never a match. Going on only serves to tell the user what is in the way."""
-        fact = Fact(pattern, barrier, "barrier", None, barrier.op)
-        return Alignment(self.terms, (fact, *self.facts))
-
 
 @dataclass(frozen=True)
 class Unifier:
@@ -92,15 +87,9 @@ class Unifier:
         known = so_far.terms.get(pattern)
         if known is not None and self.strip(known) is self.strip(term):
             yield so_far
-        elif pattern.op == "input" and known is None:
-            yield so_far.bound(pattern, term)
-        elif (barrier := self.strip(term)).op in BARRIERS:
-            yield from self.unify(pattern, barrier.args[0], so_far.across(pattern, barrier))
         elif pattern.op == "input":
-            assert known is not None
-            if (barrier := self.strip(known)).op in BARRIERS:
-                before = so_far.across(pattern, barrier).bound(pattern, barrier.args[0])
-                yield from self.unify(pattern, term, before)
+            if known is None:
+                yield so_far.bound(pattern, term)
         elif _reshapes_an_operand(pattern, self.strip(term), so_far):
             yield so_far.bound(pattern, term)
         elif _transposes_an_input(pattern, self.strip) and len(term.shape) >= 2:

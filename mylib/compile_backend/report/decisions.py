@@ -20,6 +20,8 @@ from mylib.registry.text import printable, printable_lines, table, without_empty
 
 Status = Literal["fused", "declined", "nearly matched"]
 Stage = Literal["inference", "before autograd", "forward", "backward"]
+JOINT: Stage = "before autograd"
+"""The reports' name for the joint graph, in which the forward and the backward pass are one."""
 
 COLUMNS = ("where", "module", "graph", "op", "sites", "result")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

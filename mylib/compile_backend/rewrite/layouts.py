@@ -29,6 +29,9 @@ _COMPUTED = frozenset(
         *("avg_pool2d", "_adaptive_avg_pool2d", "prims::_low_memory_max_pool_with_offsets"),
     }
 )
+_IN_BACKWARD = frozenset(
+    {"getitem", "view", "reshape", "mm", "bmm", "slice_scatter", "select_scatter"}
+)
 
 
 def in_layout(want: Tensor, have: Tensor, new: fx.Node, call: Any) -> fx.Node:
@@ -60,6 +63,39 @@ def pass_on(
                 node.replace_all_uses_with(copy)
                 if copy is not new:
                     ours[copy] = new
+
+
+def propagate(
+    graph: fx.Graph,
+    eagers: Mapping[fx.Node, Tensor],
+    calls: Collection[fx.Node],
+    insert: Callable[..., fx.Node],
+) -> None:
+    """Lets gradients keep the op's layout. `eagers` has the values that later nodes were traced on.
+
+    `calls` take any layout. A node that may count on its input's gets a copy in eager's.
+    """
+    changed = {
+        node: old for node, old in eagers.items() if _strides(old) != _strides(node.meta["val"])
+    }
+    for node in list(graph.nodes):
+        if node.op == "output" or not (sources := changed.keys() & node.all_input_nodes):
+            continue
+        if node in calls or op_name(node) in _IN_BACKWARD or _ignores_strides(node):
+            node.target = aten.reshape.default if node.target is aten.view.default else node.target
+            old = node.meta["val"]
+            torch_private.propagate(node)
+            if _strides(old) != _strides(node.meta["val"]):
+                changed.setdefault(node, old)
+        else:
+            for source in sources:
+                call = functools.partial(insert, node, node)
+                copy = in_layout(changed[source], source.meta["val"], source, call)
+                node.replace_input_with(source, copy)
+
+
+def _strides(value: Any) -> str:
+    return str([x.stride() for x in torch_private.tensors_within(value)])
 
 
 def pin_visible_strides(graph: fx.Graph, insert: Callable[..., fx.Node]) -> None:

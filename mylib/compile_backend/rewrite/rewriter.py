@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private
+from mylib.compile_backend.joint.backward import Backward
 from mylib.compile_backend.match import operands, views
 from mylib.compile_backend.match.patterns import normal_form
 from mylib.compile_backend.match.sites import Site, early_users
 from mylib.compile_backend.rewrite import layouts
 from mylib.compile_backend.select.selector import Choice
-from mylib.registry.definition.kernel import Kernel
 from mylib.registry.dispatch import deferred
 from mylib.registry.lists import gathered, spread
 from mylib.registry.schema.signature import as_tuple, invoke
@@ -39,12 +39,7 @@ _INHERITED = (
 
 
 REMARK = "mylib_remark"
-"""Under a node's `custom` data, which autograd's tracer hands on."""
-
-
-def earlier_remark(node: fx.Node) -> str:
-    """What the stage before autograd had to say of this call."""
-    return node.meta.get("custom", {}).get(REMARK, "")
+"""On a call that was inserted in the joint graph: how its site was confirmed."""
 
 
 class Rewriter:
@@ -66,19 +61,20 @@ class Rewriter:
             return "a step with side effects would have to wait for it"
         return None
 
-    def needs_gradient(self, node: fx.Node) -> bool:
-        """Whether autograd is still to come, and wants a gradient for this value."""
-        return False
-
-    def target(self, site: Site, kernel: Kernel) -> Any:
-        return kernel.overload
+    def backward_of(self, site: Site) -> Backward | None:
+        """The nodes of the backward pass that the call would replace too."""
+        return None
 
     def replace(self, site: Site, choice: Choice) -> None:
+        self._replace_outputs(site, functools.partial(self._call, site, choice))
+
+    def _replace_outputs(self, site: Site, call_op: Callable[[Any], list[fx.Node]]) -> None:
+        """`call_op` adds the op's nodes through the function that it is given."""
         last_input = max(self._inputs(site))
         late = early_users(site.outputs, last_input, site.work)
         position = max(min(site.outputs), last_input.next)
-        call = functools.partial(_insert, position, max(site.outputs))
-        results = self._call(site, choice, call)
+        call = functools.partial(insert, position, site.origin())
+        results = call_op(call)
         for index, shape in site.shapes.items():
             sizes = operands.evaluate(shape, self.current, call)
             results[index] = call(aten.reshape.default, results[index], sizes)
@@ -95,8 +91,7 @@ class Rewriter:
 
     def _like(self, old: fx.Node, new: fx.Node, call: Any) -> fx.Node:
         """A part of a tensor that the caller gets has eager's gaps, with zeros in them."""
-        is_part = views.is_simple_part(old) and not torch_private.is_dense(old.meta["val"])
-        if not (is_part and views.shows_strides(old)):
+        if not has_visible_gaps(old):
             return _laid_out_as(old, new, call)
         whole, given, like = (
             old.all_input_nodes[0],
@@ -129,7 +124,7 @@ class Rewriter:
             packed = deferred.pack(site.op, choice.kernel.spec.name, arguments)
             result = call(deferred.overload, *packed)
         else:
-            result = call(self.target(site, choice.kernel), *args)
+            result = call(choice.kernel.overload, *args)
         first = min(site.work).meta  # reports name the module in which a site starts
         result.meta.update({key: first[key] for key in _MODULES if key in first})
         if site.op.sets_layout:
@@ -153,7 +148,7 @@ class Rewriter:
         results = spell_out(old, reference, [*map(self.current, given.values())])
         if not results:
             return False
-        call = functools.partial(_insert, old, old)
+        call = functools.partial(insert, old, old)
         for part in [*old.users] if op.spec.outputs > 1 else [old]:
             new = results[0 if part is old else part.args[1]]
             self._replacements[part] = _laid_out_as(part, new, call)
@@ -164,10 +159,10 @@ class Rewriter:
         if self._replacements:
             torch_private.drop_dead_nodes(self.graph)
         if self._any_layout:
-            layouts.pass_on(self.graph, self._copies, self._any_layout, _insert)
+            layouts.pass_on(self.graph, self._copies, self._any_layout, insert)
             torch_private.drop_dead_nodes(self.graph)
         if self._has_other_layouts:
-            layouts.pin_visible_strides(self.graph, _insert)
+            layouts.pin_visible_strides(self.graph, insert)
             torch_private.drop_dead_nodes(self.graph)
 
     def current(self, node: fx.Node) -> fx.Node:
@@ -175,6 +170,11 @@ class Rewriter:
 
     def _inputs(self, site: Site) -> list[fx.Node]:
         return [self.current(node) for node in site.nodes_needed()]
+
+
+def has_visible_gaps(node: fx.Node) -> bool:
+    is_part = views.is_simple_part(node) and not torch_private.is_dense(node.meta["val"])
+    return is_part and views.shows_strides(node)
 
 
 def spell_out(old: fx.Node, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -188,11 +188,11 @@ def spell_out(old: fx.Node, function: Callable[..., Any], inputs: Sequence[Any])
     for step in steps.nodes:
         if step.op == "call_function":
             args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
-            copies[step] = _insert(old, old, step.target, *args, **kwargs)
+            copies[step] = insert(old, old, step.target, *args, **kwargs)
     return fx.map_arg(steps.output_node().args[0], copies.__getitem__)
 
 
-def _insert(
+def insert(
     position: fx.Node, origin: fx.Node, target: Any, /, *args: Any, **kwargs: Any
 ) -> fx.Node:
     with position.graph.inserting_before(position):

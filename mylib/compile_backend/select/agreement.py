@@ -13,8 +13,15 @@ from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.select import sizing
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.sizing import Sizing
-from mylib.numerics.accuracy import is_inexact
 from mylib.numerics.gradients import gradients
+from mylib.numerics.measures import (
+    computable,
+    difference,
+    is_inexact,
+    largest,
+    norm,
+    same_where_not_finite,
+)
 from mylib.registry.declare import catalog
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition import nested
@@ -102,7 +109,7 @@ def agrees(ours: Function, reference: Function, args: list[Any], outputs: int) -
     """Against the reference in at least float32. Results after the `outputs` are gradients."""
     got = as_tuple(ours(*args))
     widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))
-    wanted = [*map(_computable, as_tuple(reference(*widened.values())))]
+    wanted = as_tuple(reference(*widened.values()))
     if [y.shape for y in got] != [y.shape for y in wanted]:
         return False
     unwidened = functools.cache(lambda: as_tuple(reference(*args)))
@@ -116,10 +123,10 @@ def agrees(ours: Function, reference: Function, args: list[Any], outputs: int) -
             return False
         slack = tolerance * (4 if is_gradient else 1)
         size = _Size(*map(max, size, floor)) if is_gradient else size
-        error = _size(_difference(result, want))
+        error = _size(difference(result, want))
         excess = _Size(error.largest - 4 * slack * size.largest, error.mean - slack * size.mean)
         if max(excess) > 0:  # the reference may round that much itself
-            own = _size(_difference(unwidened()[index], want))
+            own = _size(difference(unwidened()[index], want))
             if any(more > 2 * theirs for more, theirs in zip(excess, own, strict=True)):
                 return False
     return True
@@ -132,14 +139,7 @@ class _Size(NamedTuple):
 
 
 def _size(x: Tensor) -> _Size:
-    if x.numel() == 0:
-        return _Size(0, 0)
-    magnitudes = (x.abs() if x.is_complex() else x).double().nan_to_num(0, 0, 0).abs_()
-    return _Size(magnitudes.max().item(), magnitudes.square_().mean().sqrt().item())
-
-
-def _difference(x: Tensor, want: Tensor) -> Tensor:
-    return x.to(want.dtype) - want if is_inexact(want) else x.double() - want.double()
+    return _Size(largest(x), norm(x) / max(x.numel(), 1) ** 0.5)
 
 
 def _tolerance(tensors: Sequence[Tensor]) -> float:
@@ -152,17 +152,14 @@ def _tolerance(tensors: Sequence[Tensor]) -> float:
     return max([*rounded, *(torch.finfo(dtype).eps ** 0.5 / 4 for dtype in summed)], default=0.0)
 
 
-def _computable(x: Tensor) -> Tensor:
-    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
-
-
 def _is_as_finite(ours: Tensor, want: Tensor, is_gradient: bool) -> bool:
     """A kernel may keep a masked row's NaN out of a gradient."""
     if not is_inexact(want):
         return True
-    ours, want = ours.to(want.dtype), want.to(ours.dtype).to(want.dtype)  # both overflow alike
-    special = ~ours.isfinite() & want.isfinite() if is_gradient else ~(ours - want).isfinite()
-    return torch.allclose(ours[special], want[special], equal_nan=True)
+    ours, want = computable(ours), computable(want.to(ours.dtype))  # both overflow alike
+    if is_gradient:
+        return bool((ours.isfinite() | ~want.isfinite()).all())
+    return same_where_not_finite(ours, want)
 
 
 def samples(op: FusedOp, fakes: Arguments, varied: bool = False) -> list[Any]:

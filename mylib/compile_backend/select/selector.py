@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mylib.compile_backend import guards, torch_private
+from mylib.compile_backend.joint.backward import Wiring
 from mylib.compile_backend.match import operands
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.select import agreement, builds, load, timing, verdicts
@@ -34,6 +35,8 @@ class Choice:
     """Whether the kernel may not support other sizes, so that each call must ask it."""
     remark: str = ""
     """On how the site was confirmed."""
+    wiring: Wiring | None = None
+    """For a site that was confirmed with its backward pass."""
     lost: bool = False
     """Whether every kernel was timed, and was slower."""
     seconds: float | None = None

@@ -7,7 +7,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from mylib.registry.host import machine
 from mylib.registry.lists import gathered, spread
 from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 from mylib.registry.steps import primitives
+
+T = TypeVar("T", bound="Trial")
 
 # For each thread. With fewer rows, a library's packing of the weight would count for too much.
 _FEWEST_ROWS, _ENOUGH_BYTES = 256, 2 << 20
@@ -98,7 +100,7 @@ class Trial(ABC):
     def _baseline_key(self) -> Any:
         return None
 
-    def _at(self, sized: Sizing) -> Trial:
+    def _at(self: T, sized: Sizing) -> T:
         return type(self)(self._site, self._kernel, self._symbolic, self._needs_grad, sized)
 
     def _cold_bytes(self) -> list[int]:
@@ -155,7 +157,7 @@ class _AgainstSite(Trial):
 
     def _affordable_sizes(self) -> Sizing | None:
         def cost(sized: Sizing) -> int:
-            return self._resized(sized)._peak_bytes()
+            return self._at(sized)._peak_bytes()
 
         tensors, most = tensors_in(self._symbolic), memory.most_bytes(self._device)
         return sizing.fitting(self._sized, tensors, self._runs_at, cost, most)
@@ -166,20 +168,17 @@ class _AgainstSite(Trial):
         if rows >= 2 * _FEWEST_ROWS * threads and held > _ENOUGH_BYTES * threads:
             sized = sizing.half_the_batch(self._sized, tensors_in(self._symbolic))
             if sized is not None and self._runs_at(sized):
-                return self._resized(sized).shortened()
+                return self._at(sized).shortened()
         return self
 
     def _runs_at(self, sized: Sizing) -> bool:
         if self._compiles():  # the nodes hold their sizes as constants
             return False
         with contextlib.suppress(Exception), torch_private.quiet_fakes():
-            smaller = self._resized(sized)
+            smaller = self._at(sized)
             takes = agreement.takes(self._site.op, self._kernel, self._symbolic, sized)
             return takes and smaller._library.sizes_fit() and smaller._peak_bytes() > 0
         return False
-
-    def _resized(self, sized: Sizing) -> _AgainstSite:
-        return _AgainstSite(self._site, self._kernel, self._symbolic, None, sized)
 
     def _peak_bytes(self) -> int:
         copies = map(_cycled_bytes, self._cold_bytes(), self._fakes.values())

@@ -8,6 +8,19 @@ from mylib.compile_backend.torch_private.assumptions import (
     has_sizes_from_data,
     were_replaced,
 )
+from mylib.compile_backend.torch_private.autograd import (
+    aten_call,
+    checkpoint_of,
+    is_accumulation,
+    is_detach,
+    is_of_derivative,
+    is_replayed_view,
+    mark_as_accumulation,
+    mark_as_backward,
+    may_require_grad,
+    sequence_number,
+    source_calls,
+)
 from mylib.compile_backend.torch_private.backups import Backup, forget_traced_regions
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,

@@ -1,1 +1,1 @@
-"""The stage before autograd, and what a backward pass may read."""
+"""Ops with their own backward, dropout, and what a backward pass may read."""

@@ -44,14 +44,13 @@ def unfold_layers(module: fx.GraphModule) -> None:
 
 
 def _is_layer(node: fx.Node) -> bool:
-    """AOTAutograd unfolds a Python function itself: early enough, but for gradients or dropout."""
+    """AOTAutograd unfolds a Python function itself: early enough, but for its dropout."""
     if node.op != "call_function" or (layer := _LAYERS.get(node.target)) is None:
         return False
     if layer is not node.target:
         return not dynamo_nodes.needs_gradient(node)
     given = inspect.signature(layer).bind(*node.args, **node.kwargs).arguments
-    drops = given["dropout_p"] and given.get("training", True)
-    return bool(drops) or dynamo_nodes.needs_gradient(node)
+    return bool(given["dropout_p"] and given.get("training", True))
 
 
 def _is_plain(node: fx.Node, restyled: set[int]) -> bool:

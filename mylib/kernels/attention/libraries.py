@@ -4,18 +4,37 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mylib.registry.definition.library_calls import LibraryCall, Shape
+from mylib.registry.definition.library_calls import LibraryCall, Named, Shape
 
+_MOST_SAVED = 8
 _SCORES_HELD = 8  # about how many tensors of the scores' size plain attention makes
 
 
-def _on_any_device(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[Tensor]:
-    mask, grouped = given.get("attn_mask", given.get("attn_bias")), query.shape[1] != key.shape[1]
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, given: Named) -> Tensor:
+    grouped = query.shape[1] != key.shape[1]
     how = {"is_causal": given["is_causal"], "scale": given["scale"], "enable_gqa": grouped}
-    return (F.scaled_dot_product_attention(query, key, value, mask, given["dropout_p"], **how),)
+    return F.scaled_dot_product_attention(query, key, value, mask, given["dropout_p"], **how)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[Any, ...]:
+    """The other results serve only the backward pass, whose stand-in needs none."""
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    return _attention(query, key, value, mask, given), *[None] * _MOST_SAVED
+
+
+def _backward(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> tuple[Any, ...]:
+    """Only one of the kernels has a gradient for its bias, and takes a mask of what is needed."""
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    query, key, value = inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    if mask is not None and given.get("grad_input_mask", [False])[-1]:
+        inputs.append(mask := mask.detach().requires_grad_())
+    with torch.enable_grad():
+        out = _attention(query, key, value, mask, given)
+    return torch.autograd.grad(out, inputs, given.get("grad_out", given.get("grad_out_")))
 
 
 def _scores(operands: Sequence[Shape], result: Shape) -> int:
@@ -23,4 +42,7 @@ def _scores(operands: Sequence[Shape], result: Shape) -> int:
     return _SCORES_HELD * math.prod(query[:-1]) * key[-2]
 
 
-CALLS = (LibraryCall("sdpa", stand_in=_on_any_device, workspace=_scores),)
+CALLS = (
+    LibraryCall("sdpa", stand_in=_forward, workspace=_scores),
+    LibraryCall("sdpa_backward", is_matmul=False, stand_in=_backward),
+)

@@ -1,7 +1,7 @@
 // Steps on a block of scores, and the band of keys outside which they rule scores out.
 #pragma once
 
-#include <mylib/soft_cap.h>
+#include <mylib/steps.h>
 
 #include "head.h"
 #include "stacked.h"
@@ -36,6 +36,15 @@ struct Band {
                                        stack[4].toStringRef(),
                                        stack[5].toBool()};
   }
+};
+
+// The parameter `softcap` as steps. Its numbers are operands, since they may change with each call.
+struct SoftCap {
+  static constexpr std::string_view kSteps = "scaled_tanh(x, a0, a1)";
+
+  double cap, scale;
+
+  Source operand(int slot) const { return Source::number(slot == kOperands ? cap : scale / cap); }
 };
 
 // Where a block of one head's scores lies.

@@ -17,7 +17,7 @@ from mylib.kernels.attention.triton_spans import FEWEST_KEYS, HIDING, find_spans
 from mylib.kernels.kit.triton_launch import ceil_div, power_of_two, precision
 from mylib.kernels.kit.triton_math import INFINITY, load, uniform
 from mylib.kernels.kit.triton_operands import is_whole_tile, load_operands, operands_for
-from mylib.kernels.kit.triton_steps import soft_cap, steps_function
+from mylib.kernels.kit.triton_steps import before_softmax, steps_function
 from mylib.registry.steps import rng
 from mylib.registry.steps.expression import LONGEST_AXIS
 
@@ -152,7 +152,7 @@ class Problem:
     def steps(self, *by: str) -> Any:
         if self.softcap is None:
             return steps_function(self.call.steps, by)
-        return soft_cap(self.call.query.dtype, by)
+        return before_softmax("tanh(x * a0) * a1", self.call.query.dtype, by)
 
 
 @triton.jit

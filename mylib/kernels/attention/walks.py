@@ -9,17 +9,15 @@ from mylib.kernels.attention import dropout, matchers
 from mylib.kernels.attention.peeling import is_as_fast_as_masks, peeled
 from mylib.kernels.kit import steps as kit
 from mylib.registry.definition.matcher import Cut, Found, Term
-from mylib.registry.schema.numbers import Varying
 from mylib.registry.steps.expression import step
 from mylib.registry.steps.syntax import parse, spell
 
 
 def by_hand(product: Term) -> Iterator[Found]:
-    for start, scale in _starts(product):
-        for cut in start.cuts():
-            for softmax in list(cut.out.users):
-                if softmax.op in matchers.SOFTMAXES:
-                    yield from _around(softmax, product, scale, cut)
+    for cut in product.cuts():
+        for softmax in list(cut.out.users):
+            if softmax.op in matchers.SOFTMAXES:
+                yield from _around(softmax, product, cut)
 
 
 def library_call(call: Term) -> Iterator[Found]:
@@ -47,18 +45,7 @@ def _pads(view: Term) -> bool:
     return view.shape == (1,) * (len(view.shape) - len(inner)) + inner
 
 
-def _starts(term: Term, scale: float = 1.0) -> Iterator[tuple[Term, float]]:
-    """Steps cannot hold a number that changes from call to call, but they can start after it."""
-    if term.op != "cast":
-        yield term, scale
-    for user in list(term.users):
-        if user.op == "mul" and isinstance(user.args[1], Varying):
-            yield from _starts(user, scale * user.args[1])
-        elif user.op == "cast" and user.dtype == torch.float32:
-            yield from _starts(user, scale)
-
-
-def _around(softmax: Term, product: Term, scale: float, cut: Cut) -> Iterator[Found]:
+def _around(softmax: Term, product: Term, cut: Cut) -> Iterator[Found]:
     shape = softmax.shape
     if softmax.attrs["dim"] != len(shape) - 1 or product.shape[-2:] != shape[-2:]:
         return
@@ -73,7 +60,7 @@ def _around(softmax: Term, product: Term, scale: float, cut: Cut) -> Iterator[Fo
     plain = None if gains else matchers.scoring_of(softmax)
     if plain is not None and ("softcap" not in plain or dropout.after(softmax) is None):
         return  # the matchers without steps find this as well
-    scoring |= {"query": query, "key": key, "scale": scale * scoring.get("scale", 1.0)}
+    scoring |= {"query": query, "key": key, "scale": scoring.get("scale", 1.0)}
     yield from matchers.with_values(softmax, scoring)
 
 

@@ -28,7 +28,9 @@ def why_no_features(x: Tensor) -> str | None:
 
 def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.ndim <= len(shape) and all(size == 1 or size == full for size, full in sizes)
+    return len(tensor.shape) <= len(shape) and all(
+        size == 1 or size == full for size, full in sizes
+    )
 
 
 def both(first: Rule, second: Rule) -> Rule:

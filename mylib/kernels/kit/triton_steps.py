@@ -42,10 +42,10 @@ def steps_function(steps: str, by: tuple[str, ...] = ()) -> Any:
     return _function(_body(steps, by), rough=False)
 
 
-@functools.cache
-def soft_cap(dtype: torch.dtype, by: tuple[str, ...] = ()) -> Any:
-    """Its operands are the cap's inverse and the cap. Half types need no series in `tanh`."""
-    return _function(_body("tanh(x * a0) * a1", by), rough=dtype != torch.float32)
+@functools.lru_cache(maxsize=1024)
+def before_softmax(steps: str, dtype: torch.dtype, by: tuple[str, ...] = ()) -> Any:
+    """As `steps_function`, where only absolute errors count: half types get a rough `tanh`."""
+    return _function(_body(steps, by), rough=dtype != torch.float32)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,6 +64,7 @@ def why_not(steps: str) -> str | None:
 
 
 primitives.on_change(steps_function.cache_clear)
+primitives.on_change(before_softmax.cache_clear)
 primitives.on_change(why_not.cache_clear)
 
 

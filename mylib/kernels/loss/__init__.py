@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, randint, randn
 
+from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import triton_kernel
 from mylib.kernels.kit.formulas import like, wide
@@ -21,9 +23,12 @@ from mylib.registry.definition.kernel import Rule
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def _examples(*inputs: Tensor) -> list[Any]:
+def _examples(*inputs: Tensor, steps: bool = False) -> list[Any]:
     target = randint(50, (19,))
-    settings = {"class_weight": torch.rand(50), "label_smoothing": 0.1, "softcap": 5.0}
+    settings: dict[str, Any] = {"class_weight": torch.rand(50), "label_smoothing": 0.1}
+    settings |= (
+        {"steps": "5 * tanh(x * a0)", "operands": [torch.rand(())]} if steps else {"softcap": 5.0}
+    )
     given = dict(zip(("x", "weight") if len(inputs) > 1 else ("logits",), inputs, strict=True))
     return [(*inputs, target), given | settings | {"target": target, "reduction": "none"}]
 
@@ -44,8 +49,8 @@ def cross_entropy(
     With `softcap` the logits become `softcap * tanh(logits / softcap)`. With `upcast` the loss is
     that of `logits.float()`.
     """
-    settings = Settings(class_weight, ignore_index, reduction, label_smoothing, softcap, upcast)
-    return formulas.loss(logits, target, settings)
+    how = class_weight, ignore_index, reduction, label_smoothing, softcap, upcast
+    return with_steps.reference(*_in_full(logits, target, *how))
 
 
 @fused_op("mylib::linear_cross_entropy", examples=lambda: _examples(randn(19, 40), randn(50, 40)))
@@ -62,10 +67,60 @@ def linear_cross_entropy(
     upcast: bool = False,
 ) -> Tensor:
     """`cross_entropy` of `x @ weight.T + bias`, which the kernels hold a few rows at a time."""
-    settings = Settings(class_weight, ignore_index, reduction, label_smoothing, softcap, upcast)
-    return formulas.loss(F.linear(x, weight, bias), target, settings)
+    how = class_weight, ignore_index, reduction, label_smoothing, softcap, upcast
+    return linear_with_steps.reference(*_in_full(x, weight, target, bias, *how))
 
 
+@fused_op("mylib::cross_entropy.steps", examples=lambda: _examples(randn(19, 50), steps=True))
+def with_steps(
+    logits: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    steps: str = "x",
+    operands: Sequence[Tensor] = (),
+    upcast: bool = False,
+) -> Tensor:
+    """As `cross_entropy`, with any `steps` of a logit `x` in the soft cap's place.
+
+    The kernels take operands that have no axes and need no gradient.
+    """
+    how = class_weight, ignore_index, reduction, label_smoothing, steps, operands, upcast
+    return formulas.loss(logits, target, Settings(*how))
+
+
+@fused_op(
+    "mylib::linear_cross_entropy.steps",
+    examples=lambda: _examples(randn(19, 40), randn(50, 40), steps=True),
+)
+def linear_with_steps(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    steps: str = "x",
+    operands: Sequence[Tensor] = (),
+    upcast: bool = False,
+) -> Tensor:
+    """`cross_entropy.steps` of `x @ weight.T + bias`."""
+    how = class_weight, ignore_index, reduction, label_smoothing, steps, operands, upcast
+    return formulas.loss(F.linear(x, weight, bias), target, Settings(*how))
+
+
+@cross_entropy.short_for(with_steps)
+@linear_cross_entropy.short_for(linear_with_steps)
+def _in_full(*arguments: Any) -> tuple[Any, ...]:
+    *others, softcap, upcast = arguments
+    return *others, *kit.soft_cap(softcap, arguments[0]), upcast
+
+
+@linear_with_steps.autocast
 @linear_cross_entropy.autocast
 def _(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *rest: Any) -> dict[str, Any]:
     cast = lowered(x=x, weight=weight, bias=bias)
@@ -77,14 +132,24 @@ def _require_fixed_class_weights(needs_grad: Any) -> None:
         raise RuntimeError("cross entropy is not differentiable with respect to `class_weight`")
 
 
-@cross_entropy.saves
+def _leave_learned_operands_to_autograd(op: FusedOp) -> None:
+    usual = op.registration.differentiable_call
+
+    def call(arguments: dict[str, Any]) -> tuple[Tensor, ...]:
+        is_learned = torch.is_grad_enabled() and any(x.requires_grad for x in arguments["operands"])
+        return (op.reference(**arguments),) if is_learned else usual(arguments)
+
+    op.registration.differentiable_call = call
+
+
+@with_steps.saves
 def cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Tensor]:
     _require_fixed_class_weights(needs_grad)
     return formulas.statistics(arguments[0], arguments[1], Settings.of(arguments))
 
 
 # Inductor writes the gradient over the logits, where a kernel would hold both.
-@cross_entropy.backward(ignores=(0,), inline=lambda inputs: True)
+@with_steps.backward(ignores=(0,), inline=lambda inputs: True)
 def cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Tensor:
@@ -95,7 +160,7 @@ def cross_entropy_backward(
     return like(gradient, inputs.logits)
 
 
-@linear_cross_entropy.saves
+@linear_with_steps.saves
 def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Any, Any, Any]:
     """A scalar loss also saves the gradients of the losses' sum, which spares a fourth product."""
     _require_fixed_class_weights(needs_grad)
@@ -109,7 +174,7 @@ def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tenso
 
 
 # A scalar loss only scales what it saved. Inductor does that in place, where a kernel must copy.
-@linear_cross_entropy.backward(ignores=(0,), inline=lambda inputs: inputs.reduction != "none")
+@linear_with_steps.backward(ignores=(0,), inline=lambda inputs: inputs.reduction != "none")
 def linear_cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Any:
@@ -132,33 +197,32 @@ def _fake_loss(op: FusedOp, supports: Rule, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape[:-1] if settings.reduction == "none" else (), dtype=dtype)
 
 
-cross_entropy.fake(functools.partial(_fake_loss, cross_entropy, rules.supports))
-linear_cross_entropy.fake(
-    functools.partial(_fake_loss, linear_cross_entropy, rules.supports_linear)
-)
+with_steps.fake(functools.partial(_fake_loss, with_steps, rules.supports))
+linear_with_steps.fake(functools.partial(_fake_loss, linear_with_steps, rules.supports_linear))
 
-cross_entropy.matcher(anchor="gather")(matchers.cross_entropy)
-linear_cross_entropy.matcher(
+with_steps.matcher(anchor="gather")(matchers.cross_entropy)
+linear_with_steps.matcher(
     anchor="gather",
     if_returned="To get the logits' memory back, compile a function that returns the loss alone",
 )(matchers.linear_cross_entropy)
 
 for _op, _supports, _on_cpu, _on_cuda in (
     (
-        cross_entropy,
+        with_steps,
         rules.supports,
         rules.for_each_pass(rules.many_logits),
         rules.for_each_pass(rules.many_logits_on_cuda),
     ),
     (
-        linear_cross_entropy,
+        linear_with_steps,
         rules.supports_linear,
         rules.for_each_pass(rules.large_head, rules.workspace),
         rules.for_each_pass(rules.large_head_on_cuda, rules.workspace_on_cuda),
     ),
 ):
+    _leave_learned_operands_to_autograd(_op)
     _in_cpp = rules.for_each_pass(both(_supports, rules.builds))
-    _in_triton = rules.for_each_pass(_supports)
+    _in_triton = rules.for_each_pass(both(_supports, rules.is_in_triton))
     for _index, _member in enumerate(_op.family()):
         _member.cpp_kernel(
             "loss.cpp", dtypes=FLOATS, supports=_in_cpp[_index], profitable=_on_cpu[_index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ class Settings(NamedTuple):
     ignore_index: int
     reduction: str
     label_smoothing: float
-    softcap: float | None
+    steps: str
+    operands: Sequence[Tensor]
     upcast: bool
 
     @classmethod
@@ -33,8 +35,8 @@ def loss(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
             f"the target has the shape {list(target.shape)}, but the logits {list(logits.shape)}. "
             "Give one class index for each row of logits."
         )
-    if settings.softcap is not None:
-        logits = _capped(logits, settings).to(torch.result_type(logits, 1.0))
+    if settings.steps != "x":
+        logits = _after_steps(logits, settings).to(torch.result_type(logits, 1.0))
     losses = F.cross_entropy(
         rows(wide(logits) if settings.upcast else logits),
         target.flatten(),
@@ -48,10 +50,10 @@ def loss(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
 
 def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """Each row's peak and sum of `exp(logit - peak)`, and what divides the sum of the losses."""
-    capped = _capped(logits, settings)
-    peak = capped.amax(-1, keepdim=True)
-    total = (capped - peak).exp().sum(-1, keepdim=True)
-    divisor = _token_weights(capped, target, settings).sum()
+    scores = _after_steps(logits, settings)
+    peak = scores.amax(-1, keepdim=True)
+    total = (scores - peak).exp().sum(-1, keepdim=True)
+    divisor = _token_weights(scores, target, settings).sum()
     if settings.reduction != "mean":
         divisor = torch.ones_like(divisor)
     return torch.cat([peak, total], -1), divisor
@@ -64,22 +66,21 @@ def of_logits(
 
     `of_rows` is their `statistics`. No sum runs over the logits, so Inductor can overwrite them.
     """
-    capped = _capped(logits, settings)
+    scores = _after_steps(logits, settings)
     classes, smoothing = logits.shape[-1], settings.label_smoothing
     peak, total = of_rows.split(1, -1)
     hit = torch.arange(classes, device=logits.device) == target.unsqueeze(-1)
-    mass = (1 - smoothing) * _token_weights(capped, target, settings).unsqueeze(-1)
+    mass = (1 - smoothing) * _token_weights(scores, target, settings).unsqueeze(-1)
     wanted = torch.where(hit, mass, 0)
     if smoothing:
         weights = (
-            capped.new_ones(classes) if settings.class_weight is None else settings.class_weight
+            scores.new_ones(classes) if settings.class_weight is None else settings.class_weight
         )
         soft = smoothing / classes * wide(weights)
         mass, wanted = mass + soft.sum(), wanted + soft
     factor = torch.where(target == settings.ignore_index, 0, upstream).unsqueeze(-1)
-    of_capped = factor * ((capped - peak).exp() * (mass / total) - wanted)
-    steps, operands = kit.soft_cap(settings.softcap, logits)
-    return kit.gradients(steps, logits, operands, of_capped)[0]
+    of_scores = factor * ((scores - peak).exp() * (mass / total) - wanted)
+    return kit.gradients(settings.steps, logits, settings.operands, of_scores)[0]
 
 
 def of_product(
@@ -107,9 +108,8 @@ def scaled(sums: Any, factor: Tensor | float, inputs: Any) -> tuple[Tensor | Non
     return x, weight, None, bias
 
 
-def _capped(logits: Tensor, settings: Settings) -> Tensor:
-    steps, operands = kit.soft_cap(settings.softcap, logits)
-    return kit.value(steps, logits, operands)
+def _after_steps(logits: Tensor, settings: Settings) -> Tensor:
+    return kit.value(settings.steps, logits, settings.operands)
 
 
 def _token_weights(logits: Tensor, target: Tensor, settings: Settings) -> Tensor:

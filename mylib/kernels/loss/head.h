@@ -143,27 +143,30 @@ class Head {
                    d > 0, prefetcher);
         }
       }
-      summarize(z, first, classes, statistics);
+      summarize(z, {staged[kClasses], stride_}, first, classes, statistics);
     }
   }
 
-  // Adds the bias and applies the cap in place.
-  void summarize(Block z, int64_t first, int64_t classes, Statistics* statistics) {
+  // Adds the bias in place. The steps write to `spare`, since their gradient needs their input.
+  void summarize(Block z, Block spare, int64_t first, int64_t classes, Statistics* statistics) {
     alignas(kCacheLine) float peaks[kTokens], totals[kTokens] = {}, below[kTokens] = {};
     std::fill_n(peaks, kTokens, Statistics().peak);
-    const bool capped = labels_.cap.has_value(), smoothed = labels_.settings.smoothing;
+    const bool has_steps = labels_.steps.any(), smoothed = labels_.settings.smoothing;
     const int64_t count = count_;
-    for (int64_t c = 0; c < classes && (has_bias_ || !capped); ++c) {
+    for (int64_t c = 0; c < classes && (has_bias_ || !has_steps); ++c) {
       const Vec bias(bias_[first + c]);
       float* row = z[c];
       for (int64_t t = 0; t < count; t += kLanes) {
         const Vec value = load_vec(row + t) + bias;
         store_vec(row + t, value);
-        if (!capped) store_vec(peaks + t, clamp_min(value, load_vec(peaks + t)));
+        if (!has_steps) store_vec(peaks + t, clamp_min(value, load_vec(peaks + t)));
       }
     }
-    if (capped) labels_.cap->apply(classes, count, z.stride, z.data);
-    for (int64_t c = 0; c < classes && capped; ++c) {
+    if (has_steps) {
+      labels_.steps.apply(classes, count, z.stride, z.data, spare.data);
+      z = spare;
+    }
+    for (int64_t c = 0; c < classes && has_steps; ++c) {
       for (int64_t t = 0; t < count; t += kLanes)
         store_vec(peaks + t, clamp_min(load_vec(z[c] + t), load_vec(peaks + t)));
     }
@@ -204,11 +207,15 @@ class Head {
   // Writes the gradient of a block of logits, which it may overwrite.
   void to_gradient(Block z, int64_t first, int64_t classes, Block gradient) const {
     const int64_t count = count_;
+    const bool has_steps = labels_.steps.any();
+    if (has_steps)  // their slopes take the place of the logits
+      labels_.steps.differentiate(classes, count, z.stride, z.data, gradient.data, z.data);
+    const Block values = has_steps ? gradient : z;
     for (int64_t c = 0; c < classes; ++c) {
       const Vec soft(-labels_.soft() * labels_.weights()[first + c]);
       for (int64_t t = 0; t < count; t += kLanes) {
         __builtin_prefetch(z[c + 4] + t, 0, 3);
-        const Vec share = exp_negative(load_vec(z[c] + t) - load_vec(peak_ + t));
+        const Vec share = exp_negative(load_vec(values[c] + t) - load_vec(peak_ + t));
         const Vec result = fmadd(share, load_vec(mass_ + t), soft * load_vec(factor_ + t));
         store_vec(gradient[c] + t, result);
       }
@@ -217,9 +224,7 @@ class Head {
       if (const int64_t at = labels_.label(tokens_[t]) - first; at >= 0 && at < classes)
         gradient[at][t] -= factor_[t] * labels_.hard(tokens_[t]);
     }
-    if (!labels_.cap) return;
-    labels_.cap->slopes(classes, count, z.stride, z.data, z.data);
-    for (int64_t c = 0; c < classes; ++c) {
+    for (int64_t c = 0; c < classes && has_steps; ++c) {
       for (int64_t t = 0; t < count; t += kLanes)
         store_vec(gradient[c] + t, load_vec(gradient[c] + t) * load_vec(z[c] + t));
     }

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "capping.h"
+#include "logit_steps.h"
 
 namespace mylib {
 
@@ -35,7 +35,8 @@ struct Settings {
   int64_t ignore_index;
   std::string_view reduction;
   double smoothing;
-  std::optional<double> softcap;
+  std::string_view steps;
+  at::TensorList operands;
   bool upcast;
 
   bool per_token() const { return reduction == "none"; }
@@ -44,11 +45,11 @@ struct Settings {
 class Labels {
  public:
   Labels(const at::Tensor& target, const at::Tensor& input, int64_t classes,
-         const Settings& settings)
+         const Settings& settings, bool differentiates)
       : settings(settings),
         classes(classes),
         count(target.numel()),
-        cap(settings.softcap),
+        steps(settings.steps, settings.operands, differentiates),
         target_(target.contiguous()),
         dtype_(settings.upcast ? at::kFloat : input.scalar_type()),
         weights_(round_up(classes, kLanes), 1.f),
@@ -116,7 +117,7 @@ class Labels {
 
   const Settings settings;
   const int64_t classes, count;
-  const std::optional<Capping> cap;
+  const LogitSteps steps;
 
  private:
   double own_weight(int64_t token) const { return counts(token) ? weights_[labels_[token]] : 0; }

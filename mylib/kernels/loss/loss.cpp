@@ -47,13 +47,15 @@ at::Tensor scaled(const at::Tensor& given, float factor, at::ScalarType dtype) {
 using mylib::Optional;
 using mylib::Tensors;
 
-Tensors<3> cross_entropy_saving(const at::Tensor& logits, const at::Tensor& target,
-                                const Optional& class_weight, int64_t ignore_index,
-                                std::string_view reduction, double label_smoothing,
-                                std::optional<double> softcap, bool upcast, int64_t) {
+Tensors<3> cross_entropy_saving_steps(const at::Tensor& logits, const at::Tensor& target,
+                                      const Optional& class_weight, int64_t ignore_index,
+                                      std::string_view reduction, double label_smoothing,
+                                      std::string_view steps, at::TensorList operands, bool upcast,
+                                      int64_t) {
   using namespace mylib;
   Labels labels(target, logits, check_input(logits).size(-1),
-                {class_weight, ignore_index, reduction, label_smoothing, softcap, upcast});
+                {class_weight, ignore_index, reduction, label_smoothing, steps, operands, upcast},
+                false);
   c10::SmallVector<int64_t, 5> shape(logits.sizes());
   shape.back() = 2;
   at::Tensor statistics = new_output(shape, at::kFloat);
@@ -62,23 +64,26 @@ Tensors<3> cross_entropy_saving(const at::Tensor& logits, const at::Tensor& targ
   return {loss, statistics, divisor};
 }
 
-at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& target,
-                         const Optional& class_weight, int64_t ignore_index,
-                         std::string_view reduction, double label_smoothing,
-                         std::optional<double> softcap, bool upcast) {
-  return std::get<0>(cross_entropy_saving(logits, target, class_weight, ignore_index, reduction,
-                                          label_smoothing, softcap, upcast, 0));
+at::Tensor cross_entropy_steps(const at::Tensor& logits, const at::Tensor& target,
+                               const Optional& class_weight, int64_t ignore_index,
+                               std::string_view reduction, double label_smoothing,
+                               std::string_view steps, at::TensorList operands, bool upcast) {
+  return std::get<0>(cross_entropy_saving_steps(logits, target, class_weight, ignore_index,
+                                                reduction, label_smoothing, steps, operands, upcast,
+                                                0));
 }
 
-Tensors<3> cross_entropy_backward(const at::Tensor& grad, const at::Tensor& logits,
-                                  const at::Tensor& target, const Optional& class_weight,
-                                  int64_t ignore_index, std::string_view reduction,
-                                  double label_smoothing, std::optional<double> softcap,
-                                  bool upcast, const Optional& statistics, const Optional& divisor,
-                                  int64_t) {
+Tensors<4> cross_entropy_backward_steps(const at::Tensor& grad, const at::Tensor& logits,
+                                        const at::Tensor& target, const Optional& class_weight,
+                                        int64_t ignore_index, std::string_view reduction,
+                                        double label_smoothing, std::string_view steps,
+                                        at::TensorList operands, bool upcast,
+                                        const Optional& statistics, const Optional& divisor,
+                                        int64_t) {
   using namespace mylib;
   Labels labels(target, logits, check_input(logits).size(-1),
-                {class_weight, ignore_index, reduction, label_smoothing, softcap, upcast});
+                {class_weight, ignore_index, reduction, label_smoothing, steps, operands, upcast},
+                true);
   const at::Tensor saved = statistics.value().contiguous();
   TORCH_CHECK(saved.numel() == 2 * labels.count, "there must be two statistics for each token");
   const std::vector<float> factors = labels.factors(grad, divisor.value().item<double>());
@@ -88,18 +93,19 @@ Tensors<3> cross_entropy_backward(const at::Tensor& grad, const at::Tensor& logi
         .differentiate(saved.const_data_ptr<float>(), factors.data(),
                        out.data_ptr<decltype(type)>());
   });
-  return {out, absent(), absent()};
+  return {out, absent(), absent(), absent()};
 }
 
-Tensors<5> linear_cross_entropy_saving(const at::Tensor& x, const at::Tensor& weight,
-                                       const at::Tensor& target, const Optional& bias,
-                                       const Optional& class_weight, int64_t ignore_index,
-                                       std::string_view reduction, double label_smoothing,
-                                       std::optional<double> softcap, bool upcast,
-                                       int64_t needs_grad) {
+Tensors<5> linear_cross_entropy_saving_steps(const at::Tensor& x, const at::Tensor& weight,
+                                             const at::Tensor& target, const Optional& bias,
+                                             const Optional& class_weight, int64_t ignore_index,
+                                             std::string_view reduction, double label_smoothing,
+                                             std::string_view steps, at::TensorList operands,
+                                             bool upcast, int64_t needs_grad) {
   using namespace mylib;
   Labels labels(target, x, checked_classes(x, weight, bias),
-                {class_weight, ignore_index, reduction, label_smoothing, softcap, upcast});
+                {class_weight, ignore_index, reduction, label_smoothing, steps, operands, upcast},
+                needs_grad != 0);
   const Needs now(labels.settings.per_token() ? 0 : needs_grad);
   const HeadGradients sums =
       run_head(x, weight, bias, labels, new_output({}, at::kFloat).fill_(1), now);
@@ -107,38 +113,39 @@ Tensors<5> linear_cross_entropy_saving(const at::Tensor& x, const at::Tensor& we
   return {loss, divisor, or_absent(sums.x), or_absent(sums.weight), or_absent(sums.bias)};
 }
 
-at::Tensor linear_cross_entropy(const at::Tensor& x, const at::Tensor& weight,
-                                const at::Tensor& target, const Optional& bias,
-                                const Optional& class_weight, int64_t ignore_index,
-                                std::string_view reduction, double label_smoothing,
-                                std::optional<double> softcap, bool upcast) {
-  return std::get<0>(linear_cross_entropy_saving(x, weight, target, bias, class_weight,
-                                                 ignore_index, reduction, label_smoothing, softcap,
-                                                 upcast, 0));
+at::Tensor linear_cross_entropy_steps(const at::Tensor& x, const at::Tensor& weight,
+                                      const at::Tensor& target, const Optional& bias,
+                                      const Optional& class_weight, int64_t ignore_index,
+                                      std::string_view reduction, double label_smoothing,
+                                      std::string_view steps, at::TensorList operands,
+                                      bool upcast) {
+  return std::get<0>(linear_cross_entropy_saving_steps(x, weight, target, bias, class_weight,
+                                                       ignore_index, reduction, label_smoothing,
+                                                       steps, operands, upcast, 0));
 }
 
-Tensors<5> linear_cross_entropy_backward(const at::Tensor& grad, const at::Tensor& x,
-                                         const at::Tensor& weight, const at::Tensor& target,
-                                         const Optional& bias, const Optional& class_weight,
-                                         int64_t ignore_index, std::string_view reduction,
-                                         double label_smoothing, std::optional<double> softcap,
-                                         bool upcast, const Optional& divisor, const Optional& of_x,
-                                         const Optional& of_weight, const Optional& of_bias,
-                                         int64_t needs_grad) {
+Tensors<6> linear_cross_entropy_backward_steps(
+    const at::Tensor& grad, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& target,
+    const Optional& bias, const Optional& class_weight, int64_t ignore_index,
+    std::string_view reduction, double label_smoothing, std::string_view steps,
+    at::TensorList operands, bool upcast, const Optional& divisor, const Optional& of_x,
+    const Optional& of_weight, const Optional& of_bias, int64_t needs_grad) {
   using namespace mylib;
-  const Settings settings{class_weight, ignore_index, reduction, label_smoothing, softcap, upcast};
+  const Settings settings{class_weight, ignore_index, reduction, label_smoothing,
+                          steps,        operands,     upcast};
   if (settings.per_token()) {
-    Labels labels(target, x, checked_classes(x, weight, bias), settings);
+    Labels labels(target, x, checked_classes(x, weight, bias), settings, true);
     const HeadGradients sums = run_head(x, weight, bias, labels, grad, Needs(needs_grad));
     const auto rounded = [&](const at::Tensor& y) {
       return y.defined() ? y.to(x.scalar_type()) : absent();
     };
-    return {rounded(sums.x), rounded(sums.weight), absent(), rounded(sums.bias), absent()};
+    return {rounded(sums.x), rounded(sums.weight), absent(), rounded(sums.bias), absent(),
+            absent()};
   }
   const double total = divisor.value().item<double>();
   const auto finished = [&](const Optional& sums) {
     return sums ? scaled(*sums, total ? grad.item<double>() / total : 0, x.scalar_type())
                 : absent();
   };
-  return {finished(of_x), finished(of_weight), absent(), finished(of_bias), absent()};
+  return {finished(of_x), finished(of_weight), absent(), finished(of_bias), absent(), absent()};
 }

@@ -3,42 +3,43 @@
 The walks only propose arguments. `Term.equals` then holds each proposal against PyTorch's own loss.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from mylib.kernels.loss import rules
 from mylib.registry.definition.matcher import Found, Term, holds
-from mylib.registry.schema.numbers import Varying
 
 _BETWEEN = ("cast", "reshape")
 _TO_A_LOSS = (*_BETWEEN, "mul", "where", "sum", "add")
 _FARTHEST_LOSS = 12
+_LONGEST_STEPS = 12
 
 
-def cross_entropy(gather: Term) -> Iterator[Found | str]:
+def cross_entropy(gather: Term) -> Iterator[Found]:
     for out, logits, arguments in _readings(gather):
-        yield Found(out, logits=logits, **arguments)
+        inner = _through_views(logits)
+        for source, steps in [(logits, {}), (inner, {}), *_steps_before(inner)]:
+            if _rounds_like(out, source):
+                given = arguments | steps | {"upcast": out.dtype != source.dtype}
+                yield Found(out, logits=source.reshape(logits.shape), **given)
 
 
 def linear_cross_entropy(gather: Term) -> Iterator[Found]:
     for out, logits, arguments in _readings(gather):
         if (product := _product_behind(logits)) and _rounds_like(out, x := product["x"]):
             x = x.reshape(logits.shape[:-1] + x.shape[-1:])
-            yield Found(out, **product | {"x": x}, **arguments | {"upcast": out.dtype != x.dtype})
+            yield Found(out, **product | {"x": x}, **arguments, upcast=out.dtype != x.dtype)
 
 
 def _readings(gather: Term) -> Iterator[tuple[Term, Term, dict[str, Any]]]:
-    """Each loss, with its logits before and after a cast to float32 and a soft cap."""
+    """Each loss, with the classes of its logits along the last axis."""
     for out, logits, arguments in _losses(gather):
         if len(logits.shape) > 2:
             logits = logits.permute([0, *range(2, len(logits.shape)), 1])
-        for source, softcap in _sources(logits):
-            if _rounds_like(out, source):
-                upcast = out.dtype != source.dtype
-                yield out, source, arguments | {"softcap": softcap, "upcast": upcast}
+        yield out, logits, arguments
 
 
 def _rounds_like(out: Term, source: Term) -> bool:
@@ -109,20 +110,16 @@ def _guesses(out: Term, target: Term) -> Iterator[tuple[str, float]]:
         yield from ((reduction, smoothing) for smoothing in smoothings)
 
 
-def _sources(logits: Term) -> Iterator[tuple[Term, float | None]]:
-    """Outermost first, each in the shape of `logits`."""
-    yield logits, None
-    inner = _through_views(logits)
-    yield inner.reshape(logits.shape), None
-    if inner.op == "mul" and not isinstance(cap := inner.args[1], Term) and cap:
-        bent = _through_views(inner.args[0])
-        scaled = _through_views(bent.args[0]) if bent.op == "tanh" else None
-        if scaled and scaled.op == "mul" and _is_inverse(scaled.args[1], cap):
-            yield _through_views(scaled.args[0]).reshape(logits.shape), 1.0 * cap
-
-
-def _is_inverse(factor: Any, number: float) -> bool:
-    return not isinstance(factor, Term) and math.isclose(factor * number, 1, rel_tol=1e-12)
+def _steps_before(logits: Term) -> Iterator[tuple[Term, dict[str, Any]]]:
+    """Each term from which steps lead to the logits, the nearest first."""
+    start = logits
+    for _ in range(_LONGEST_STEPS):
+        as_large = (x for x in start.args if isinstance(x, Term) and x.shape == start.shape)
+        if start.op == "matmul" or (earlier := next(as_large, None)) is None:
+            return
+        for cut in (start := earlier).cuts():
+            if cut.out is logits and not rules.why_not_on_logits(cut.steps, cut.operands):
+                yield start, {"steps": cut.steps, "operands": cut.operands}
 
 
 def _through_views(term: Term) -> Term:
@@ -134,13 +131,13 @@ def _through_views(term: Term) -> Term:
     return term
 
 
-def _product_behind(logits: Term) -> dict[str, Term] | None:
+def _product_behind(logits: Term, takes_steps: bool = True) -> dict[str, Any] | None:
     """Shifting drops the last position's logits, and so the same row of the product's input."""
     term = _through_views(logits)
     if term.op == "slice" and term.attrs["step"] == 1:
         dim, start = term.attrs["dim"], term.attrs["start"]
         whole = term.args[0]
-        found = _product_behind(whole) if dim < len(term.shape) - 1 else None
+        found = _product_behind(whole, takes_steps) if dim < len(term.shape) - 1 else None
         if found:
             x = found["x"].reshape(whole.shape[:-1] + found["x"].shape[-1:])
             return found | {"x": x.narrow(dim, start, term.shape[dim])}
@@ -149,16 +146,13 @@ def _product_behind(logits: Term) -> dict[str, Term] | None:
             bias = term.other(product)
             is_row = bias.shape[-1:] == term.shape[-1:] and set(bias.shape[:-1]) <= {1}
             if product.op == "matmul" and is_row and product.shape == term.shape:
-                found = _product_behind(product)
+                found = _product_behind(product, takes_steps=False)
                 return found and found | {"bias": bias.reshape(bias.shape[-1:])}
-    if term.op == "mul" and not isinstance(factor := term.args[1], Term):
-        found = _product_behind(term.args[0])
-        # In half precision, only a power of two moves to the input without a further rounding.
-        exact = abs(math.frexp(factor)[0]) == 0.5 and not isinstance(factor, Varying)
-        if found and "bias" not in found and (exact or found["x"].dtype.itemsize >= 4):
-            return found | {"x": found["x"] * factor}
     if term.op == "matmul" and len(term.args[1].shape) == 2:
         return {"x": term.args[0], "weight": term.args[1].mT}
+    for before, steps in _steps_before(term) if takes_steps else ():
+        if found := _product_behind(before, takes_steps=False):
+            return found | steps
     return None
 
 

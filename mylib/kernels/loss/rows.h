@@ -17,6 +17,7 @@ class LogitRows {
       Statistics row;
       float picked = 0;
       for_each_piece(token, values, [&](int64_t first, int64_t count) {
+        if (labels_.steps.any()) labels_.steps.apply(1, count, 0, values, values);
         row.merge(statistics_of(values, first, count));
         const int64_t at = labels_.label(token) - first;
         if (at >= 0 && at < count) picked = values[at];
@@ -31,10 +32,11 @@ class LogitRows {
     for_each_token([&](int64_t token, float* values) {
       const Vec peak(saved[2 * token]), factor(factors[token]), soft(labels_.soft());
       const Vec mass(labels_.mass(token) / saved[2 * token + 1]), hard(labels_.hard(token));
-      const bool capped = labels_.cap.has_value();
+      const bool has_steps = labels_.steps.any();
       alignas(kCacheLine) float slopes[kPiece];
       for_each_piece(token, values, [&](int64_t first, int64_t count) {
-        if (capped) labels_.cap->slopes(1, count, 0, values, slopes, factors[token]);
+        if (has_steps)
+          labels_.steps.differentiate(1, count, 0, values, values, slopes, factors[token]);
         const int64_t label = labels_.label(token) - first;
         const float* weights = labels_.weights() + first;
         T* to = out + token * labels_.classes + first;
@@ -44,7 +46,7 @@ class LogitRows {
           if (label >= c && label < c + kLanes) [[unlikely]] {
             result = result - (hard & (Vec::arange(0.f, 1.f) == Vec(label - c)));
           }
-          store_vec(to + c, result * (capped ? load_vec(slopes + c) : factor), count - c);
+          store_vec(to + c, result * (has_steps ? load_vec(slopes + c) : factor), count - c);
         }
       });
     });
@@ -61,13 +63,12 @@ class LogitRows {
     });
   }
 
-  // Fills `values` with capped logits before each call.
+  // Fills `values` with logits before each call.
   template <class Body>
   void for_each_piece(int64_t token, float* values, const Body& body) const {
     for (int64_t first = 0; first < labels_.classes; first += kPiece) {
       const int64_t count = std::min(kPiece, labels_.classes - first);
       copy_to_floats(logits_.block(token, 1, first, count), values, 0);
-      if (labels_.cap) labels_.cap->apply(1, count, 0, values);
       body(first, count);
     }
   }

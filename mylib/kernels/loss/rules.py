@@ -1,13 +1,13 @@
 """Which losses the kernels take, and where they are expected to win."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
-from mylib.kernels.kit.cuda import must_beat_inductor
+from mylib.kernels.kit.cuda import must_beat_inductor, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, of_inputs, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry.definition.advice import Measure
@@ -46,15 +46,19 @@ def supports_linear(*arguments: Any) -> bool | str:
 
 
 def builds(*arguments: Any) -> bool | str:
-    return Settings.of(arguments).softcap is None or kit.why_not_built(kit.SOFT_CAP) or True
+    return kit.why_not_built(Settings.of(arguments).steps) or True
+
+
+def is_in_triton(*arguments: Any) -> bool | str:
+    return why_not_in_triton(Settings.of(arguments).steps) or True
 
 
 def for_each_pass(rule: Rule, held: Workspace | None = None) -> tuple[Rule, Rule, Rule]:
     """For inference, and for the two passes of training. With `held`, a head's memory counts."""
 
     def of_saving(*arguments: Any, needs_grad: Any) -> bool | str | Measure:
-        if needs_grad.class_weight:
-            return "the class weights need a gradient"
+        if needs_grad.class_weight or needs_grad.operands:
+            return "the class weights or the operands of its steps need a gradient"
         if (answer := rule(*arguments)) is not True or held is None:
             return answer
         fits = _fits_inductors_memory(arguments[0], arguments[1], needs_grad, held)
@@ -130,12 +134,22 @@ def _are_many(x: Tensor, classes: int, fewest: int) -> bool | str:
     return many or "there are too few logits to gain from"
 
 
+def why_not_on_logits(steps: str, operands: Sequence[Any]) -> str | None:
+    if kit.has_positions(steps) or any(len(operand.shape) for operand in operands):
+        return "its steps read a position, or an operand that is not one number"
+    if kit.rounds(steps):
+        return "its steps round the logits"
+    return kit.why_unfit(steps, (), operands) or kit.why_no_gradients(steps, operands, False)
+
+
 def _why_not(x: Tensor, classes: int, target: Tensor, arguments: tuple[Any, ...]) -> str | None:
     settings = Settings.of(arguments)
     if x.dtype not in FLOATS:
         return f"the input is {x.dtype}"
     if not 0 <= settings.label_smoothing <= 1:
         return "`label_smoothing` is not between 0 and 1"
+    if reason := why_not_on_logits(settings.steps, settings.operands):
+        return reason
     dtype = torch.float32 if settings.upcast else x.dtype
     unlike = why_not_like("class_weight", settings.class_weight, (classes,), dtype)
     return unlike or why_not_like("target", target, x.shape[:-1], torch.int64)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mylib.kernels.kit.triton_launch import as_rows, ceil_div, dense, launch, power_of_two
 from mylib.kernels.kit.triton_math import INFINITY, LOWEST, exp, load
-from mylib.kernels.kit.triton_steps import soft_cap
+from mylib.kernels.kit.triton_steps import before_softmax
 from mylib.kernels.loss.formulas import Settings
 from mylib.kernels.loss.rules import chunk_on_cuda
 
@@ -21,18 +21,18 @@ _WIDEST = 8192
 
 
 @triton.jit
-def _capped(
+def _after_steps(
     start: tl.tensor,
     cols: tl.tensor,
     real: tl.tensor,
     own: tl.tuple,
-    softcap: tl.tensor,
-    CAP: tl.constexpr,
+    operands: tl.tuple,
+    STEPS: tl.constexpr,
 ) -> tl.tuple:
     """The logits and their derivative. `own` is the label and its logit."""
     values, slope = tl.where(cols == own[0], own[1], load(start + cols, real)), 1.0
-    if softcap is not None:
-        values, slope = CAP(values, (1 / tl.cast(softcap, tl.float32), softcap), g=1.0)
+    if STEPS is not None:
+        values, slope = STEPS(values, [tl.load(x).to(tl.float32) for x in operands], g=1.0)
     return values, slope
 
 
@@ -61,14 +61,14 @@ def _tokens(
     class_weight: tl.tensor,
     ignore_index: tl.tensor,
     smoothing: tl.tensor,
-    softcap: tl.tensor,
+    operands: tl.tuple,
     statistics: tl.tensor,
     losses: tl.tensor,
     upstream: tl.tuple,
     gradient: tl.tensor,
     factors: tl.tuple,
     bias: tl.tensor,
-    CAP: tl.constexpr,
+    STEPS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """One token for each program. With `losses` it writes `statistics`, and otherwise reads them.
@@ -101,12 +101,12 @@ def _tokens(
     if losses is None:
         peak, total = tl.load(statistics + 2 * token), tl.load(statistics + 2 * token + 1)
     else:
-        picked = _capped(start, chosen[0], valid, chosen, softcap, CAP)[0]
+        picked = _after_steps(start, chosen[0], valid, chosen, operands, STEPS)[0]
         peak, total = tl.cast(LOWEST, tl.float32), tl.cast(0, tl.float32)
         seen, below = total, total
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values = _capped(start, col + lanes, real, chosen, softcap, CAP)[0]
+            values = _after_steps(start, col + lanes, real, chosen, operands, STEPS)[0]
             values = tl.where(real, values, -INFINITY)
             higher = tl.maximum(peak, tl.max(values))
             total = total * exp(peak - higher) + tl.sum(exp(values - higher))
@@ -137,7 +137,7 @@ def _tokens(
         tl.debug_barrier()  # the gradient may take the place of the logits
         for col in range(0, classes, COLS):
             real = col + lanes < classes
-            values, slope = _capped(start, col + lanes, real, chosen, softcap, CAP)
+            values, slope = _after_steps(start, col + lanes, real, chosen, operands, STEPS)
             result = exp(values - peak) * mass - tl.where(col + lanes == chosen[0], hard, 0.0)
             if smoothing is not None:
                 weights = 1.0 if class_weight is None else load(class_weight + col + lanes, real)
@@ -194,14 +194,14 @@ class _Tokens:
             dense(settings.class_weight),
             settings.ignore_index,
             settings.label_smoothing or None,
-            settings.softcap,
+            tuple(settings.operands),
             self.statistics,
             self._losses,
             upstream,
             gradient,
             factors,
             dense(bias),
-            soft_cap(logits.dtype, ("x",)),
+            None if settings.steps == "x" else before_softmax(settings.steps, logits.dtype, ("x",)),
             cols,
             num_warps=max(cols // 512, 1),
             sanitize_overflow=False,
@@ -226,18 +226,20 @@ def _upstream(grad: Tensor, divisor: Tensor) -> tuple[Tensor, int, Tensor]:
     return grad.contiguous(), int(grad.ndim > 0), divisor
 
 
-def cross_entropy_saving(*arguments: Any, needs_grad: Any = None) -> tuple[Tensor, ...]:
+def cross_entropy_saving_steps(*arguments: Any, needs_grad: Any = None) -> tuple[Tensor, ...]:
     logits, target = arguments[:2]
     tokens = _Tokens(target, Settings.of(arguments), None)
     tokens.run(as_rows(logits), 0, None, None)
     return tokens.result(logits.dtype)
 
 
-def cross_entropy(*arguments: Any) -> Tensor:
-    return cross_entropy_saving(*arguments)[0]
+def cross_entropy_steps(*arguments: Any) -> Tensor:
+    return cross_entropy_saving_steps(*arguments)[0]
 
 
-def cross_entropy_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, _: Any) -> Tensor:
+def cross_entropy_backward_steps(
+    grads: Any, inputs: Any, outputs: Any, saved: Any, _: Any
+) -> Tensor:
     gradient = inputs.logits.new_empty(inputs.logits.shape)
     tokens = _Tokens(inputs.target, Settings.of(inputs), saved[0])
     tokens.run(as_rows(inputs.logits), 0, _upstream(grads[0], saved[1]), gradient)
@@ -286,7 +288,7 @@ def _in_chunks(
     return sums
 
 
-def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any = None) -> Any:
+def linear_cross_entropy_saving_steps(*arguments: Any, needs_grad: Any = None) -> Any:
     settings = Settings.of(arguments)
     tokens = _Tokens(arguments[2], settings, None)
     sums = _in_chunks(arguments, tokens, None, None if settings.reduction == "none" else needs_grad)
@@ -294,11 +296,11 @@ def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any = None) -> Any:
     return loss, divisor, *sums
 
 
-def linear_cross_entropy(*arguments: Any) -> Tensor:
-    return linear_cross_entropy_saving(*arguments)[0]
+def linear_cross_entropy_steps(*arguments: Any) -> Tensor:
+    return linear_cross_entropy_saving_steps(*arguments)[0]
 
 
-def linear_cross_entropy_backward(
+def linear_cross_entropy_backward_steps(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Any:
     def finished(sums: Tensor | None) -> Tensor | None:

@@ -3,8 +3,7 @@
 import functools
 import math
 
-from mylib.kernels.matmul import layers, steps
-from mylib.kernels.matmul.instances import steps_of
+from mylib.kernels.matmul import steps
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition.op import Call
 from mylib.registry.schema.signature import Arguments
@@ -13,7 +12,7 @@ from mylib.registry.schema.signature import Arguments
 _FEWEST_ROWS = {"int8": 9, "int4": 1}
 
 
-def _of_steps(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
+def _in_integers(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
     if fakes["x"].is_cuda:  # its tensor cores multiply such groups no faster
         return None
     if math.prod(fakes["x"].shape[:-1]) < _FEWEST_ROWS.get(arguments["format"], math.inf):
@@ -21,14 +20,5 @@ def _of_steps(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | Non
     return op, arguments | {"format": f"{arguments['format']}/groups"}
 
 
-def _of_layer(arguments: Arguments, fakes: Arguments) -> Call | None:
-    x, *parts, bias, activation, residual = arguments.values()
-    weight = [part for part in parts if part is not None]
-    text, operands = steps_of(bias, activation, residual)
-    given = {"x": x, "weight": weight, "steps": text, "operands": operands, "format": "int8"}
-    return _of_steps(steps.int8_linear, given, fakes)
-
-
-layers.int8_linear.approximations["int8 activations"] = _of_layer
 for _op in (steps.linear, steps.int8_linear, steps.gated_linear, steps.qkv_linear):
-    _op.approximations["int8 activations"] = functools.partial(_of_steps, _op)
+    _op.approximations["int8 activations"] = functools.partial(_in_integers, _op)

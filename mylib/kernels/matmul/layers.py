@@ -1,22 +1,18 @@
-"""The product with a bias, a named activation and a residual: instances of steps."""
+"""Short signatures for the product, with a bias, a named activation and a residual."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from mylib.kernels.kit.activations import Activation, Gating, activate, gate_gradients
+from mylib.kernels.kit.activations import Activation, Gating, activate, activated
 from mylib.kernels.kit.autocast import lowered
-from mylib.kernels.kit.cuda import only_if_timed, triton_kernel
-from mylib.kernels.kit.formulas import like, rows, wide
-from mylib.kernels.kit.rules import FLOATS, of_inputs
-from mylib.kernels.matmul import matchers, rules
-from mylib.kernels.matmul.formats import examples, int8
-from mylib.registry.declare.op import FusedOp, fused_op
+from mylib.kernels.kit.rules import FLOATS, why_not_like
+from mylib.kernels.matmul import formats, steps
+from mylib.kernels.matmul.formats import int8
+from mylib.registry.declare.op import fused_op
 
 
 def _linear_examples() -> list[Any]:
@@ -51,33 +47,6 @@ def gated_linear(
     """SwiGLU and GeGLU: `activation(gate) * up`, where both are linear layers on `x`."""
     return activate(F.linear(x, gate_weight, gate_bias), activation) * F.linear(
         x, up_weight, up_bias
-    )
-
-
-@gated_linear.saves
-def gated_linear_saving(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    activation: Gating = "silu",
-) -> tuple[Tensor, Tensor]:
-    return F.linear(x, gate_weight, gate_bias), F.linear(x, up_weight, up_bias)
-
-
-@gated_linear.backward(ignores=(0,))
-def gated_linear_backward(
-    grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
-) -> Any:
-    x, gate_weight, up_weight, gate_bias, up_bias, activation = inputs
-    gate, up = map(like, gate_gradients(wide(grads[0]), saved[0], saved[1], activation), saved)
-    return (
-        gate @ gate_weight + up @ up_weight if needs_grad.x else None,
-        rows(gate).T @ rows(x) if needs_grad.gate_weight else None,
-        rows(up).T @ rows(x) if needs_grad.up_weight else None,
-        like(gate, gate_bias) if needs_grad.gate_bias else None,
-        like(up, up_bias) if needs_grad.up_bias else None,
     )
 
 
@@ -130,47 +99,60 @@ def qkv_linear(
     )
 
 
-def _cuda_examples(op: FusedOp) -> list[Any]:
-    """The op's own examples at sizes that reach each tile."""
-    # Widths and features that are no multiples of 16 have tiles of their own.
-    cases = [(count, 1024, 4096) for count in examples.ROWS] + [(64, 1000, 4096), (512, 1024, 4095)]
-    resized = []
-    for example, (count, width, features) in itertools.product(op.examples(), cases):
-        *batch, own_count, own_width = example["x"].shape
-        sizes = {own_count: count, own_width: width, 50: features, 7: 256} | dict.fromkeys(batch, 1)
-        resized.append(
-            {
-                name: x.new_empty([sizes.get(n, n) for n in x.shape])
-                if isinstance(x, Tensor)
-                else x
-                for name, x in example.items()
-            }
-        )
-    return resized
+def plus(value: str, addend: Tensor | None, operands: list[Tensor]) -> str:
+    """The steps that add `addend`, if there is one. It joins the operands."""
+    if addend is None:
+        return value
+    operands.append(addend)
+    return f"{value} + a{len(operands) - 1}"
 
 
-for _op, _matcher, _supports in (
-    (linear, matchers.linear, rules.supports_linear),
-    (gated_linear, matchers.gated_linear, rules.supports_gated),
-    (int8_linear, matchers.int8_linear, rules.supports_int8),
-    (qkv_linear, matchers.qkv_linear, rules.supports_qkv),
-):
-    _op.matcher(anchor="matmul")(_matcher)
-    for _member in _op.family()[:2]:
-        _member.cpp_kernel(
-            "linear.cpp", dtypes=FLOATS, supports=_supports, profitable=rules.profitable
-        )
-        triton_kernel(
-            _member,
-            "matmul.triton_linear",
-            supports=_supports,
-            profitable=only_if_timed,
-            examples=functools.partial(_cuda_examples, _op),
-        )
+def _fits(x: Tensor, weight: list[Tensor], format: str, bias: Any, residual: Any = None) -> bool:
+    """Steps would broadcast and convert what the reference promotes or refuses."""
+    if x.dtype not in FLOATS or x.ndim == 0 or formats.named(format).why_not(x, weight):
+        return False
+    features = weight[0].shape[0]
+    unlike = why_not_like("bias", bias, (features,), x.dtype)
+    return not (unlike or why_not_like("residual", residual, (*x.shape[:-1], features), x.dtype))
 
-_backward_rules: Any = {
-    "supports": of_inputs(rules.supports_gated),
-    "profitable": rules.products_are_enough,
-}
-gated_linear_backward.cpp_kernel("linear.cpp", dtypes=FLOATS, **_backward_rules)
-triton_kernel(gated_linear_backward, "matmul.triton_linear", **_backward_rules)
+
+def _with_steps(
+    x: Tensor, weight: list[Tensor], format: str, bias: Any, activation: str, residual: Any
+) -> Any:
+    operands: list[Tensor] = []
+    text = plus(activated(activation, plus("x", bias, operands)), residual, operands)
+    return (x, weight, text, operands, format) if _fits(x, weight, format, bias, residual) else None
+
+
+@linear.short_for(steps.linear)
+def _(x: Tensor, weight: Tensor, *epilogue: Any) -> Any:
+    return _with_steps(x, [weight], "float", *epilogue)
+
+
+@int8_linear.short_for(steps.int8_linear)
+def _(x: Tensor, weight: Tensor, scale: Any, zero_point: Any, *epilogue: Any) -> Any:
+    if scale is None and zero_point is not None:
+        return None
+    parts = [part for part in (weight, scale, zero_point) if part is not None]
+    return _with_steps(x, parts, "int8", *epilogue)
+
+
+@gated_linear.short_for(steps.gated_linear)
+def gated_with_steps(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, gate_bias: Any, up_bias: Any, activation: str
+) -> Any:
+    operands: list[Tensor] = []
+    gate, up = plus("x", gate_bias, operands), plus("y", up_bias, operands)
+    text = f"{activated(activation, gate)} * ({up})"
+    fits = _fits(x, [gate_weight], "float", gate_bias) and _fits(x, [up_weight], "float", up_bias)
+    is_alike = fits and gate_weight.shape == up_weight.shape
+    return (x, [gate_weight], [up_weight], text, operands, "float") if is_alike else None
+
+
+@qkv_linear.short_for(steps.qkv_linear)
+def _(x: Tensor, *arguments: Any) -> Any:
+    weights, biases = arguments[:3], arguments[3:]
+    operands: list[list[Tensor]] = [[], [], []]
+    texts = [plus("x", bias, own) for bias, own in zip(biases, operands, strict=True)]
+    fits = all(_fits(x, [w], "float", b) for w, b in zip(weights, biases, strict=True))
+    return (x, *([weight] for weight in weights), *texts, *operands, "float") if fits else None

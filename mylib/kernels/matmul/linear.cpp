@@ -1,48 +1,9 @@
-// The product's ops. Those with a bias, an activation or a residual are instances of steps.
+// The product's ops, and both passes of a gated layer in training.
 #include <mylib/activations.h>
 #include <mylib/product.h>
 
 namespace mylib {
 namespace {
-
-// Writes the text of steps, and collects their operands.
-class Instance {
- public:
-  // `value`, plus `addend` if there is one.
-  std::string plus(std::string value, const Optional& addend) {
-    if (!addend) return value;
-    operands_.push_back(*addend);
-    return value.append(" + a").append(std::to_string(operands_.size() - 1));
-  }
-
-  at::TensorList operands() const { return operands_; }
-
- private:
-  c10::SmallVector<at::Tensor, 2> operands_;
-};
-
-at::Tensor layer(const at::Tensor& x, at::TensorList weight, std::string_view format,
-                 const Optional& bias, std::string_view activation, const Optional& residual) {
-  Instance steps;
-  const std::string text = steps.plus(activated(activation, steps.plus("x", bias)), residual);
-  return product(x, weight, Steps::parse(text), steps.operands(), format);
-}
-
-// With `keep`, both factors follow the result, for a backward pass.
-auto gated(const at::Tensor& x, const at::Tensor& gate_weight, const at::Tensor& up_weight,
-           const Optional& gate_bias, const Optional& up_bias, std::string_view activation,
-           bool keep) {
-  Instance steps;
-  const std::string gate = steps.plus("x", gate_bias), up = steps.plus("y", up_bias);
-  std::string text = activated(activation, gate) + " * (" + up + ")";
-  if (keep) text += ", " + gate + ", " + up;
-  Product product(x);
-  const auto results =
-      product.add({Weight::open("float", gate_weight), Weight::open("float", up_weight)},
-                  Steps::parse(text), steps.operands());
-  product.run();
-  return results;
-}
 
 Steps with_one_result(std::string_view text) {
   const Steps steps = Steps::parse(text);
@@ -91,41 +52,23 @@ mylib::Tensors<3> qkv_linear_steps(const at::Tensor& x, at::TensorList q_weight,
   return out;
 }
 
-at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
-                  std::string_view activation, const mylib::Optional& residual) {
-  return mylib::layer(x, weight, "float", bias, activation, residual);
-}
-
-at::Tensor int8_linear(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& scale,
-                       const mylib::Optional& zero_point, const mylib::Optional& bias,
-                       std::string_view activation, const mylib::Optional& residual) {
-  TORCH_CHECK(scale || !zero_point, "a zero point needs a scale");
-  c10::SmallVector<at::Tensor, 3> parts{weight};
-  if (scale) parts.push_back(*scale);
-  if (zero_point) parts.push_back(*zero_point);
-  return mylib::layer(x, parts, "int8", bias, activation, residual);
-}
-
-mylib::Tensors<3> qkv_linear(const at::Tensor& x, const at::Tensor& q_weight,
-                             const at::Tensor& k_weight, const at::Tensor& v_weight,
-                             const mylib::Optional& q_bias, const mylib::Optional& k_bias,
-                             const mylib::Optional& v_bias) {
-  mylib::Instance q, k, v;
-  const std::string steps[] = {q.plus("x", q_bias), k.plus("x", k_bias), v.plus("x", v_bias)};
-  return qkv_linear_steps(x, q_weight, k_weight, v_weight, steps[0], steps[1], steps[2],
-                          q.operands(), k.operands(), v.operands(), "float");
-}
-
-at::Tensor gated_linear(const at::Tensor& x, const at::Tensor& gate_weight,
-                        const at::Tensor& up_weight, const mylib::Optional& gate_bias,
-                        const mylib::Optional& up_bias, std::string_view activation) {
-  return mylib::gated(x, gate_weight, up_weight, gate_bias, up_bias, activation, false)[0];
-}
-
+// Both factors follow the result.
 mylib::Tensors<3> gated_linear_saving(const at::Tensor& x, const at::Tensor& gate_weight,
                                       const at::Tensor& up_weight, const mylib::Optional& gate_bias,
                                       const mylib::Optional& up_bias, std::string_view activation) {
-  const auto all = mylib::gated(x, gate_weight, up_weight, gate_bias, up_bias, activation, true);
+  using namespace mylib;
+  std::vector<at::Tensor> biases;
+  const auto biased = [&](const std::string& value, const Optional& bias) {
+    if (bias) biases.push_back(*bias);
+    return bias ? value + " + a" + std::to_string(biases.size() - 1) : value;
+  };
+  const std::string gate = biased("x", gate_bias), up = biased("y", up_bias);
+  const std::string text = activated(activation, gate) + " * (" + up + "), " + gate + ", " + up;
+  Product product(x);
+  const auto all =
+      product.add({Weight::open("float", gate_weight), Weight::open("float", up_weight)},
+                  Steps::parse(text), biases);
+  product.run();
   return {all[0], all[1], all[2]};
 }
 
@@ -137,9 +80,10 @@ mylib::Tensors<5> gated_linear_backward(const at::Tensor& grad, const at::Tensor
   using namespace mylib;
   const Needs needs(needs_grad);
   const auto [gate, up] = gate_gradients(grad, gates.value(), ups.value(), activation, true, true);
-  const auto product = [](const at::Tensor& left, const at::Tensor& right, const Optional& addend) {
+  const auto product = [](const at::Tensor& left, const at::Tensor& right, at::TensorList addend) {
     // With nothing to sum over, ATen gives the zeros.
-    return left.size(-1) ? linear(left, right.t(), {}, "none", addend) : left.matmul(right);
+    if (left.size(-1) == 0) return left.matmul(right);
+    return linear_steps(left, right.t(), addend.empty() ? "x" : "x + a0", addend, "float");
   };
   const auto of_weight = [&](const at::Tensor& y) {
     return product(as_rows(y).t(), as_rows(x), {});

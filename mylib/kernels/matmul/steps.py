@@ -1,21 +1,24 @@
-"""The product with any weight format and any steps. Each op is an overload of a simpler one."""
+"""The product with any weight format and any steps."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, randn
 
 from mylib.kernels.kit import steps as kit
+from mylib.kernels.kit.activations import Gating
 from mylib.kernels.kit.autocast import lowered
 from mylib.kernels.kit.cuda import only_if_timed, triton_kernel, why_not_in_triton
 from mylib.kernels.kit.rules import FLOATS, both, why_no_features
 from mylib.kernels.matmul import formats, rules, walks
 from mylib.kernels.matmul.formats import examples
 from mylib.registry.declare.op import FusedOp, fused_op
+from mylib.registry.schema.signature import Arguments
+from mylib.registry.steps.syntax import parse
 
 
 def _float(features: int = 50) -> list[Tensor]:
@@ -158,6 +161,16 @@ def is_in_triton(*arguments: Any) -> bool | str:
     return next(filter(None, reasons), True)
 
 
+def _has_basic_steps(arguments: Arguments) -> bool:
+    """Those of the short signatures: additions, a named activation, and a gate."""
+    formats_with_one = ("float", "int8") if "weight" in arguments else ("float",)
+    texts = [text for name, text in arguments.items() if name.endswith("steps")]
+    calls = [call.name for text in texts for call in parse(text).calls]
+    others = [name for name in calls if name not in ("add", *get_args(Gating))]
+    gate = ["mul"] if "gate_weight" in arguments else []
+    return arguments["format"] in formats_with_one and others == gate
+
+
 def _declare_fake(op: FusedOp) -> None:
     """The reference would trace every step."""
 
@@ -194,9 +207,9 @@ for _op, _walk, _after_x, _formats in (
     (linear, walks.linear, lambda w: (w, "x", []), ".*"),
     (int8_linear, walks.int8_linear, lambda w: (w, "x", []), "int8"),
     (gated_linear, walks.gated_linear, lambda w: (w, w, "x * y", []), "[^.]*"),
-    (qkv_linear, walks.qkv_linear, lambda w: (w, w, w, "x", "x", "x", [], [], []), "int8"),
+    (qkv_linear, walks.qkv_linear, lambda w: (w, w, w, "x", "x", "x", [], [], []), "float|int8"),
 ):
-    _op.extensions = formats.added
+    _op.extensions, _op.has_basic_steps = formats.added, _has_basic_steps
     _declare_fake(_op)
     _declare_autocast(_op)
     for _anchor in formats.anchors():

@@ -1,4 +1,4 @@
-"""The product's ops in Triton. Those with a bias, an activation or a residual are instances."""
+"""The product's ops in Triton, and both passes of a gated layer in training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mylib.kernels.kit.activations import activated
 from mylib.kernels.kit.formulas import rows
-from mylib.kernels.matmul.instances import plus, steps_of
+from mylib.kernels.matmul.layers import plus
 from mylib.kernels.matmul.triton_product import Layer, multiply
 from mylib.kernels.pointwise.triton_pointwise import gate_gradients
 
@@ -31,39 +31,13 @@ def qkv_linear_steps(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return tuple(multiply(x, layers, arguments[9]))
 
 
-def _layer(weight: list[Tensor], *others: Any) -> Layer:
-    return Layer([weight], *steps_of(*others))
-
-
-def linear(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    return multiply(x, [_layer([weight], *others)])[0]
-
-
-def int8_linear(x: Tensor, *arguments: Any) -> Tensor:
-    weight = [part for part in arguments[:3] if part is not None]
-    return multiply(x, [_layer(weight, *arguments[3:])], "int8")[0]
-
-
-def qkv_linear(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(multiply(x, [_layer([arguments[i]], arguments[3 + i]) for i in range(3)]))
-
-
-def _gated(x: Tensor, arguments: tuple[Any, ...], keep: bool) -> list[Tensor]:
-    """With `keep`, both factors come before the result, for a backward pass."""
+def gated_linear_saving(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gate_weight, up_weight, gate_bias, up_bias, activation = arguments
     operands: list[Tensor] = []
     gate, up = plus("x", gate_bias, operands), plus("y", up_bias, operands)
-    steps = f"{gate}, {up}, " * keep + f"{activated(activation, gate)} * ({up})"
-    return multiply(x, [Layer([[gate_weight], [up_weight]], steps, operands)])
-
-
-def gated_linear(x: Tensor, *arguments: Any) -> Tensor:
-    return _gated(x, arguments, keep=False)[0]
-
-
-def gated_linear_saving(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    gate, up, out = _gated(x, arguments, keep=True)
-    return out, gate, up
+    steps = f"{gate}, {up}, {activated(activation, gate)} * ({up})"
+    gates, ups, out = multiply(x, [Layer([[gate_weight], [up_weight]], steps, operands)])
+    return out, gates, ups
 
 
 def gated_linear_backward(

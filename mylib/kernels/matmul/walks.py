@@ -17,6 +17,9 @@ def linear(anchor: Term) -> Iterator[Found | str]:
     yield from formats.objections_at(anchor)
     for layer in formats.layers_at(anchor):
         yield from () if layer.format.startswith("int8") else _single(layer)
+        if layer.format != "float" and layer.out is anchor and anchor.op == "matmul":
+            # Where the format's site is declined, Inductor decodes the weight.
+            yield from _single(Layer(anchor, anchor.args[0], "float", [anchor.args[1].mT]))
 
 
 def int8_linear(anchor: Term) -> Iterator[Found]:

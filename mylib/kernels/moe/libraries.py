@@ -11,6 +11,10 @@ from mylib.registry.definition.library_calls import LibraryCall, Named
 
 def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor, **_: Any) -> Tensor:
     """ATen's takes neither float64 nor rows of any length."""
+    if mat2.ndim == 2:  # the weights' gradient, whose sums are split into groups
+        bounds = offs[:-1].tolist()
+        pairs = zip(self.tensor_split(bounds, 1), mat2.tensor_split(bounds), strict=True)
+        return torch.stack([left @ right for left, right in pairs])
     groups = self.tensor_split(offs[:-1].tolist())
     return torch.cat([rows @ weight for rows, weight in zip(groups, mat2, strict=True)])
 

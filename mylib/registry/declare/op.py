@@ -19,7 +19,7 @@ from mylib.registry.definition.conventions import GROUPS, Backward, Saving
 from mylib.registry.definition.examples import Examples
 from mylib.registry.definition.kernel import Kernel, KernelOptions, Rule, dtype_name
 from mylib.registry.definition.matcher import Walk
-from mylib.registry.definition.op import Convention, Definition, Derived
+from mylib.registry.definition.op import Convention, Definition, Derived, FullForm
 from mylib.registry.dispatch import arrays
 from mylib.registry.dispatch.registration import Registration, needs_reference
 from mylib.registry.errors import DeclarationError
@@ -249,6 +249,15 @@ class FusedOp(Definition):
         self.gradient = Companion(self, convention, reference, function)
         self._changed()
         return self.gradient
+
+    def short_for(self, full: FusedOp) -> Callable[[Function], Function]:
+        """Makes the op call `full`, with the arguments that `function` makes of its own."""
+
+        def add(function: Function) -> Function:
+            self.full_form = FullForm(full, function)
+            return function
+
+        return add
 
     def family(self) -> list[FusedOp]:
         """This op and those that `saves` and `backward` made."""

@@ -16,8 +16,12 @@ from mylib.registry.lists import gathered, parameter_of, spread
 from mylib.registry.schema.signature import Arguments, as_tuple, bind, invoke, tensors_in
 
 
+def are_needed(arguments: Arguments) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments))
+
+
 def differentiable_call(op: Definition, arguments: Arguments) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
+    if are_needed(arguments):
         entries = spread(arguments)  # autograd does not look into lists
         return FusedOpFunction.apply(op, tuple(entries), *entries.values())
     with torch_private.below_autograd():

@@ -18,7 +18,7 @@ from mylib.registry.cpp.library import CppFunction
 from mylib.registry.definition import live, nested
 from mylib.registry.definition.conventions import REMEMBERED_CALLS
 from mylib.registry.definition.kernel import Kernel
-from mylib.registry.definition.op import Definition
+from mylib.registry.definition.op import Call, Definition
 from mylib.registry.dispatch import arrays, gradients
 from mylib.registry.errors import BuildError, CompilerKilled, warn_once
 from mylib.registry.host import machine
@@ -89,6 +89,8 @@ class Registration:
 
     def fake(self, arguments: Arguments) -> Any:
         op = self._op
+        if call := self._in_full_form(arguments):
+            return call[0].registration.fake(call[1])
         if op.fake_function is not None:
             self._require_choices(arguments)  # a compiled graph calls the kernel with no check
             return self._packed(as_tuple(invoke(op.fake_function, op.spec, arguments)))
@@ -156,9 +158,31 @@ class Registration:
             return self._packed([y if self._op.fake_function else y.contiguous() for y in outputs])
         if needs_reference(self._op.name, arguments):
             return self._decompose(arguments)
+        if self._needs_full_form(arguments) and (call := self._in_full_form(arguments)):
+            return _called(call)
         return self._packed(self.differentiable_call(arguments))
 
+    def _needs_full_form(self, arguments: Arguments) -> bool:
+        """Whether autograd or a tracer must see the op that a short signature calls."""
+        op, tensors = self._op, tensors_in(arguments)
+        if op.implementation is op or not all(map(torch_private.is_plain, tensors)):
+            return False
+        if gradients.are_needed(arguments):
+            return op.gradient is None
+        return any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors)
+
+    def _in_full_form(self, arguments: Arguments) -> Call | None:
+        if self._op.full_form is not None:
+            self._require_choices(arguments)
+        return self._op.in_full_form(arguments)
+
     def _run(self, arguments: Arguments) -> Any:
+        if self._op.kernels and (kernel := self._chosen(arguments)):
+            return kernel.overload(*arguments.values())
+        call = self._in_full_form(arguments)
+        return _called(call) if call else self.run_reference(arguments)
+
+    def _chosen(self, arguments: Arguments) -> Kernel | None:
         layouts = map_tensors(lambda t: (t.shape, t.stride(), t.dtype, t.device), arguments)
         key = (*layouts.values(), machine.interpreting())
         if key not in self._choices:
@@ -168,8 +192,7 @@ class Registration:
                 self._choices[key] = self._choose(arguments)
             except CompilerKilled as problem:  # the next call chooses again
                 warn_once(str(problem))
-        kernel = self._choices.get(key)
-        return kernel.overload(*arguments.values()) if kernel else self.run_reference(arguments)
+        return self._choices.get(key)
 
     def _choose(self, arguments: Arguments) -> Kernel | None:
         self._require_choices(arguments)
@@ -217,6 +240,11 @@ class Registration:
             warn_once(str(problem))
             return self.run_reference(arguments)
         return kernel.overload(*arguments.values())
+
+
+def _called(call: Call) -> Any:
+    op, arguments = call
+    return op.registration.overload(*arguments.values())
 
 
 def _meta_like(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from rich.progress import Progress
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.select import load
 from mylib.compile_backend.select.stopwatch import Call, rounds, timed
+from mylib.numerics.measures import largest, same_where_not_finite
 from mylib.tools.bench.results import Benchmark, Timing
 from mylib.tools.errors import Mismatch
 
@@ -89,14 +90,12 @@ def _error(outputs: list[torch.Tensor], expected: list[torch.Tensor], least_scal
     """The largest difference in any output, as a share of that output's largest value."""
     if [y.shape for y in outputs] != [y.shape for y in expected]:
         return math.inf
-    pairs = [(a.float(), b.float()) for a, b in zip(outputs, expected, strict=True) if b.numel()]
-    scales = [want.nan_to_num(0, 0, 0).abs().max().item() for _, want in pairs]
-    worst, least = 0.0, least_scale * max(scales, default=0)
-    for (got, want), scale in zip(pairs, scales, strict=True):
-        same = (got == want) | (got.isnan() & want.isnan())
-        difference = (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
-        worst = max(worst, difference.max().item() / (max(scale, least) or 1))
-    return worst
+    pairs = [(a.float(), b.float()) for a, b in zip(outputs, expected, strict=True)]
+    if not all(same_where_not_finite(got, want) for got, want in pairs):
+        return math.inf
+    least = least_scale * max(map(largest, expected), default=0)
+    errors = (largest(got - want) / (max(largest(want), least) or 1) for got, want in pairs)
+    return max(errors, default=0.0)
 
 
 def _require_agreement(errors: dict[str, float], expected: list[torch.Tensor]) -> None:

@@ -89,8 +89,9 @@ def sweep(
 
 def _race(op: FusedOp, arguments: Arguments, seconds: float) -> Benchmark:
     name = catalogue.describe(op.spec, arguments)
-    kernels = [kernel for kernel in op.kernels if kernel.serves(tensors_in(arguments)[0].device)]
-    with torch_private.faked(arguments) as fakes:
+    own, given = (op.in_full_form(arguments) if not op.kernels else None) or (op, arguments)
+    kernels = [kernel for kernel in own.kernels if kernel.serves(tensors_in(given)[0].device)]
+    with torch_private.faked(given) as fakes:
         reasons = [kernel.why_unsupported(fakes) for kernel in kernels]
     if None not in reasons:
         why = "; ".join(filter(None, reasons)) or "it has none for this device"

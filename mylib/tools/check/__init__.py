@@ -32,6 +32,8 @@ def check(op: FusedOp | str) -> Checked:
     Print the result, or read `.ok` and `.failures`. CUDA kernels need a GPU or interpreter mode.
     """
     op = catalog.find(op if isinstance(op, str) else _declared_name(op))
+    if op.gradient is None:
+        op = catalog.find(op.implementation.name)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
         return _Checker(op).run()
 

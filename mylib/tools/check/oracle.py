@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from mylib.numerics.accuracy import Rule, largest, same
+from mylib.numerics.accuracy import Rule
+from mylib.numerics.float64 import NoNarrowing, widened
+from mylib.numerics.measures import largest, same
 from mylib.registry.definition.examples import converted
 from mylib.registry.schema.signature import Arguments, map_tensors
 from mylib.tools.check.results import Declined
 
 Function = Callable[[Arguments], Sequence[Tensor]]
-
-NARROW = (torch.float16, torch.bfloat16, torch.float32)
-_CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
 class Oracle(Rule):
@@ -76,18 +73,5 @@ class Oracle(Rule):
             return [0.0] * len(self.eager)
 
     def _in_float64(self, arguments: Arguments) -> Sequence[Tensor]:
-        with _NoNarrowing():
-            return self._function(converted(arguments, torch.float64))
-
-
-class _NoNarrowing(TorchFunctionMode):
-    """A reference that calls `x.float()` is still computed in float64."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
-
-        if func is Tensor.view:  # which reinterprets bits
-            return func(*args, **(kwargs or {}))
-        keywords = {name: widen(value) for name, value in (kwargs or {}).items()}
-        return (Tensor.double if func in _CASTS else func)(*map(widen, args), **keywords)
+        with NoNarrowing():
+            return self._function(widened(arguments))

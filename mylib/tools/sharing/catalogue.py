@@ -78,14 +78,19 @@ def current() -> Catalogue:
 
 
 def entry(op: FusedOp) -> OpEntry:
-    members = {"forward": op, "saving": op.saving, "backward": op.gradient}
+    own = op.implementation
+    members = {
+        "forward": own,
+        "saving": op.saving or own.saving,
+        "backward": op.gradient or own.gradient,
+    }
     return OpEntry(
         **dict(op.spec),
         signature=_signature(op.spec),
-        found_by=("matcher" if op.matchers else "reference")
+        found_by=("matcher" if own.matchers else "reference")
         if op.spec.match
         else "direct calls only",
-        has_backward=op.gradient is not None,
+        has_backward=members["backward"] is not None,
         kernels=tuple(
             KernelEntry.model_validate(dict(kernel.spec, role=role))
             for role, member in members.items()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mylib.compile_backend.options import validated
+from mylib.compile_backend.report.decisions import JOINT
 from mylib.tools.models.calls import positional
 from mylib.tools.verify.call import GRADIENT, MUTATED, OUTPUT, Call
 from mylib.tools.verify.judge import Judge
@@ -36,8 +37,8 @@ def verify(
     outputs, mutated, gradients = (
         sum(name.startswith(kind) for name in judge.names) for kind in (OUTPUT, MUTATED, GRADIENT)
     )
-    # A site from before autograd comes again in the forward graph.
-    later = (use for use in trial.uses if use.stage != "before autograd")
+    # A site of the joint graph comes again in the forward graph.
+    later = (use for use in trial.uses if use.stage != JOINT)
     result = Verification(
         outputs=outputs + judge.plain_outputs(),
         mutated=mutated,

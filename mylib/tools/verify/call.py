@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mylib.numerics.accuracy import is_inexact
 from mylib.numerics.gradients import upstream_like
+from mylib.numerics.measures import is_inexact
 from mylib.registry.schema.signature import Arguments
 from mylib.tools import torch_private
 from mylib.tools.models.calls import compiled_within

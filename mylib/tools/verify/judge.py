@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.numerics.accuracy import is_inexact, largest
+from mylib.numerics.measures import is_inexact, largest
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 from mylib.tools.check.oracle import Oracle

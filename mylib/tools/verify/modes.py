@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mylib.numerics.float64 import NARROW
 from mylib.registry.declare import catalog
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.schema.signature import as_tuple, bind, invoke
 from mylib.registry.torch_private import overload_for
 from mylib.tools import torch_private
-from mylib.tools.check.oracle import NARROW
 
 
 class References(TorchFunctionMode):

@@ -110,9 +110,9 @@ def test_in_half_precision_casts_are_free_and_equality_ends_the_steps(calls):
     assert calls == ["tanh(x) * 3.0", "abs(bfloat16(x))"]
 
 
-def test_what_a_released_op_covers_stays_with_it(calls):
+def test_a_bias_an_activation_and_a_residual_are_steps_too(calls):
     after(lambda h, b, r: F.silu(h + b) + r, ROW, FULL)
-    assert calls == ["linear"]
+    assert calls == ["silu(x + a0) + a1"]
 
 
 def test_a_long_chain_is_cut_at_the_limit(calls):
@@ -125,9 +125,9 @@ def test_a_long_chain_is_cut_at_the_limit(calls):
     assert calls == ["tanh(" * 64 + "x" + ")" * 64]
 
 
-def test_a_number_that_changes_ends_the_steps(calls):
+def test_a_number_that_changes_is_an_operand(calls):
     after(lambda h: h.tanh() * h.shape[1], dynamic=True)
-    assert calls == ["tanh(x)"]
+    assert calls == ["tanh(x) * a0"]
 
 
 def test_a_users_op_keeps_its_nodes(calls):
@@ -176,10 +176,10 @@ def test_int8_products_that_share_an_input_are_one_call(layer, rows, target):
         (lambda h: F.silu((p := h.chunk(2, -1))[0]) * p[1], "silu(x + a0) * (y + a1)"),
         (lambda h: h[..., :12] * F.gelu(h[..., 12:]), "(x + a0) * gelu(y + a1)"),
         (lambda h: F.glu(h), "(x + a0) * sigmoid(y + a1)"),
-        (lambda h: h[..., :12] * h[..., 11:23], "linear"),
-        (lambda h: h[..., ::2] * h[..., 1::2], "linear"),
-        (lambda h: (h[..., :12] * h[..., 12:], h), "linear"),
-        (lambda h: h[:1] * h[1:], "linear"),
+        (lambda h: h[..., :12] * h[..., 11:23], "x + a0"),
+        (lambda h: h[..., ::2] * h[..., 1::2], "x + a0"),
+        (lambda h: (h[..., :12] * h[..., 12:], h), "x + a0"),
+        (lambda h: h[:1] * h[1:], "x + a0"),
     ],
 )
 def test_gating_from_one_packed_weight(gating, steps, calls):

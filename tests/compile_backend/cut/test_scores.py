@@ -28,14 +28,14 @@ LOWEST = torch.finfo(torch.float32).min
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call of attention that replaces nodes."""
-    found, replace = [], Rewriter.replace
+    found, replace = [], Rewriter._replace_outputs
 
-    def recording(self, site, choice):
+    def recording(self, site, call_op):
         if not site.direct and "query" in site.recipes:
             found.append(site.recipes)
-        replace(self, site, choice)
+        replace(self, site, call_op)
 
-    monkeypatch.setattr(Rewriter, "replace", recording)
+    monkeypatch.setattr(Rewriter, "_replace_outputs", recording)
     return found
 
 
@@ -87,11 +87,11 @@ def grouped(q, k, v, slopes):
 WINDOWS = [windowed, by_sdpa, by_boolean_sdpa, by_triangles, by_bmm]
 
 
-def assert_window(call):
+def assert_window(call, numbers=0):
     assert call["bias"] is call["keep"] is None
     band = band_of(call["steps"])
     assert (band.first, 0 if call["causal"] else band.last) == (-7, 0)
-    assert len(call["operands"]) <= 1
+    assert len(call["operands"]) <= 1 + numbers
 
 
 @pytest.mark.parametrize("model", WINDOWS)
@@ -283,7 +283,7 @@ def test_lengths_stay_dynamic(model, trains, calls):
         assert set(ran) == set(BOTH if trains else FORWARD)
         assert_accurate(got, run(model, args), run(model, widened(args)))
     assert len(recorder.journals) == 1
-    assert_window(*calls)
+    assert_window(*calls, numbers=model is with_temperature)
 
 
 @pytest.mark.core

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch import randn
 
 import mylib
+from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, fused, kernels_that_run, trained, with_gradients
 from tests.kernels.matrix import labels, weight
 
 FLOAT8 = torch.float8_e4m3fn
+NORMS = ALWAYS | {"mylib.disable": ["linear"]}
 sdpa = F.scaled_dot_product_attention
 
 
@@ -99,7 +101,7 @@ def test_a_last_step_in_place_keeps_its_write():
     trained(function, randn(4, 8), randn(4, 8))
 
 
-def test_an_input_is_not_moved_out_of_its_autocast_region():
+def test_an_input_from_an_autocast_region_between_two_outputs():
     def function(x, r, w):
         total = x + r
         with torch.autocast("cpu", enabled=x.dtype != torch.float64):
@@ -107,8 +109,10 @@ def test_an_input_is_not_moved_out_of_its_autocast_region():
         return F.rms_norm(total, (8,), gain, 1e-6), total
 
     args = randn(4, 8), randn(4, 8), randn(8, 8)
-    report = mylib.explain(function, [x.requires_grad_() for x in args], options=ALWAYS)
-    assert "autocast is switched on or off between its outputs" in str(report)
+    with kernels_that_run() as ran:
+        got = with_gradients(torch.compile(function, backend=Recorder(), options=NORMS), args, [2])
+    torch.testing.assert_close(got, with_gradients(function, args, [2]), rtol=1e-4, atol=1e-4)
+    assert "mylib::add_rms_norm_backward" in ran
 
 
 def test_a_detach_in_the_reference_is_not_taken_for_granted():

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import mylib
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.training import before_autograd
+from mylib.compile_backend.training import joint_pass
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, noise_like, widened
 from tests.kernels.matrix import labels, weight
 
@@ -169,14 +169,16 @@ def test_data_that_eager_does_not_save_is_copied(name):
     require_eagers(on_data, inputs(), op, Recorder(), lambda _, *xs: overwrite(xs[index]))
 
 
-def test_a_write_that_eager_refuses_gives_no_wrong_gradient():
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_a_write_that_eager_refuses_is_refused():
     def function(q, k):
         return F.scaled_dot_product_attention(q, k, k)
 
     inputs = tuple(randn(2, 1, 2, 8, 16))
     compiled = torch.compile(with_write(function, 1), backend=Recorder(), options=ALWAYS)
-    got, unwritten = (step(f, inputs, lambda *_: None)[:2] for f in (compiled, function))
-    torch.testing.assert_close(got, unwritten)
+    for run in (with_write(function, 1), compiled):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            step(run, inputs, lambda *_: None)
 
 
 LARGE = {
@@ -235,7 +237,7 @@ def test_only_what_eager_does_not_save_is_copied():
 
 
 def test_a_large_copy_is_declined(monkeypatch):
-    monkeypatch.setattr(before_autograd, "_LARGEST_COPY", 1 << 20)
+    monkeypatch.setattr(joint_pass, "_LARGEST_COPY", 1 << 20)
     args = randn(512, 1024, requires_grad=True), labels((512,), 1024)
     report = mylib.explain(lambda *xs: F.cross_entropy(*xs), args, options={"mylib.strict": True})
     assert "would need a copy of 2 MB" in str(report)
@@ -253,8 +255,7 @@ def test_a_fused_training_graph_is_cached(monkeypatch):
         compiled = torch.compile(function, backend="mylib", options=ALWAYS)
         with kernels_that_run() as ran:  # the second time, no pass runs
             compiled(randn(2, 2, 9, 16, requires_grad=True)).sum().backward()
-        if hasattr(torch._inductor.config, "pre_grad_pass_timing"):
-            monkeypatch.setattr(before_autograd, "Shadow", None)
+        monkeypatch.setattr(joint_pass, "JointGraph", None)
     assert "mylib::attention_backward" in ran
     assert counters["aot_autograd"]["autograd_cache_bypass"] == 0
     assert counters["aot_autograd"]["autograd_cache_hit"] >= 1

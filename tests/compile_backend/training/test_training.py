@@ -1,4 +1,4 @@
-"""The stage before autograd: what it fuses, and what it must leave."""
+"""Ops with their own backward: what is fused, and what must be left."""
 
 import math
 
@@ -56,6 +56,19 @@ def changed_afterwards(q, k, v):
     return out
 
 
+def in_place(q, k, v, bias):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(2, 2, 19, 19)
+    scores *= 0.25
+    scores += bias
+    return scores.softmax(-1) @ v
+
+
+def shared_keys(q, k, v):
+    """Autograd sums both heads' gradients before it undoes the repeat."""
+    k, v = (t[:, :1, None].expand(2, 1, 2, 19, 16).reshape(2, 2, 19, 16) for t in (k, v))
+    return F.scaled_dot_product_attention(q, k, v) - F.scaled_dot_product_attention(-q, k, v) + k
+
+
 def shapes(*sizes):
     return lambda: [randn(size) for size in sizes]
 
@@ -82,6 +95,18 @@ SITES = {
     "two biases": (
         lambda q, k, v, b, m: (q @ k.mT / 4 + b + m).softmax(-1) @ v,
         lambda: [*QKV(), randn(2, 19, 19), randn(2, 1, 1, 19)],
+        "attention",
+    ),
+    "in place": (in_place, lambda: [*QKV(), randn(19, 19)], "attention"),
+    "shared keys": (shared_keys, QKV, "attention"),
+    "one tensor thrice": (lambda q, *_: causal(q, q, q) + q, QKV, "attention"),
+    "shifted query": (lambda q, k, v: causal(k + 1, k, v), QKV, "attention"),
+    "frozen twin": (lambda q, k, v: causal(q.detach(), q, v), QKV, "attention"),
+    "padding and causal": (
+        lambda q, k, v: (
+            (q @ k.mT).masked_fill(k[0, 0, :, :1] + v[0, 0, :, 0] > 9, -math.inf).softmax(-1) @ v
+        ),
+        QKV,
         "attention",
     ),
     "changed afterwards": (changed_afterwards, QKV, "attention"),
@@ -180,7 +205,7 @@ def with_policy(x, w):
     [
         (with_detach, "gradient is cut"),
         (with_no_grad, "gradient is cut"),
-        (with_mutation, "in place"),
+        (with_hook, "a hook"),
         (with_policy, "selective checkpointing"),
     ],
 )
@@ -190,11 +215,91 @@ def test_lookalikes_keep_eagers_gradients(function, reason):
     assert reason in reasons(report, "rms_norm")
 
 
-@pytest.mark.parametrize("function", [with_data, with_hook, with_function])
+@pytest.mark.parametrize("function", [with_data, with_mutation, with_function])
 def test_a_call_that_may_change_a_gradient_ends_the_site(function):
     report = trained(function, *NORM())
     assert "mylib::rms_norm_backward" not in report.counts()
     assert not [d for d in report.decisions if d.stage == "before autograd"]
+
+
+def test_a_cut_that_samples_do_not_reach():
+    """Only beyond the bound does the op's gradient differ from the graph's."""
+
+    def function(q, k):
+        scores = q @ k.mT
+        with torch.no_grad():
+            damping = 1 / (1 + (scores - 1000).relu())
+        return (scores * damping).softmax(-1) @ k
+
+    report = trained(function, 30 * randn(2, 9, 16), 30 * randn(2, 9, 16))
+    assert "mylib::attention_backward" not in report.counts()
+    assert "gradient is cut" in reasons(report, "attention")
+
+
+@pytest.mark.core
+def test_a_hook_on_the_result_stays():
+    """It runs before any of autograd's nodes, and samples never reach its bound."""
+
+    def function(x, w):
+        out = norm(x, w)
+        out.register_hook(lambda grad: grad.clamp(-50, 50))
+        return out
+
+    def gradient(function):
+        x, w = (y.clone().requires_grad_() for y in args)
+        return torch.autograd.grad(function(x, w), x, 100 * args[0].flip(0))
+
+    args = NORM()
+    with kernels_that_run() as ran:
+        got = gradient(torch.compile(function, backend=Recorder(), options=ALWAYS))
+    torch.testing.assert_close(got, gradient(function), rtol=1e-4, atol=1e-3)
+    assert "mylib::rms_norm_backward" in ran
+
+
+@pytest.mark.parametrize(
+    "around", [lambda y, x: y, lambda y, x: y + x, lambda y, x: y * x, lambda y, x: y + x + x]
+)
+def test_an_op_that_hands_its_gradient_on_through_an_addition(around):
+    @mylib.fused_op("demo::snake")
+    def snake(x: torch.Tensor) -> torch.Tensor:
+        return x + x.sin().square()
+
+    @snake.saves
+    def _(x: torch.Tensor) -> torch.Tensor:
+        return (2 * x).sin_().add_(1)
+
+    snake.kernel("cpu")(snake.reference)
+    backward = snake.backward(lambda grads, xs, ys, saved, _: grads[0] * saved[0])
+    backward.kernel("cpu")(backward.declared)
+    report = trained(lambda x: around(x + x.sin().square(), x), randn(9))
+    assert report.counts() == {"demo::snake": 1, "demo::snake_backward": 1}
+
+
+@pytest.mark.parametrize("read", [lambda y, total: y, lambda y, total: total, torch.add, torch.mul])
+def test_either_or_both_outputs_get_a_gradient(read):
+    def function(x, r, w):
+        y, total = gemma_block(x, r, w)
+        return read(y, total), y.detach(), total.detach()
+
+    counts = trained(function, *shapes((7, 33), (7, 33), (33,))()).counts()
+    assert counts.get("mylib::add_rms_norm") == 1
+
+
+class ReadsStrides(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.as_strided(grad.shape, (608, 304, 16, 1))
+
+
+def test_a_later_node_finds_eagers_strides_in_a_gradient():
+    def function(q, k, v):
+        return causal(q, ReadsStrides.apply(k), v)
+
+    assert trained(function, *QKV()).counts().keys() == both("attention")
 
 
 HANDED_BACK = {
@@ -252,6 +357,10 @@ LOSSES = {
     "soft cap": lambda h, w, b, y: flat(torch.tanh(F.linear(h, w) / 3.0) * 3.0, y),
     "shifted": lambda h, w, b, y: flat(F.linear(h, w, b)[:, :-1].contiguous(), y[:, 1:]),
     "scaled logits": lambda h, w, b, y: flat(F.linear(h, w) * 0.3, y),
+    "other steps": lambda h, w, b, y: flat(30 * torch.sigmoid(F.linear(h, w, b) / 7.5), y),
+    "steps, then shifted": lambda h, w, b, y: flat(
+        (F.linear(h, w, b) / 3).tanh()[:, :-1], y[:, 1:]
+    ),
     "bias as a row": lambda h, w, b, y: flat(F.linear(h, w) + b[None].sin(), y),
     "smoothed": lambda h, w, b, y: flat(F.linear(h, w), y, label_smoothing=0.1),
     "class weights": lambda h, w, b, y: flat(
@@ -342,7 +451,8 @@ def test_returned_logits_are_kept_and_the_report_says_what_to_do():
         lambda h, w, b, y: F.cross_entropy(F.linear(h[0], w), F.linear(h[1], w).softmax(-1)),
         lambda h, w, b, y: F.nll_loss(F.linear(h[0], w).log_softmax(0), y[0]),
         lambda h, w, b, y: F.nll_loss(F.linear(h[0], w).log_softmax(-1) * 2, y[0]),
-        lambda h, w, b, y: flat(torch.tanh(F.linear(h, w) / 3) * 4, y),
+        lambda h, w, b, y: flat(F.linear(h, w) * b, y),
+        lambda h, w, b, y: flat(F.linear(h, w) * b[0], y),
         lambda h, w, b, y: flat(F.linear(h, w).flip(1), y),
     ],
 )

@@ -9,6 +9,7 @@ from torch import Tensor, randn
 import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry.declare import catalog
+from mylib.registry.lists import gathered
 from tests.helpers import ALWAYS
 from tests.kernels.matrix import MAKERS, Spread, make
 
@@ -48,7 +49,7 @@ def test_built_in_ops(name, parameter):
     op = catalog.find(name)
     choices = next(p.choices for p in op.spec.parameters if p.name == parameter)
     bad = "avg" if "none" in choices else "none"  # which the gates' references would compute
-    assert_always_raises(op, make(name) | {parameter: bad}, parameter)
+    assert_always_raises(op, gathered(make(name)) | {parameter: bad}, parameter)
 
 
 @pytest.mark.parametrize("has_fake", [False, True])

@@ -15,11 +15,14 @@ ROWS = (1, 16, 64, 512, 4096)
 
 def calls(after_x: Callable[[list[Tensor]], Any], formats: str, size: int = 4096) -> list[Any]:
     """A product's arguments for each tile, and each format that the pattern matches."""
+    cases = [(rows, size, *each) for each in weights(size) for rows in ROWS]
+    # Widths and features that are no multiples of 16 have tiles of their own.
+    for rows, features, width in ((64, size, 1000), (512, size - 1, size)):
+        cases.append((rows, width, "float", [empty(features, width, dtype=torch.bfloat16)]))
     return [
-        (empty(rows, size, dtype=torch.bfloat16), *after_x(weight), format)
-        for format, weight in weights(size)
+        (empty(rows, width, dtype=torch.bfloat16), *after_x(weight), format)
+        for rows, width, format, weight in cases
         if re.fullmatch(formats, format)
-        for rows in ROWS
     ]
 
 

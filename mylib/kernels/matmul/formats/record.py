@@ -68,7 +68,8 @@ class Format:
         self.shape = shape or self._decoded_shape
         self.calls, self.is_by_row = calls or {}, is_by_row
         self.rule = why_not
-        shown = example() if example else []
+        with torch.random.fork_rng([]):
+            shown = example() if example else []
         self._kinds = [_kind(x) for x in shown]
         self._sizes = [n for x in shown for n in x.shape]
 

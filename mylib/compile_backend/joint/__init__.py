@@ -1,0 +1,1 @@
+"""Reading AOTAutograd's joint graph: the forward pass, and the backward nodes of a site."""
