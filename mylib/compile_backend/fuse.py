@@ -45,7 +45,7 @@ def fuse(
         try:
             found += _direct_calls(op, graph)
             if stage == JOINT or op.implementation is op:  # else its full form finds those sites
-                found += _matches(op, form, misses)
+                found += _matches(op, form, misses, stage)
         except Exception as problem:
             on_failure(f"matching {op.name}", problem)
 
@@ -144,12 +144,12 @@ def _direct_calls(op: FusedOp, graph: fx.Graph) -> list[Site]:
     return [sites.direct_call(op, node) for node in calls]
 
 
-def _matches(op: FusedOp, form: NormalForm, misses: list[NearMiss]) -> list[Site]:
+def _matches(op: FusedOp, form: NormalForm, misses: list[NearMiss], stage: Stage) -> list[Site]:
     found = []
     for result in search.find(op, form):
         if isinstance(result, NearMiss):
             misses.append(result)
-        elif site := sites.locate(result, form):
+        elif site := sites.locate(result, form, with_backward=stage == JOINT):
             found.append(site)
     return found
 

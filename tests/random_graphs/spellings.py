@@ -477,6 +477,8 @@ OPS = {
             "F.cross_entropy(F.linear(x, w)[:, :-1].flatten(0, 1), y[:, 1:].flatten())",
             "F.cross_entropy(F.linear(rows, w, b)[:-1], ys[1:], classes)",
             "F.nll_loss((F.linear(rows, w) * 0.5).log_softmax(-1), ys)",
+            "F.cross_entropy((F.linear(rows, w, b) / 3.0).tanh() * 3.0, ys, LOSS_OPTIONS)",
+            "F.cross_entropy(8.0 * (rows @ w.T / rows.shape[0]).sigmoid(), ys)",
         ),
         weight=3,
     ),

@@ -37,6 +37,7 @@ from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import source_line
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from mylib.compile_backend.select.selector import Choice
+from mylib.numerics.float64 import NARROW
 from mylib.numerics.gradients import gradients
 from mylib.numerics.measures import same_where_not_finite
 from mylib.registry.definition import nested
@@ -172,19 +173,24 @@ def _compare_at(
 def _agreed(
     samples: Samples, distribution: Distribution, own: set[torch.dtype]
 ) -> tuple[Conversion, float]:
-    """The dtypes in which the values agree, and to what tolerance."""
+    """Raises unless the values agree. Gives the dtypes and the tolerance for the gradients."""
 
     def widened(dtype: torch.dtype) -> torch.dtype:
         return torch.float64 if any(holds(dtype, least) for least in own) else dtype
 
     with contextlib.suppress(_Differs, _CannotRun):
         _compare_values(samples, distribution, widened)
-        return widened, distribution.tolerance
+        return _all_widened, distribution.tolerance
     # A reference may ask for a dtype's limits, or hold a float32 constant. Then the sides must
     # agree in their own dtypes.
     ulp = max((torch.finfo(dtype).eps for dtype in own), default=0.0)
     _compare_values(samples, replace(distribution, tolerance=ulp), _unchanged)
     return _unchanged, ulp
+
+
+def _all_widened(dtype: torch.dtype) -> torch.dtype:
+    """Autograd rounds each part of a half-precision gradient, and the op only their sum."""
+    return torch.float64 if dtype in NARROW else dtype
 
 
 def _unchanged(dtype: torch.dtype) -> torch.dtype:

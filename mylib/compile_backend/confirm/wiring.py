@@ -7,7 +7,7 @@ op's reference, and is replaced only by what equals it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ def find_wiring(
         expected = subgraph.run_backward(scene, values, incoming, routing)
         found = _gradients(outputs, trained, incoming, routing)
         least = least_size([*expected, *(y.detach() for y in outputs)])
-        options = [list(_equal_sums(found, x, least, tolerance)) for x in expected]
+        options = [_equal_sums(found, x, least, tolerance) for x in expected]
         if all(options):
             if not all(x.isfinite().any() for x in expected if x.numel()):
                 raise Inconclusive
@@ -74,13 +74,17 @@ def _gradients(
 
 def _equal_sums(
     found: dict[int, Tensor], expected: Tensor, least: float, tolerance: float
-) -> Iterator[tuple[int, ...]]:
+) -> list[tuple[int, ...]]:
+    """A view that the site makes of an operand may leave its gradient in another shape."""
+
+    def is_equal(places: tuple[int, ...]) -> bool:
+        first, *others = (found[place].reshape(expected.shape) for place in places)
+        return relative_error(sum(others, first), expected, least) <= tolerance
+
     fitting = [place for place, x in found.items() if x.numel() == expected.numel()]
-    for count in range(1, _MOST_TERMS + 1):
-        for places in itertools.combinations(fitting, count):
-            first, *others = (found[place].reshape(expected.shape) for place in places)
-            if relative_error(sum(others, first), expected, least) <= tolerance:
-                yield places
+    sums = (itertools.combinations(fitting, count + 1) for count in range(_MOST_TERMS))
+    equal = list(filter(is_equal, itertools.chain(*sums)))
+    return [each for each in equal if all(found[x].shape == expected.shape for x in each)] or equal
 
 
 def _the_only(options: Sequence[tuple[int, ...]], found: dict[int, Tensor]) -> tuple[int, ...]:

@@ -20,6 +20,8 @@ from mylib.registry.schema.numbers import Varying
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+REPEATABLE = ("reshape", "permute", "expand", "cast")
+"""Terms that the rewrite can make again, even if the graph has them."""
 _ON_TENSORS = {
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,
@@ -78,7 +80,8 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return entries[term]
     if term.op == "new scalar":
         return _scalar_recipe(term, max(entries.items(), key=lambda x: len(x[0].shape))[1])
-    sources = [recipe_for(source, entries, form) for source in derived_from(term)]
+    earlier = term.operands if term.op in REPEATABLE else derived_from(term)
+    sources = [recipe_for(source, entries, form) for source in earlier]
     if not sources or None in sources:
         return None
     if term.source is not None or term.op in ("reshape", "expand"):

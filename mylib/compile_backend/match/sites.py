@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,7 +90,7 @@ def approximated(site: Site, name: str) -> Site | None:
     return call and replace(site, op=call[0], recipes=call[1])
 
 
-def locate(match: Match, form: NormalForm) -> Site | None:
+def locate(match: Match, form: NormalForm, with_backward: bool = False) -> Site | None:
     """None if the graph does not hold the match's operands as values."""
     stored = [term if term.node else term.source or term for term in match.outputs]
     outputs = tuple(term.node for term in stored if term.node is not None)
@@ -99,7 +100,9 @@ def locate(match: Match, form: NormalForm) -> Site | None:
     boundary = [x for x in given.values() if isinstance(x, Term)]
     for term in boundary:
         boundary += [source for source in operands.derived_from(term) if source not in boundary]
-    entries, inside = _walk(outputs, set(boundary), form)
+    walk = _walk_to_single_entries if with_backward else _walk
+    reached, inside = walk(outputs, set(boundary), form)
+    entries = {term: min(nodes) for term, nodes in reached.items()}
     recipes = {name: present(x) for name, x in given.items()}
     for name, term in given.items():
         if isinstance(term, Term):
@@ -137,10 +140,13 @@ def locate(match: Match, form: NormalForm) -> Site | None:
 
 
 def _walk(
-    outputs: tuple[fx.Node, ...], boundary: set[Term], form: NormalForm
-) -> tuple[dict[Term, fx.Node], set[fx.Node]]:
+    outputs: tuple[fx.Node, ...],
+    boundary: set[Term],
+    form: NormalForm,
+    past: Container[fx.Node] = (),
+) -> tuple[dict[Term, set[fx.Node]], set[fx.Node]]:
     """The nodes at which the operands enter, and the nodes between those and the outputs."""
-    entries: dict[Term, fx.Node] = {}
+    entries: dict[Term, set[fx.Node]] = {}
     inside: set[fx.Node] = set()
     waiting = list(outputs)
     while waiting:
@@ -148,12 +154,31 @@ def _walk(
         term = form.term_of.get(node)
         if term is None or node in inside:
             continue
-        if term in boundary and op_name(node) not in COPIES:
-            entries[term] = min(node, entries.get(term, node))
+        if term in boundary and op_name(node) not in COPIES and node not in past:
+            entries.setdefault(term, set()).add(node)
         else:
             inside.add(node)
             waiting += node.all_input_nodes
     return entries, inside
+
+
+def _walk_to_single_entries(
+    outputs: tuple[fx.Node, ...], boundary: set[Term], form: NormalForm
+) -> tuple[dict[Term, set[fx.Node]], set[fx.Node]]:
+    """Where the graph makes one view or cast twice, each gets a part of the gradient.
+
+    The op has only the sum of those, so the site must reach back to where they meet.
+    """
+    past: set[fx.Node] = set()
+    while True:
+        entries, inside = _walk(outputs, boundary, form, past)
+        twice = {term: nodes for term, nodes in entries.items() if len(nodes) > 1}
+        if not twice:
+            return entries, inside
+        for term, nodes in twice.items():
+            is_repeatable = term.op in operands.REPEATABLE
+            past |= nodes if is_repeatable else nodes - {term.node}
+            boundary = boundary.union(term.operands if is_repeatable else ())
 
 
 def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:

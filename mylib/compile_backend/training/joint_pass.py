@@ -40,7 +40,7 @@ def fuse_with_backward(
     def choose_both(site: Site) -> Choice:
         if site.direct or not (backward := rewriter.backward_of(site)).outgoing:
             return Choice(None, "")  # the passes after the partitioner serve these
-        if reason := _why_declined(site) or backward.why_irreplaceable():
+        if reason := _why_declined(site, backward.joint) or backward.why_irreplaceable():
             return Choice(None, reason)
         if saved.eager_reads_unversioned_alias(backward):
             return Choice(None, _HIDDEN_WRITES)
@@ -52,10 +52,11 @@ def fuse_with_backward(
     return [decision for decision in decisions if decision.reason and decision.status != "fused"]
 
 
-def _why_declined(site: Site) -> str | None:
+def _why_declined(site: Site, joint: JointGraph) -> str | None:
     numbered = (node for node in site.work if torch_private.sequence_number(node) is not None)
     if len(set(map(torch_private.checkpoint_of, numbered))) > 1:
         return "a checkpoint's edge or selective checkpointing decides what is saved inside it"
-    if "clamp_min" in map(op_name, site.inside):  # which the normal form calls relu
+    clamps = (joint.call_of.get(node) for node in site.inside if op_name(node) == "clamp_min")
+    if any(call and call.backward for call in clamps):  # the normal form calls that relu
         return "clamp and relu differ in their gradients at zero"
     return None

@@ -85,6 +85,13 @@ SITES = {
         lambda: [randn(2, 9, 24), weight(40, 24), weight(40, 24)],
         "gated_linear",
     ),
+    "gated, cast twice": (
+        lambda x, g, u: (
+            F.gelu(x.to(g.dtype).flatten(0, 1) @ g.T) * (x.to(g.dtype).flatten(0, 1) @ u.T)
+        ),
+        lambda: [randn(2, 9, 24).half(), weight(40, 24), weight(40, 24)],
+        "gated_linear",
+    ),
     "causal": (causal, QKV, "attention"),
     "grouped": (grouped, QKV, "attention"),
     "bias": (
