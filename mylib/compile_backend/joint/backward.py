@@ -11,7 +11,7 @@ import functools
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,16 +19,14 @@ import torch
 from torch import fx
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.form.normalize import op_name, reads_values
-from mylib.compile_backend.form.shapes import shape_of
-from mylib.compile_backend.joint.graph import JointGraph, holds_floats
+from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.joint import derivatives, sums
+from mylib.compile_backend.joint.graph import JointGraph, holds_floats, reachable
 from mylib.compile_backend.match import operands
-from mylib.compile_backend.match.sites import Site, early_users, is_view
+from mylib.compile_backend.match.sites import Site, early_users
 
 Terms: TypeAlias = tuple[fx.Node, ...]
 """A gradient, as the nodes that add up to it."""
-
-_WITHOUT_DERIVATIVE_NODES = ("add", "sub", "convert_element_type", "copy")
 
 
 class Sum(NamedTuple):
@@ -56,6 +54,9 @@ class Wiring:
     operands: tuple[tuple[int, ...], ...]
     """For each outgoing gradient, the places in `Site.reads` whose gradients add up to it."""
 
+    def places(self) -> list[int]:
+        return sorted({place for each in self.operands for place in each})
+
 
 class Backward:
     def __init__(self, site: Site, joint: JointGraph) -> None:
@@ -65,112 +66,37 @@ class Backward:
         self.sums: dict[fx.Node, Sum] = {}
         """Those of them that autograd accumulates."""
         self.partial_sums: set[fx.Node] = set()
-        self.replaced, self._shared = self._derivatives()
+        self.replaced, shared = derivatives.of_site(site, joint)
         """The steps that are the site's alone."""
-        self._follow_gradients()
+        self._follow_gradients(shared)
         self.open_sums = [x for x in self.sums if x not in self.replaced and self.sums[x].others]
         """The sums whose other terms may well stay where they are."""
         within = {*self.steps, *self.partial_sums}
         self.outgoing = [x for x in self.steps if not within.issuperset(joint.readers(x))]
         self._needed = list(dict.fromkeys(self._read_by_replaced()))
 
-    # Finding the nodes
-
-    def _derivatives(self) -> tuple[set[fx.Node], set[fx.Node]]:
-        """Of the calls that only the site needs, and of the views that it shares."""
-        site, joint = self.site, self.joint
-        alone = set(site.work)
-        for node in sorted(site.inside - site.work, reverse=True):
-            if all(user in alone for user in node.users if reads_values(user)):
-                alone.add(node)
-        own: set[fx.Node] = set()
-        shared: set[fx.Node] = set()
-        for call in {joint.call_of[node] for node in site.inside if node in joint.call_of}:
-            if not site.work.isdisjoint(call.forward) or alone.issuperset(call.forward):
-                own.update(call.backward)
-            elif site.inside.issuperset(call.forward):
-                shared.update(call.backward)
-        own &= joint.gradients
-        return own | self._without_a_call(own), shared & joint.gradients
-
-    def _without_a_call(self, own: set[fx.Node]) -> set[fx.Node]:
-        """The derivatives of replayed views and of products with a dynamic float name no call."""
-        site, joint = self.site, self.joint
-        has_floats = any(map(_is_unnumbered, site.work))
-        replayed = filter(torch_private.is_replayed_view, site.inside)
-        undone = {(permutes, after, before) for permutes, before, after in map(_change, replayed)}
-
-        def belongs(node: fx.Node) -> bool:
-            if self._is_sum(node):
-                return node < max(own)
-            if _is_unnumbered(node):
-                return has_floats
-            if not undone:
-                return False
-            is_inner = node in joint.orphans and node < max(own)
-            return is_inner or (is_view(node) and _change(node) in undone)
-
-        found = {node for node in _reached(own, joint.readers, belongs) if not self._is_sum(node)}
-        if any(map(_is_unnumbered, site.outputs)):
-            found |= _reached(own, joint.sources, _is_unnumbered)
-        return found
-
-    def _follow_gradients(self) -> None:
-        waiting = sorted(self.replaced)
+    def _follow_gradients(self, shared: set[fx.Node]) -> None:
+        joint, waiting = self.joint, sorted(self.replaced)
         reached: set[fx.Node] = set()
         while waiting:
             if (node := heapq.heappop(waiting)) in reached:
                 continue
-            if self._is_free_sum(node):
-                terms = self._terms(node)
+            later = [user for user in joint.readers(node) if user in shared]
+            if sums.is_sum(node, joint):
+                terms, partial = sums.taken_apart(node, joint)
                 own = tuple(x for x in terms if x in reached)
                 self.sums[node] = Sum(own, tuple(x for x in terms if x not in reached))
-            elif node in self._shared and not reached.issuperset(self.joint.sources(node)):
-                continue
+                self.partial_sums.update(partial)
+            else:  # past a sum, the next ones would lead down the whole residual stream
+                later += sums.sums_with(node, joint)
             reached.add(node)
             self.steps.append(node)
-            for user in self.joint.readers(node):
-                if user in self._shared:
-                    heapq.heappush(waiting, user)
-                elif node not in self.sums and self._is_free_sum(user) and not _doubles(user):
-                    heapq.heappush(waiting, self._whole_sum(user))
+            for user in later:
+                heapq.heappush(waiting, user)
         for node in reversed(self.steps):
             if node in self.replaced:
-                self.replaced |= reached.intersection(self.inputs_of(node))
-
-    def inputs_of(self, step: fx.Node) -> Collection[fx.Node]:
-        """The gradients that it reads. Of a sum, the site's own."""
-        return self.sums[step].own if step in self.sums else self.joint.sources(step)
-
-    def _is_sum(self, node: fx.Node) -> bool:
-        if node.target is not torch.ops.aten.add.Tensor or not torch_private.is_accumulation(node):
-            return False
-        values = [x.meta["val"] for x in _addends(node) if x in self.joint.gradients]
-        kinds = {(shape_of(x), x.dtype) for x in values}
-        return len(values) == 2 and len(kinds) == 1 and not node.kwargs
-
-    def _is_free_sum(self, node: fx.Node) -> bool:
-        return self._is_sum(node) and node not in self.replaced
-
-    def _is_partial_sum(self, node: fx.Node) -> bool:
-        readers = self.joint.readers(node)
-        is_read_once = len(readers) == 1 and not _doubles(readers[0])
-        return self._is_free_sum(node) and is_read_once and self._is_free_sum(readers[0])
-
-    def _whole_sum(self, node: fx.Node) -> fx.Node:
-        while self._is_partial_sum(node):
-            (node,) = self.joint.readers(node)
-        return node
-
-    def _terms(self, whole: fx.Node) -> list[fx.Node]:
-        terms, waiting = [], _addends(whole)
-        while waiting:
-            if self._is_partial_sum(node := waiting.pop()):
-                self.partial_sums.add(node)
-                waiting += _addends(node)
-            else:
-                terms.append(node)
-        return sorted(terms)
+                read = self.sums[node].own if node in self.sums else joint.sources(node)
+                self.replaced |= reached.intersection(read)
 
     def _read_by_replaced(self) -> Iterator[Terms]:
         for step in self.steps:
@@ -203,7 +129,7 @@ class Backward:
             is_number = torch_private.is_symbolic(node.meta.get("val"))
             return not (is_number or node in self.joint.gradients or node in self.joint.copy_of)
 
-        return sorted(_reached(self.steps, lambda node: node.all_input_nodes, is_helper))
+        return sorted(reachable(self.steps, lambda node: node.all_input_nodes, is_helper))
 
     def forward_values(self) -> list[fx.Node]:
         """Those that it reads, in the copy."""
@@ -271,67 +197,7 @@ class Backward:
         return None
 
     def is_cut(self, wiring: Wiring) -> bool:
-        """Whether `detach` or `no_grad` stops a gradient that the op would pass on.
-
-        Samples show most cuts, but not one of a clamp that they never reach.
-        """
-        site, places = self.site, {index for each in wiring.operands for index in each}
-        trained = {node for index, node in enumerate(site.reads()) if index in places}
-        frozen = {node for index, node in enumerate(site.reads()) if index not in places}
-
-        def is_followed(node: fx.Node) -> bool:
-            # A detached maximum before a softmax has no gradient to lose, as samples show.
-            return (
-                node in site.inside and holds_floats(node) and op_name(node) not in ("amax", "max")
-            )
-
-        later = _reached(trained, lambda x: x.users, is_followed) & site.work
-        calls = {node: self.joint.call_of.get(node) for node in later}
-        differentiated = {node for node, call in calls.items() if call and call.backward}
-        inner = _reached(differentiated | (trained - frozen), lambda x: x.users, is_followed)
-        return not all(map(self._passes_gradient, inner))
-
-    def _passes_gradient(self, node: fx.Node) -> bool:
-        if _is_unnumbered(node) or is_view(node):
-            return not torch_private.is_detach(node)
-        call = self.joint.call_of.get(node)
-        return call is not None and bool(
-            call.backward or op_name(node) in _WITHOUT_DERIVATIVE_NODES
-        )
-
-
-def _reached(
-    start: Iterable[fx.Node],
-    neighbours: Callable[[fx.Node], Iterable[fx.Node]],
-    admits: Callable[[fx.Node], bool],
-) -> set[fx.Node]:
-    """The admitted nodes to which such nodes lead from the start."""
-    found: set[fx.Node] = set()
-    waiting = list(start)
-    while waiting:
-        new = {x for x in neighbours(waiting.pop()) if x not in found and admits(x)}
-        found |= new
-        waiting += new
-    return found
-
-
-def _addends(total: fx.Node) -> list[fx.Node]:
-    return [arg for arg in total.args if isinstance(arg, fx.Node)]
-
-
-def _doubles(total: fx.Node) -> bool:
-    return len(total.all_input_nodes) == 1
-
-
-def _change(view: fx.Node) -> tuple[bool, object, object]:
-    """Whether it permutes, and from which shapes to which."""
-    values = (torch_private.tensors_within(x.meta["val"]) for x in (view.all_input_nodes[0], view))
-    before, after = (tuple(map(shape_of, tensors)) for tensors in values)
-    return op_name(view) == "permute", before, after
-
-
-def _is_unnumbered(node: fx.Node) -> bool:
-    return node.op == "call_function" and torch_private.sequence_number(node) is None
+        return derivatives.is_cut(self.site, self.joint, wiring.places())
 
 
 def _elements(node: fx.Node) -> int | None:

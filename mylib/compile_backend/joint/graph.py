@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,8 @@ class JointGraph:
         output = self.graph.output_node()
         results = [x for x in output.all_input_nodes if self._is_of_forward(x)]
         effects = [x for x in self.graph.nodes if x.is_impure() and self._is_of_forward(x)]
-        for node in sorted(_ancestors([*results, *effects]) - {output}):
+        ends = {*results, *effects}
+        for node in sorted(ends | reachable(ends, lambda node: node.all_input_nodes)):
             copy = self.copy_of[node] = self.forward.node_copy(node, self.copy_of.__getitem__)
             if node.op == "call_function" and _may_have_own_gradient(node):
                 copy.target, copy.args, copy.kwargs = opaque, tuple(copy.all_input_nodes), {}
@@ -113,12 +114,18 @@ def _from_tangents(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
-def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    found, waiting = set(), list(nodes)
+def reachable(
+    start: Iterable[fx.Node],
+    neighbours: Callable[[fx.Node], Iterable[fx.Node]],
+    admits: Callable[[fx.Node], bool] = lambda node: True,
+) -> set[fx.Node]:
+    """The admitted nodes to which such nodes lead from the start."""
+    found: set[fx.Node] = set()
+    waiting = list(start)
     while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
+        new = {x for x in neighbours(waiting.pop()) if x not in found and admits(x)}
+        found |= new
+        waiting += new
     return found
 
 

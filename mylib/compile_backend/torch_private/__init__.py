@@ -110,6 +110,7 @@ from mylib.compile_backend.torch_private.tracing import (
 )
 from mylib.compile_backend.torch_private.values import (
     constant_value,
+    copy_constant,
     device_of,
     flattened,
     is_dense,

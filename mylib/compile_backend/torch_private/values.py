@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -27,6 +28,18 @@ def constant_value(node: fx.Node) -> Any:
         return object()
     with outside_tracing():
         return value.tolist()
+
+
+def copy_constant(node: fx.Node, graph: fx.Graph) -> fx.Node:
+    """A tensor constant of another graph, before this graph's first call."""
+    module = graph.owning_module
+    names = (f"_mylib_constant{index}" for index in itertools.count())
+    name = next(name for name in names if not hasattr(module, name))
+    setattr(module, name, operator.attrgetter(str(node.target))(node.graph.owning_module))
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        copy = graph.get_attr(name)
+    copy.meta["val"] = node.meta["val"]
+    return copy
 
 
 def device_of(node: fx.Node) -> torch.device:

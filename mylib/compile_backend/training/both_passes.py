@@ -34,12 +34,11 @@ def trace(
 ) -> fx.Graph:
     """It gives the site's outputs, then its outgoing gradients. `copied` get a snapshot."""
     site, groups = backward.site, inputs_of(backward)
-    places = sorted({place for each in wiring.operands for place in each})
 
     def both_passes(*flat: Any) -> list[Tensor]:
         rest = iter(flat)
         reads, numbers, outgoing, *incoming = ([next(rest) for _ in group] for group in groups)
-        trained = {place: reads[place].detach().requires_grad_() for place in places}
+        trained = {place: reads[place].detach().requires_grad_() for place in wiring.places()}
         with torch.enable_grad():
             reads = [trained.get(*x) for x in enumerate(reads)]
             outputs = _forward(site, [*reads, *numbers], kernel, copied)

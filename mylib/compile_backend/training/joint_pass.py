@@ -10,6 +10,7 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.form.normalize import op_name
 from mylib.compile_backend.fuse import fuse
+from mylib.compile_backend.joint.derivatives import has_derivative
 from mylib.compile_backend.joint.graph import JointGraph
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import JOINT, Decision
@@ -56,7 +57,7 @@ def _why_declined(site: Site, joint: JointGraph) -> str | None:
     numbered = (node for node in site.work if torch_private.sequence_number(node) is not None)
     if len(set(map(torch_private.checkpoint_of, numbered))) > 1:
         return "a checkpoint's edge or selective checkpointing decides what is saved inside it"
-    clamps = (joint.call_of.get(node) for node in site.inside if op_name(node) == "clamp_min")
-    if any(call and call.backward for call in clamps):  # the normal form calls that relu
+    clamps = (node for node in site.inside if op_name(node) == "clamp_min")
+    if any(has_derivative(node, joint) for node in clamps):  # the normal form calls that relu
         return "clamp and relu differ in their gradients at zero"
     return None

@@ -113,11 +113,11 @@ class JointRewriter(Rewriter):
         self, steps: list[fx.Node], copies: dict[fx.Node, Any], call: Any, remark: str = ""
     ) -> None:
         for step in steps:
-            if step.op == "get_attr":
-                raise NotImplementedError("a tensor constant in `saves` or in an autocast rule")
-            if step.op != "call_function":
+            if step.op in ("placeholder", "output"):
                 continue
-            if self._follows_from_symbols(step):
+            if step.op == "get_attr":
+                copies[step] = torch_private.copy_constant(step, self._joint.graph)
+            elif self._follows_from_symbols(step):
                 copies[step] = self._size(step, call)
             elif step.target in (aten.alias.default, aten.detach.default):
                 copies[step] = copies[step.all_input_nodes[0]]
@@ -149,19 +149,16 @@ class JointRewriter(Rewriter):
         renamed: dict[fx.Node, fx.Node] = {}
         for step in backward.steps:
             add = functools.partial(self._sum, step.next, origin)
-            inputs = [x for x in map(rest.get, backward.inputs_of(step)) if x is not None]
             if step in backward.replaced:
                 rest[step] = None
             elif step in backward.sums:
-                others = Counter(backward.sums[step].others)
-                if (index := included.get(step)) is not None:
-                    others -= Counter(backward.incoming[index])
-                rest[step] = add([*(renamed.get(x, x) for x in others.elements()), *inputs])
-            else:  # a view that others share
-                rest[step] = step if inputs else None
-                for source, new in zip(backward.inputs_of(step), inputs, strict=False):
-                    self._eagers.setdefault(new, source.meta["val"])
-                    step.replace_input_with(source, new)
+                own, others = backward.sums[step]
+                index = included.get(step)
+                kept = Counter(others) - Counter(() if index is None else backward.incoming[index])
+                terms = [*(renamed.get(x, x) for x in kept.elements()), *map(rest.get, own)]
+                rest[step] = add([*filter(None, terms)])
+            else:
+                rest[step] = self._for_others_alone(step, rest)
             if step in ours:
                 readers = set(step.users) - within
                 renamed[step] = new = add([*filter(None, [rest[step]]), ours[step]])
@@ -171,6 +168,17 @@ class JointRewriter(Rewriter):
                 old.add(step)
         self._joint.gradients -= old
         self._obsolete |= old
+
+    def _for_others_alone(
+        self, shared: fx.Node, rest: dict[fx.Node, fx.Node | None]
+    ) -> fx.Node | None:
+        """The derivative of a view that others read too, if any of them gives it a gradient."""
+        (source,) = self._joint.sources(shared)
+        if (new := rest[source]) is None:
+            return None
+        self._eagers.setdefault(new, source.meta["val"])
+        shared.replace_input_with(source, new)
+        return shared
 
     def _insert_late(
         self, position: fx.Node, origin: fx.Node, *call: Any, **kwargs: Any

@@ -9,6 +9,8 @@ import mylib
 from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.confirm import confirmer
 from mylib.compile_backend.confirm.shrink import resizings
+from mylib.compile_backend.form.normalize import short_name
+from mylib.registry.definition import library_calls
 from tests.helpers import ALWAYS, fused, kernels_that_run, trained
 
 RULES = {"mylib.select": "rules", "mylib.strict": True}
@@ -184,3 +186,20 @@ def test_at_a_very_large_site_a_kernel_is_checked_on_less(monkeypatch, most, sha
     )
     assert mylib.explain(lambda x: (2 * x).sin(), randn(20, 30), options=RULES).counts()
     assert shapes == [shape, (20, 30)]
+
+
+@pytest.mark.parametrize("kind", ["flash_attention", "efficient_attention", "cudnn_attention"])
+def test_cudas_backward_of_attention_has_a_stand_in(kind):
+    """Only a GPU traces these calls, so their arguments come from the schema."""
+    op = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_backward").default
+    q, k, v, grad, bias = randn(5, 1, 2, 4, 4, dtype=torch.float64)
+    known = {"query": q, "key": k, "value": v, "grad_out": grad, "grad_out_": grad}
+    known |= {"attn_bias": bias, "dropout_p": 0.0, "is_causal": False, "scale": 0.3}
+    known |= {"grad_input_mask": [True] * 4}
+    given = {x.name: known.get(x.name) for x in op._schema.arguments}
+    got = library_calls.named(short_name(op._schema.name)).stand_in(**given)
+
+    leaves = [x.clone().requires_grad_() for x in (q, k, v, bias)]
+    scores = 0.3 * leaves[0] @ leaves[1].mT + leaves[3] * ("attn_bias" in given)
+    expected = torch.autograd.grad(scores.softmax(-1) @ leaves[2], leaves, grad)
+    torch.testing.assert_close(got, expected[: len(op._schema.returns)])

@@ -153,6 +153,15 @@ def test_rope_unless_its_tables_learn(target):
     assert "tables need gradients" in reasons(trained(rope, *args), "rope")
 
 
+@pytest.mark.parametrize("read", [lambda a, b: a, lambda a, b: b, torch.mul])
+def test_a_piece_of_an_operand_is_read_elsewhere(read):
+    def function(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat((-second, first), -1) * sin, read(first, second).sin()
+
+    assert trained(function, *shapes((2, 2, 19, 16), (19, 16), (19, 16))(), frozen=(1, 2)).decisions
+
+
 def with_detach(x, w):
     return x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-6) * w
 
@@ -212,7 +221,6 @@ def with_policy(x, w):
     [
         (with_detach, "gradient is cut"),
         (with_no_grad, "gradient is cut"),
-        (with_hook, "a hook"),
         (with_policy, "selective checkpointing"),
     ],
 )
@@ -220,6 +228,10 @@ def test_lookalikes_keep_eagers_gradients(function, reason):
     report = trained(function, *NORM())
     assert "mylib::rms_norm_backward" not in report.counts()
     assert reason in reasons(report, "rms_norm")
+
+
+def test_a_hook_on_an_inner_value_ends_the_site():
+    assert "mylib::rms_norm_backward" not in trained(with_hook, *NORM()).counts()
 
 
 @pytest.mark.parametrize("function", [with_data, with_mutation, with_function])
@@ -273,7 +285,7 @@ def test_an_op_that_hands_its_gradient_on_through_an_addition(around):
 
     @snake.saves
     def _(x: torch.Tensor) -> torch.Tensor:
-        return (2 * x).sin_().add_(1)
+        return (x * torch.tensor([2.0])).sin_().add_(1)
 
     snake.kernel("cpu")(snake.reference)
     backward = snake.backward(lambda grads, xs, ys, saved, _: grads[0] * saved[0])
