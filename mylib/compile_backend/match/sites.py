@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from mylib.compile_backend import guards, torch_private
 from mylib.compile_backend.form.normalize import COPIES, VIEWS, NormalForm, op_name, reads_values
 from mylib.compile_backend.form.terms import Term
-from mylib.compile_backend.match import operands
+from mylib.compile_backend.match import operands, views
 from mylib.compile_backend.match.search import Match
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition import library_calls
@@ -172,13 +172,15 @@ def _walk_to_single_entries(
     past: set[fx.Node] = set()
     while True:
         entries, inside = _walk(outputs, boundary, form, past)
-        twice = {term: nodes for term, nodes in entries.items() if len(nodes) > 1}
-        if not twice:
+        passed = len(past)
+        for term, nodes in ((term, nodes) for term, nodes in entries.items() if len(nodes) > 1):
+            if term.op in operands.REPEATABLE:
+                past |= nodes
+                boundary = boundary.union(term.operands)
+            else:
+                past |= {node for node in nodes if term.node in views.back_to_base(node)[1:]}
+        if len(past) == passed:
             return entries, inside
-        for term, nodes in twice.items():
-            is_repeatable = term.op in operands.REPEATABLE
-            past |= nodes if is_repeatable else nodes - {term.node}
-            boundary = boundary.union(term.operands if is_repeatable else ())
 
 
 def _work(inside: set[fx.Node], form: NormalForm) -> set[fx.Node]:

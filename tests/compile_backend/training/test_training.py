@@ -108,6 +108,7 @@ SITES = {
     "shared keys": (shared_keys, QKV, "attention"),
     "one tensor thrice": (lambda q, *_: causal(q, q, q) + q, QKV, "attention"),
     "shifted query": (lambda q, k, v: causal(k + 1, k, v), QKV, "attention"),
+    "equal slices": (lambda q, k, v: causal(q[1:], q[1:], v[1:]), QKV, "attention"),
     "frozen twin": (lambda q, k, v: causal(q.detach(), q, v), QKV, "attention"),
     "padding and causal": (
         lambda q, k, v: (
