@@ -141,9 +141,8 @@ def test_training_follows_eagers_loss_curve(autocast, checkpointed):
     torch.testing.assert_close(got, expected, rtol=2e-3 if autocast else 1e-4, atol=0)
     with kernels_that_run() as ran:
         loss(batches[0]).backward()
-    for op in ("attention", "linear_cross_entropy", "gated_linear"):
+    for op in ("attention", "linear_cross_entropy", "gated_linear", "rope"):
         assert f"mylib::{op}_backward" in ran
-    assert ("mylib::rope_backward" in ran) != autocast  # there the tables are wider than the input
     assert ran.count("mylib::attention") == (4 if checkpointed else 2)
 
 

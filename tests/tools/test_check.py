@@ -138,7 +138,7 @@ BUILT_IN = [
 def test_built_in_op(name):
     result = mylib.check(name)
     assert result.ok, result
-    assert result.trials["kernel cpp"] > 10
+    assert result.trials["saving kernel cpp" if name == "gated_linear" else "kernel cpp"] > 10
 
 
 def test_numpy_example(capsys):

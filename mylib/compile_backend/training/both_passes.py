@@ -20,9 +20,9 @@ from mylib.registry.schema.signature import as_tuple
 
 
 def inputs_of(backward: Backward) -> list[list[fx.Node]]:
-    """What the trace reads: operands, dynamic numbers, the outgoing gradients' shapes, and more.
+    """The operands, the dynamic numbers, the outgoing gradients, and each incoming one's terms.
 
-    The rest are the incoming gradients, each as its terms.
+    Of the outgoing gradients, the trace reads only shapes and dtypes.
     """
     site = backward.site
     numbers = operands.nodes_in(list(site.numbers.values()))

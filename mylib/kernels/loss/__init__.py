@@ -27,7 +27,9 @@ def _examples(*inputs: Tensor, steps: bool = False) -> list[Any]:
     target = randint(50, (19,))
     settings: dict[str, Any] = {"class_weight": torch.rand(50), "label_smoothing": 0.1}
     settings |= (
-        {"steps": "5 * tanh(x * a0)", "operands": [torch.rand(())]} if steps else {"softcap": 5.0}
+        {"steps": "5 * tanh(x * a0)", "operands": [torch.tensor(0.2)]}
+        if steps
+        else {"softcap": 5.0}
     )
     given = dict(zip(("x", "weight") if len(inputs) > 1 else ("logits",), inputs, strict=True))
     return [(*inputs, target), given | settings | {"target": target, "reduction": "none"}]
@@ -132,16 +134,6 @@ def _require_fixed_class_weights(needs_grad: Any) -> None:
         raise RuntimeError("cross entropy is not differentiable with respect to `class_weight`")
 
 
-def _leave_learned_operands_to_autograd(op: FusedOp) -> None:
-    usual = op.registration.differentiable_call
-
-    def call(arguments: dict[str, Any]) -> tuple[Tensor, ...]:
-        is_learned = torch.is_grad_enabled() and any(x.requires_grad for x in arguments["operands"])
-        return (op.reference(**arguments),) if is_learned else usual(arguments)
-
-    op.registration.differentiable_call = call
-
-
 @with_steps.saves
 def cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Tensor]:
     _require_fixed_class_weights(needs_grad)
@@ -152,12 +144,12 @@ def cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tensor, Tens
 @with_steps.backward(ignores=(0,), inline=lambda inputs: True)
 def cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
-) -> Tensor:
-    upstream = formulas.per_token(grads[0], saved[1])
-    gradient = formulas.of_logits(
-        inputs.logits, inputs.target, saved[0], upstream, Settings.of(inputs)
+) -> Any:
+    upstream, settings = formulas.per_token(grads[0], saved[1]), Settings.of(inputs)
+    gradient, of_operands = formulas.of_logits(
+        inputs.logits, inputs.target, saved[0], upstream, settings, needs_grad.operands
     )
-    return like(gradient, inputs.logits)
+    return _by_parameter(inputs, logits=like(gradient, inputs.logits), operands=of_operands)
 
 
 @linear_with_steps.saves
@@ -169,7 +161,7 @@ def linear_cross_entropy_saving(*arguments: Any, needs_grad: Any) -> tuple[Tenso
     of_rows, divisor = formulas.statistics(logits, target, settings)
     if settings.reduction == "none":
         return divisor, None, None, None
-    gradient = formulas.of_logits(logits, target, of_rows, torch.ones_like(divisor), settings)
+    gradient, _ = formulas.of_logits(logits, target, of_rows, torch.ones_like(divisor), settings)
     return divisor, *formulas.of_product(gradient, x, weight, needs_grad)
 
 
@@ -179,13 +171,20 @@ def linear_cross_entropy_backward(
     grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any
 ) -> Any:
     upstream = formulas.per_token(grads[0], saved[0])
-    if inputs.reduction != "none":
+    if inputs.reduction != "none" and not needs_grad.operands:
         return formulas.scaled(saved[1:], upstream, inputs)
     logits, settings = F.linear(inputs.x, inputs.weight, inputs.bias), Settings.of(inputs)
     of_rows = formulas.statistics(logits, inputs.target, settings)[0]
-    gradient = formulas.of_logits(logits, inputs.target, of_rows, upstream, settings)
+    gradient, of_operands = formulas.of_logits(
+        logits, inputs.target, of_rows, upstream, settings, needs_grad.operands
+    )
     sums = formulas.of_product(gradient, inputs.x, inputs.weight, needs_grad)
-    return formulas.scaled(sums, 1.0, inputs)
+    x, weight, _, bias = formulas.scaled(sums, 1.0, inputs)
+    return _by_parameter(inputs, x=x, weight=weight, bias=bias, operands=of_operands)
+
+
+def _by_parameter(inputs: Any, **gradients: Any) -> tuple[Any, ...]:
+    return tuple(map(gradients.get, inputs._fields))
 
 
 def _fake_loss(op: FusedOp, supports: Rule, *arguments: Any) -> Tensor:
@@ -220,7 +219,6 @@ for _op, _supports, _on_cpu, _on_cuda in (
         rules.for_each_pass(rules.large_head_on_cuda, rules.workspace_on_cuda),
     ),
 ):
-    _leave_learned_operands_to_autograd(_op)
     _in_cpp = rules.for_each_pass(both(_supports, rules.builds))
     _in_triton = rules.for_each_pass(both(_supports, rules.is_in_triton))
     for _index, _member in enumerate(_op.family()):

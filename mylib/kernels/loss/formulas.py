@@ -60,9 +60,14 @@ def statistics(logits: Tensor, target: Tensor, settings: Settings) -> tuple[Tens
 
 
 def of_logits(
-    logits: Tensor, target: Tensor, of_rows: Tensor, upstream: Tensor, settings: Settings
-) -> Tensor:
-    """The gradient of the tokens' losses, each weighted by `upstream`.
+    logits: Tensor,
+    target: Tensor,
+    of_rows: Tensor,
+    upstream: Tensor,
+    settings: Settings,
+    learned: bool = False,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradients of the logits and of `learned` operands. `upstream` weights each token's loss.
 
     `of_rows` is their `statistics`. No sum runs over the logits, so Inductor can overwrite them.
     """
@@ -80,7 +85,7 @@ def of_logits(
         mass, wanted = mass + soft.sum(), wanted + soft
     factor = torch.where(target == settings.ignore_index, 0, upstream).unsqueeze(-1)
     of_scores = factor * ((scores - peak).exp() * (mass / total) - wanted)
-    return kit.gradients(settings.steps, logits, settings.operands, of_scores)[0]
+    return kit.gradients(settings.steps, logits, settings.operands, of_scores, learned)
 
 
 def of_product(

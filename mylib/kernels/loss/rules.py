@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.kit.cuda import must_beat_inductor, why_not_in_triton
-from mylib.kernels.kit.rules import FLOATS, of_inputs, why_no_features, why_not_like
+from mylib.kernels.kit.rules import FLOATS, why_no_features, why_not_like
 from mylib.kernels.loss.formulas import Settings
 from mylib.registry.definition.advice import Measure
 from mylib.registry.definition.kernel import Rule
@@ -64,7 +64,10 @@ def for_each_pass(rule: Rule, held: Workspace | None = None) -> tuple[Rule, Rule
         fits = _fits_inductors_memory(arguments[0], arguments[1], needs_grad, held)
         return fits or "with so few tokens it would need more memory than Inductor"
 
-    return rule, of_saving, of_inputs(rule)
+    def of_backward(grads: Any, inputs: Any, outputs: Any, saved: Any, needs_grad: Any) -> Any:
+        return "the operands of its steps need a gradient" if needs_grad.operands else rule(*inputs)
+
+    return rule, of_saving, of_backward
 
 
 def many_logits(logits: Tensor, *_: Any) -> bool | str:

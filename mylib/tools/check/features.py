@@ -93,7 +93,7 @@ def _compiled(
     recorder = Recorder()
     options = {"mylib.select": "always", "mylib.only": [op.name], "mylib.strict": True}
     overloads = catalog.with_overloads(op.name)  # they would take its sites
-    options["mylib.disable"] = [other.name for other in overloads if other is not op]
+    options["mylib.disable"] = [x.name for x in overloads if x not in (op, op.implementation)]
     model = _Call(op, function, cases[0].values)
     compiled = torch.compile(model, backend=recorder, options=options, dynamic=dynamic)  # type: ignore[arg-type]
     try:
