@@ -17,6 +17,7 @@ from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import Options
+from mylib.compile_backend.planning import Planner
 from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import JOINT, Stage, places_in, source_line
 from mylib.compile_backend.report.journal import Journal
@@ -57,6 +58,7 @@ class Compilation:
         confirmed: defaultdict[Stage, Answers],
     ) -> None:
         self.journal = Journal()
+        self.planner = Planner(options.strict)
         self.veto: Callable[[Site, Stage], bool] | None = None
         """Asked before a site gets its kernel. Inductor's caches do not know of it."""
         self._options = options
@@ -89,7 +91,9 @@ class Compilation:
         layouts = [(x, dynamo_nodes.sizes_of(x), getattr(x, "requires_grad", None)) for x in inputs]
         modes = torch.is_grad_enabled(), dynamo_nodes.autocast_state()
         key = digest(self._key(), self._name, layouts, modes, config)
-        return records.Record(key, places_in(self._module.graph), self.journal)
+        return records.Record(
+            key, places_in(self._module.graph), self.journal, self.planner.declined
+        )
 
     def _devices_with_own_dropout(self, config: dict[str, Any]) -> tuple[str, ...]:
         """On CUDA, Inductor would no longer turn hand-written attention into SDPA."""
@@ -115,6 +119,14 @@ class Compilation:
         self, compiler: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
     ) -> Any:
         """Wraps Inductor's compile of each inference, forward and backward graph."""
+        graph = self._lower(compiler, module, *args, **kwargs)
+        if kwargs.get("is_backward"):  # it may be compiled long after the forward graph
+            self.planner.attach(graph)
+        return graph
+
+    def _lower(
+        self, compiler: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
         training: Stage = "backward" if kwargs.get("is_backward") else "forward"
         self._stage = "inference" if kwargs.get("is_inference") else training
         if self._stage == "forward" and self._ops:

@@ -13,18 +13,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import equal_sizes, floats, interpreter, torch_private
+from mylib.compile_backend import equal_sizes, floats, interpreter, planning, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.options import Options, split
 from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import Place, Stage
 from mylib.compile_backend.select import builds
-from mylib.compile_backend.split import layers
+from mylib.compile_backend.split import layers, whole
+from mylib.compile_backend.split.linking import Code
 from mylib.registry.cpp import toolchain
 from mylib.registry.definition import live
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.steps import primitives
+from mylib.runtime import library
+from mylib.runtime.guards import gate
 
 
 class Backend:
@@ -64,6 +67,7 @@ class Backend:
             return module.forward
         if _is_on_cpu(example_inputs):
             builds.spare_inductors_probes()
+            library.start_building()
         floats.settle(module)
         equal_sizes.unify(module.graph)
         backup = torch_private.Backup(module)
@@ -71,11 +75,14 @@ class Backend:
             work = functools.partial(
                 self._compile_graph, ours, module, example_inputs, inductor.config
             )
-            return interpreter.tuned_for_compiling(work)
+            compiled = interpreter.tuned_for_compiling(work)
         except Exception:  # plain Inductor gets the module next
             backup.restore()
             torch_private.forget_traced_regions()
             raise
+        if _is_on_cpu(example_inputs):
+            gate.install()
+        return compiled
 
     def _compile_graph(
         self,
@@ -86,17 +93,22 @@ class Backend:
     ) -> Callable[..., Any]:
         confirmed: defaultdict[Stage, Answers] = defaultdict(dict)
 
-        def compile_part(part: fx.GraphModule, values: Sequence[Any]) -> layers.Code:
-            def attempt() -> layers.Code:
+        def compile_part(part: fx.GraphModule, values: Sequence[Any]) -> Code:
+            def attempt() -> Code:
                 compilation = Compilation(options, part, values, config, confirmed)
                 run = self.compile(compilation, part, values, config)
                 records.note(compilation.record, {})
-                return layers.Code(run, functools.partial(self.reuse, compilation))
+                reuse = functools.partial(self.reuse, compilation)
+                return Code(run, compilation.planner.interface, reuse)
 
             return floats.compiled_once(part, attempt)
 
         if (found := layers.find(module, config)) is None:
-            return compile_part(module, inputs).run
+            code = compile_part(module, inputs)
+            is_ours_alone = whole.why_by_settings(module, config) is None
+            return planning.unwrapped(
+                code.run, code.interface if is_ours_alone else None, len(inputs)
+            )
         overlaps = _is_on_cpu(inputs)
         with torch_private.building_in_background() if overlaps else contextlib.nullcontext():
             return found.compile(inputs, compile_part, self.compiles_in_order)
@@ -111,7 +123,10 @@ class Backend:
     ) -> Callable[..., Any]:
         """A whole graph, or a part of one."""
         lower = functools.partial(compilation.lower, lower)
-        return torch_private.compile_graph(module, example_inputs, lower, compilation.hooks(config))
+        hooks = compilation.hooks(config)
+        return compilation.planner.compile(
+            lambda: torch_private.compile_graph(module, example_inputs, lower, hooks)
+        )
 
     def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
         """Whether a compiled part may serve an equal one, whose nodes are at other places."""

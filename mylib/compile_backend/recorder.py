@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import planning, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
 from mylib.compile_backend.report.decisions import GraphBreak, Place, Report
@@ -23,6 +23,8 @@ class Recorder(Backend):
         super().__init__()
         self.journals: list[Journal] = []
         self.graph_breaks: list[GraphBreak] = []
+        self.without_plan: list[str] = []
+        """Why graphs would run in Python between their kernels."""
 
     def __call__(self, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         compiled = super().__call__(module, *args, **kwargs)
@@ -38,9 +40,13 @@ class Recorder(Backend):
         config: dict[str, Any],
         lower: Callable[..., Any] = torch_private.lower_to_python,
     ) -> Callable[..., Any]:
+        def noting(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            self.without_plan += filter(None, [planning.why_no_plan(graph.graph)])
+            return lower(graph, *args, **kwargs)
+
         compilation.journal = Journal(keeps_graphs=True)
         with torch_private.uncached(), torch_private.eager_backward():  # a cache hit runs no pass
-            compiled = super().compile(compilation, module, example_inputs, config, lower)
+            compiled = super().compile(compilation, module, example_inputs, config, noting)
         self.journals.append(compilation.journal)
         return compiled
 

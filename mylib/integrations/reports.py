@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from mylib.compile_backend.report.decisions import GraphBreak, Report
+from mylib.compile_backend.report.decisions import GraphBreak, Report, describe_python
 from mylib.integrations import functions
 from mylib.integrations.methods import Method
 from mylib.registry.text import printable, table
@@ -28,6 +28,8 @@ class Status:
         own = [method.function for method in methods]
         self.graphs = [_graph(function.name, x) for function in own for x in function.graphs]
         self.eager: list[GraphBreak] = [x for function in own for x in function.eager]
+        parts = (part for function in own for x in function.graphs for part in x.parts)
+        self._without_plan = [reason for part in parts for reason in part.record.without_plan]
 
     def counts(self) -> dict[str, int]:
         """How many sites each op took, in all graphs together."""
@@ -42,7 +44,8 @@ class Status:
         eager = [printable(f"In eager, at {x.where}: {x.reason}") for x in self.eager]
         if not rows:
             return "\n".join(eager) or "No graph is compiled yet. The first call compiles one."
-        return "\n".join([graphs, "", *(eager or ["No part has run in eager."])])
+        notes = *(eager or ["No part has run in eager."]), *describe_python(self._without_plan)
+        return "\n".join([graphs, "", *notes])
 
     __repr__ = __str__
 

@@ -170,3 +170,25 @@ def test_whisper(all_compiled):
     calls = [{"input_features": torch.randn(count, 8, 40)} for count in (2, 3, 5)]
     calls.append(calls[0] | {"num_beams": 2, "max_new_tokens": 7})
     assert_same_replies(model, calls, all_compiled(model, 4))
+
+
+@pytest.mark.parametrize("tokens", [[3], [0, 299, 3], [-1, 300, 7], []])
+def test_forbidden_tokens_are_those_of_transformers(tokens):
+    from mylib.integrations.transformers.processors import QuickProcessors
+
+    class Own(hf.SuppressTokensLogitsProcessor):
+        def __call__(self, input_ids, scores):
+            return scores.mul_(2)
+
+    ids = torch.tensor(tokens, dtype=torch.long)
+    for processor in (
+        hf.MinLengthLogitsProcessor(4, ids),
+        hf.MinNewTokensLengthLogitsProcessor(2, 3, ids),
+        hf.SuppressTokensAtBeginLogitsProcessor(tokens, 3),
+        hf.SuppressTokensLogitsProcessor(tokens),
+    ):
+        for length in range(1, 7):
+            arguments = torch.ones(2, length, dtype=torch.long), torch.randn(2, 300)
+            both = [processor, Own([1])]
+            expected = hf.LogitsProcessorList(both)(*copy.deepcopy(arguments))
+            assert torch.equal(QuickProcessors(both)(*arguments), expected)

@@ -75,6 +75,12 @@ def describe_breaks(breaks: Collection[GraphBreak]) -> list[str]:
     return ["\n    ".join([head, *lines])] if breaks else []
 
 
+def describe_python(reasons: Collection[str]) -> list[str]:
+    """For the graphs that have no plan."""
+    start = "A graph runs in Python between its kernels, since"
+    return [printable(f"{start} {reason}.") for reason in dict.fromkeys(reasons)]
+
+
 class Report:
     """The decisions in all graphs of one call."""
 
@@ -115,7 +121,7 @@ class Report:
             place = (d.where * (d.line > 0), any_layer(d.module)) if modules else (d.where,)
             groups[(*place, d.stage, d.op, f"{d.status}: {d.reason}")].append(d.module)
         return [
-            (where, *[one_name(names)] * modules, stage, op, str(len(names)), result)
+            (where, *([one_name(names)] if modules else []), stage, op, str(len(names)), result)
             for (where, *_, stage, op, result), names in groups.items()
         ]
 

@@ -28,7 +28,11 @@ class _Stored(BaseModel):
 
 
 class Record:
-    def __init__(self, key: str, places: list[Place], journal: Journal) -> None:
+    def __init__(
+        self, key: str, places: list[Place], journal: Journal, without_plan: list[str]
+    ) -> None:
+        self.without_plan = without_plan
+        """Why its graphs run in Python. It is filled by their first call."""
         self._file = torch_private.inductor_cache_folder() / "mylib" / f"{key}.json"
         self._places, self._journal = places, journal
         self._earlier = self._load()

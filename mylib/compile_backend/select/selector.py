@@ -21,6 +21,7 @@ from mylib.registry.definition.kernel import Kernel
 from mylib.registry.dispatch import gradients
 from mylib.registry.errors import BuildError, warn_once
 from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
+from mylib.runtime import library
 
 _MOST_GROWTH = 32 << 20  # in bytes. A batch of 512 images is unlikely, and slow to time
 
@@ -193,6 +194,7 @@ class Selector:
             if self._is_busy or self.was_disturbed:
                 raise load.Disturbed
             torch_private.finish_building()  # the compiler would disturb the timing
+            library.finish_building()
             return trial.measure()
 
         try:

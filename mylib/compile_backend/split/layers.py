@@ -7,7 +7,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
@@ -15,20 +15,12 @@ from mylib.compile_backend import torch_private
 from mylib.compile_backend.report.decisions import Place
 from mylib.compile_backend.split import boundaries, modes, repeats, whole
 from mylib.compile_backend.split.dataflow import Dataflow
-from mylib.compile_backend.split.linking import Linked
+from mylib.compile_backend.split.linking import Code, Linked
 from mylib.compile_backend.split.parts import Boundaries, Part
 from mylib.compile_backend.split.signature import signature
 from mylib.compile_backend.split.symbols import Inexpressible
 
 _logger = logging.getLogger("mylib")
-
-
-class Code(NamedTuple):
-    """A compiled part."""
-
-    run: Callable[..., Any]
-    reuse: Callable[[dict[Place, Place]], bool]
-    """Asks to run it for an equal part, whose nodes are at other places."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +64,11 @@ class Layers:
                 with torch_private.collecting_assumptions(symbols) as assumptions:
                     code = compile_part(part.module(), part.example_inputs(given))
                 compiled[key].append(_Compiled(code, own, assumptions))
-            calls.append((part, code.run))
+            calls.append((part, code))
         count = sum(map(len, compiled.values()))
         _logger.info("The graph runs as %d parts, of which %d were compiled.", len(calls), count)
-        return Linked(self._boundaries.flow, sorted(calls, key=lambda call: call[0].start))
+        calls.sort(key=lambda call: call[0].start)
+        return Linked(self._boundaries.flow, calls).as_one_plan()
 
 
 def find(module: fx.GraphModule, config: dict[str, Any]) -> Layers | None:

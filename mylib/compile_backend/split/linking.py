@@ -7,14 +7,24 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from mylib.compile_backend import torch_private
+from mylib.compile_backend import planning, torch_private
+from mylib.compile_backend.report.decisions import Place
 from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
 from mylib.compile_backend.split.parts import Part
 
 
-class Call(NamedTuple):
+class Code(NamedTuple):
+    """A compiled part."""
+
     run: Callable[..., Any]
+    interface: torch_private.Interface | None
+    reuse: Callable[[dict[Place, Place]], bool]
+    """Asks to run it for an equal part, whose nodes are at other places."""
+
+
+class Call(NamedTuple):
+    code: Code
     arguments: list[int]
     freed: list[int]
     """The values that nothing reads afterwards."""
@@ -23,15 +33,14 @@ class Call(NamedTuple):
 class Linked:
     """Values are numbered: the graph's inputs, and then each part's results."""
 
-    def __init__(self, flow: Dataflow, compiled: list[tuple[Part, Callable[..., Any]]]) -> None:
+    def __init__(self, flow: Dataflow, compiled: list[tuple[Part, Code]]) -> None:
         passed = {node: number for number, node in enumerate(flow.inputs)}
         returned, count = dict(passed), len(passed)
         last_reader: dict[int, Call] = {}
         self._calls = []
-        for part, run in compiled:
-            if part.is_plain_inference():  # the wrappers would be 4% of a decoding step
-                run = torch_private.without_wrappers(run, len(part.passed))
-            call = Call(run, [passed[node] for node in part.arguments], [])
+        self._arity = count
+        for part, code in compiled:
+            call = Call(code, [passed[node] for node in part.arguments], [])
             self._calls.append(call)
             last_reader |= dict.fromkeys(call.arguments, call)
             for numbers, own in ((passed, part.passed), (returned, part.returned)):
@@ -46,11 +55,16 @@ class Linked:
     def __call__(self, *inputs: Any) -> list[Any]:
         values = list(inputs)
         value = values.__getitem__
-        for run, arguments, freed in self._calls:
-            values += run(*map(value, arguments))
+        for code, arguments, freed in self._calls:
+            values += code.run(*map(value, arguments))
             for number in freed:
                 values[number] = None
         return list(map(value, self._results))
+
+    def as_one_plan(self) -> Callable[..., Any]:
+        """Or itself, where that cannot be."""
+        uses = [planning.Use(call.code.interface, call.arguments) for call in self._calls]
+        return planning.linked(self, self._arity, uses, self._results)
 
 
 def _named(result: fx.Node, flow: Dataflow) -> fx.Node:

@@ -67,16 +67,6 @@ class Part:
         assert whole is not None
         return torch_private.part_of(whole, fx.GraphModule(self._subgraphs, self.graph))
 
-    def is_plain_inference(self) -> bool:
-        """Whether it runs without gradients or autocast, and only passes on tensors as they are."""
-        modes, axes = self._boundaries.modes[self.start : self.stop + 1], self._boundaries.axes
-        return (
-            not any(mode.has_grad for mode in (self._boundaries.modes[0], *modes))
-            and not any(dynamo_nodes.autocast_state())
-            and not self.returned
-            and all(axes(node) == sorted(axes(node)) for node in self.passed)
-        )
-
     def example_inputs(self, given: dict[fx.Node, Any]) -> list[Any]:
         """`given` has those of the whole graph."""
         inputs = zip(self.arguments, self.graph.find_nodes(op="placeholder"), strict=True)

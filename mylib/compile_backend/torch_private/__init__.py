@@ -35,6 +35,7 @@ from mylib.compile_backend.torch_private.dynamo import (
 )
 from mylib.compile_backend.torch_private.floats import watching_floats
 from mylib.compile_backend.torch_private.graphs import (
+    control_flow_of,
     drop_dead_nodes,
     input_position,
     is_functionalized_write,
@@ -43,6 +44,7 @@ from mylib.compile_backend.torch_private.graphs import (
     is_outermost,
     is_tangent,
     lift_zero_budget,
+    makes_number_from_data,
     module_path,
     saved_results,
     written_by_forward_alone,
@@ -77,7 +79,6 @@ from mylib.compile_backend.torch_private.parts import (
     on_symbolic_sizes,
     part_of,
     setting_that_needs_whole_graphs,
-    without_wrappers,
 )
 from mylib.compile_backend.torch_private.schemas import (
     arguments_by_name,
@@ -117,4 +118,12 @@ from mylib.compile_backend.torch_private.values import (
     overrides_functions,
     propagate,
     tensors_within,
+)
+from mylib.compile_backend.torch_private.wrappers import (
+    Interface,
+    collecting_products,
+    interface_of,
+    mark_dynamic_axes,
+    wrap_call,
+    wrapper_of,
 )

@@ -27,6 +27,8 @@ _SAVED = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNo
 _LEAST_BUDGET = 1e-9
 _OF_SUBCLASS = descriptors.SubclassGetAttrAOTInput, descriptors.SubclassGetAttrAOTOutput
 
+_CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl", "invoke_subgraph")
+
 
 def is_tangent(node: fx.Node) -> bool:
     return _is_tangent(node)
@@ -120,3 +122,14 @@ def drop_dead_nodes(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
     if graph.owning_module is not None:
         graph.owning_module.recompile()
+
+
+def control_flow_of(node: fx.Node) -> str | None:
+    """The name of a higher-order op that Inductor's wrapper spells in Python."""
+    is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+    name = getattr(node.target, "__name__", "")
+    return name if is_higher_order and name.startswith(_CONTROL_FLOW) else None
+
+
+def makes_number_from_data(node: fx.Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,6 @@ from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-_PLAIN_WRAPPERS = [
-    "_fn",
-    "forward",
-    "SerializableCompiledFunction",
-    "runtime_wrapper",
-    "CompiledFxGraph",
-]
 _WHOLE_GRAPH_SETTINGS = (
     *("triton.cudagraphs", "freezing", "cpp_wrapper", "fx_wrapper"),
     *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),
@@ -73,28 +65,6 @@ def empty_fake(shape: Sequence[Any], like: Any, mode: Any = None) -> Tensor:
 def as_backend_input(example: Tensor) -> Tensor:
     """Dynamo gives the backend another fake mode than that of its own values."""
     return empty_fake(example.shape, example, TracingContext.get().fake_mode)
-
-
-def without_wrappers(run: Callable[..., Any], results: int) -> Callable[..., Any]:
-    """Inductor's own code, where AOTAutograd's wrappers would only count the writes to inputs.
-
-    The caller answers for the modes, and for results that alias nothing.
-    """
-    chain: list[Any] = [run]
-    while hasattr(chain[-1], "__wrapped__"):
-        chain.append(chain[-1].__wrapped__)
-    names = [x.__code__.co_name if inspect.isfunction(x) else type(x).__name__ for x in chain]
-    graph = chain[-1]
-    if names != _PLAIN_WRAPPERS or len(graph.output_strides) != results:
-        return run
-    call, written = graph.current_callable, sorted(graph.mutated_input_idxs)
-
-    def bare(*inputs: Any) -> Any:
-        if written:
-            torch._C._increment_version([inputs[index] for index in written])
-        return call(list(inputs))
-
-    return bare if graph.device_types <= {"cpu"} else run
 
 
 def on_symbolic_sizes() -> Any:

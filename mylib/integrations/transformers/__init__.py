@@ -13,7 +13,7 @@ from transformers import Cache
 from mylib.integrations import torch_private
 from mylib.integrations.entries import Axes, Entry, batch_and_length
 from mylib.integrations.methods import Method
-from mylib.integrations.transformers import kv_cache, trainer
+from mylib.integrations.transformers import kv_cache, processors, trainer
 from mylib.integrations.transformers.warming import warm
 
 __all__ = ["entries", "models_of", "warm"]
@@ -31,6 +31,8 @@ def entries(model: Any) -> Iterator[Entry]:
     if model.can_generate():
         if hasattr(model, kv_cache.MAKER):
             yield Entry(model, kv_cache.MAKER, call=kv_cache.make_growing)
+        if hasattr(model, processors.MAKER):
+            yield Entry(model, processors.MAKER, call=processors.make_quick)
         yield Entry(model, "get_compiled_call", call=_no_second_compile)
 
 

@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
@@ -37,7 +38,12 @@ _SIGNALLED = re.compile(
 _THREADS = KIT / "mylib" / "torch_threads.h"
 
 
-def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>") -> Path:
+def build(
+    source: Path,
+    binding: str,
+    prelude: str = "#include <torch/library.h>",
+    libraries: Callable[[], list[str]] = toolchain.torch_flags,
+) -> Path:
     """The shared library for `source` between those two texts. Raises `BuildError`."""
     inputs, unit = source_digest(source), f'{_full(prelude)}\n#include "{source}"\n{binding}'
     name = _name(source, inputs, binding, prelude)
@@ -45,11 +51,11 @@ def build(source: Path, binding: str, prelude: str = "#include <torch/library.h>
         return binary
     folder = cache.folder("builds", name)
     try:
-        return _published(folder) or _build_in(folder, source, inputs, unit)
+        return _published(folder) or _build_in(folder, source, inputs, unit, libraries())
     except OSError as problem:
         _say(f"cannot write to {folder.parent} ({problem}); set MYLIB_CACHE_DIR to keep builds")
     try:
-        return _build_in(_temporary_cache() / name, source, inputs, unit)
+        return _build_in(_temporary_cache() / name, source, inputs, unit, libraries())
     except OSError as problem:
         raise BuildError(f"mylib has nowhere to build {source.name}: {problem}") from problem
 
@@ -101,7 +107,7 @@ def _checksum(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()[:24]
 
 
-def _build_in(folder: Path, source: Path, inputs: str, unit: str) -> Path:
+def _build_in(folder: Path, source: Path, inputs: str, unit: str, libraries: list[str]) -> Path:
     compiler = toolchain.compiler()
     cache.make_folder(folder)
     with filelock.FileLock(folder / "lock"):  # the kernel frees it when its owner dies
@@ -111,17 +117,19 @@ def _build_in(folder: Path, source: Path, inputs: str, unit: str) -> Path:
             shutil.rmtree(abandoned, ignore_errors=True)
         _say(f"compiling {source.name} for this processor; later runs use the cached build")
         with tempfile.TemporaryDirectory(prefix="work-", dir=folder) as work:
-            binary = _compile(compiler, source, unit, Path(work))
+            binary = _compile(compiler, source, unit, libraries, Path(work))
             if source_digest(source) != inputs:
                 raise BuildError(f"{source} changed while mylib compiled it. Run again.")
             cache.protect(binary)
             return binary.replace(folder / f"{_checksum(binary)}.so")
 
 
-def _compile(compiler: list[str], source: Path, text: str, work: Path) -> Path:
+def _compile(
+    compiler: list[str], source: Path, text: str, libraries: list[str], work: Path
+) -> Path:
     unit, binary = work / "binding.cpp", work / "kernel.so"
     unit.write_text(text, "utf-8")
-    command = [*compiler, *toolchain.code_flags(), str(unit), f"-I{KIT}", *toolchain.torch_flags()]
+    command = [*compiler, *toolchain.code_flags(), str(unit), f"-I{KIT}", *libraries]
     result = subprocess.run(
         [*command, "-o", str(binary)],
         capture_output=True,

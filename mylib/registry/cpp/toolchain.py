@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from mylib.registry import torch_private
 from mylib.registry.host import machine
 from mylib.registry.host.compilers import compiler, identity, users_flags
 
-__all__ = ["code_flags", "compiler", "torch_flags"]
+__all__ = ["code_flags", "compiler", "python_flags", "torch_flags"]
 
 _TORCH = Path(torch.__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -37,14 +38,24 @@ def code_flags() -> list[str]:
 
 
 def torch_flags() -> list[str]:
-    """Where torch is. The binary needs no search path: torch is loaded before it."""
+    """For a library that needs torch alone."""
+    # An undefined name should fail the build with the linker's message, not the load.
+    is_strict = sys.platform == "linux" and "-fsanitize" not in users_flags()
+    return _where_torch_is() + (["-Wl,--no-undefined"] if is_strict else [])
+
+
+def python_flags() -> list[str]:
+    """For a Python module, whose undefined names the interpreter has."""
+    flags = [*_where_torch_is(), "-ltorch_python", f"-I{sysconfig.get_path('include')}"]
+    return flags + (["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])
+
+
+def _where_torch_is() -> list[str]:
+    """The binary needs no search path: torch is loaded before it."""
     include = _TORCH / "include"
     flags = [f"-I{include}", f"-I{include / 'torch/csrc/api/include'}"]
     flags += [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-    flags += ["-lomp"] * _is_apples()  # torch brings it
-    # An undefined name should fail the build with the linker's message, not the load.
-    sanitized = "-fsanitize" in users_flags()
-    return flags + (["-Wl,--no-undefined"] if sys.platform == "linux" and not sanitized else [])
+    return flags + ["-lomp"] * _is_apples()  # torch brings it
 
 
 def _is_apples() -> bool:

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from mylib.compile_backend.recorder import Recorder
-from mylib.compile_backend.report.decisions import COLUMNS, GraphBreak, Report, describe_breaks
+from mylib.compile_backend.report.decisions import (
+    COLUMNS,
+    GraphBreak,
+    Report,
+    describe_breaks,
+    describe_python,
+)
 from mylib.compile_backend.report.journal import Journal
 from mylib.tools import markup, torch_private
 from mylib.tools.errors import BadInput
@@ -19,13 +25,19 @@ from mylib.tools.models import calls
 class Explanation(Report):
     """A report that can draw its graphs."""
 
-    def __init__(self, journals: list[Journal], graph_breaks: Sequence[GraphBreak] = ()) -> None:
+    def __init__(
+        self,
+        journals: list[Journal],
+        graph_breaks: Sequence[GraphBreak] = (),
+        without_plan: Sequence[str] = (),
+    ) -> None:
         super().__init__(d for journal in journals for d in journal.decisions)
         self._snapshots = [snapshot for journal in journals for snapshot in journal.snapshots]
-        self.graph_breaks = list(graph_breaks)
+        self.graph_breaks, self._without_plan = list(graph_breaks), without_plan
 
     def __str__(self) -> str:
-        return "\n\n".join([super().__str__(), *describe_breaks(self.graph_breaks)])
+        notes = *describe_breaks(self.graph_breaks), *describe_python(self._without_plan)
+        return "\n\n".join([super().__str__(), *notes])
 
     __repr__ = __str__
 
@@ -56,4 +68,4 @@ def explain(
         compiled(*args, **(kwargs or {}))
     if not recorder.journals:
         raise BadInput(calls.NO_GRAPH)
-    return Explanation(recorder.journals, recorder.graph_breaks)
+    return Explanation(recorder.journals, recorder.graph_breaks, recorder.without_plan)

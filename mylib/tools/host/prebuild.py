@@ -16,6 +16,7 @@ from mylib.registry.declare.op import FusedOp
 from mylib.registry.host import cache, machine
 from mylib.registry.steps import native
 from mylib.registry.text import table
+from mylib.runtime import library
 from mylib.tools.errors import BadInput
 
 
@@ -42,9 +43,12 @@ def build(ops: list[FusedOp], jobs: int) -> Built:
         files |= {part.label: part for part in native.parts()}
     if any(KIT / "mylib" / "weight.h" in sources(path) for path in paths):
         files |= {part.label: part for part in formats.parts()}
+    builders = {name: file.build for name, file in files.items()} | {
+        str(library.SOURCE): library.build
+    }
     with ThreadPoolExecutor(jobs) as pool:
-        binaries = list(pool.map(lambda file: file.build(), files.values()))
+        binaries = list(pool.map(lambda builder: builder(), builders.values()))
     if not all(binary.is_relative_to(cache.configured()) for binary in binaries):
         raise BadInput(f"{cache.configured()} cannot hold the builds. Set MYLIB_CACHE_DIR.")
-    by_file = dict(zip(files, map(str, binaries), strict=True))
+    by_file = dict(zip(builders, map(str, binaries), strict=True))
     return Built(instruction_set=machine.instruction_set(), binaries=by_file)

@@ -1,0 +1,1 @@
+"""A plan: Inductor's Python wrapper as a list of instructions, which C++ runs."""

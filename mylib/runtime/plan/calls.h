@@ -1,0 +1,102 @@
+// A call of a plan from Python: its inputs, the GIL, its warnings and its outputs.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/GradMode.h>
+
+#include "frame.h"
+#include "reading.h"
+
+namespace mylib {
+
+inline bool is_stale(const Program& program) { return program.epoch != withdrawn_ops(); }
+
+// Whether ops do with it what they do when Python calls them.
+inline bool is_plain_tensor(PyObject* object) {
+  if (!is_tensor(object)) return false;
+  using Overrides = at::impl::PythonTorchFunctionTLS;
+  if (is_subclass(object) && Overrides::get_disabled_state() == at::impl::ENABLED) return false;
+  const at::Tensor& tensor = tensor_of(object);
+  return tensor.is_cpu() && tensor.has_storage() && !tensor.key_set().has_any(c10::python_ks);
+}
+
+inline bool bind(const Input& input, PyObject* object, Frame& frame) {
+  Object inner;
+  for (const Object& name : input.attributes) {
+    inner = owned(PyObject_GetAttr(object, name.get()));
+    object = inner.get();
+  }
+  const auto [kind, slot] = input.value;
+  if (kind == Value::kTensor) {
+    if (!is_plain_tensor(object)) return false;
+    frame.buffers[slot] = Buffer(tensor_of(object));
+    return true;
+  }
+  int has_overflown = 0;
+  if (!PyLong_CheckExact(object)) return false;
+  frame.integers[slot] = PyLong_AsLongLongAndOverflow(object, &has_overflown);
+  return !has_overflown;
+}
+
+// Python can be warned only once the GIL is back.
+class Warnings final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override { held_.push_back(warning); }
+
+  void raise() const {
+    for (const c10::Warning& warning : held_) {
+      const bool is_users = std::holds_alternative<c10::Warning::UserWarning>(warning.type());
+      PyObject* category = is_users ? PyExc_UserWarning : PyExc_DeprecationWarning;
+      if (PyErr_WarnEx(category, warning.msg().c_str(), 1)) throw PythonError();
+    }
+  }
+
+ private:
+  std::vector<c10::Warning> held_;
+};
+
+// No destructor takes the GIL back: at exit Python ends a daemon thread there, by unwinding it.
+inline void run_without_gil(Frame& frame) {
+  Warnings warnings;
+  std::exception_ptr failure;
+  PyThreadState* const thread = PyEval_SaveThread();
+  try {
+    const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
+    const c10::AutoGradMode no_gradients(false);
+    frame.run();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (failure) std::rethrow_exception(failure);
+  warnings.raise();
+}
+
+inline Object to_python(const Value& output, const Frame& frame, PyObject* inputs) {
+  if (output.kind == Value::kInput) return owned(PySequence_GetItem(inputs, output.slot));
+  if (output.kind == Value::kNone) return Object(Py_NewRef(Py_None));
+  return owned(output.kind == Value::kTensor ? THPVariable_Wrap(frame.buffers[output.slot].tensor)
+                                             : PyLong_FromLongLong(frame.integers[output.slot]));
+}
+
+// Gives None for a call that needs Python.
+inline Object call_plan(const Program& program, PyObject* inputs) {
+  const bool is_sequence = PyList_Check(inputs) || PyTuple_Check(inputs);
+  bool can_run = is_sequence && PySequence_Fast_GET_SIZE(inputs) == program.arity &&
+                 !is_stale(program) && !at::impl::torch_function_mode_enabled();
+  Context context;
+  Frame frame(program, context);
+  for (const Input& input : program.inputs)
+    can_run = can_run && bind(input, PySequence_Fast_GET_ITEM(inputs, input.position), frame);
+  if (!can_run) return Object(Py_NewRef(Py_None));
+  if (program.consumes_inputs && PyList_Check(inputs))
+    PyList_SetSlice(inputs, 0, program.arity, nullptr);
+
+  run_without_gil(frame);
+  Object outputs = owned(PyTuple_New(program.outputs.size()));
+  for (size_t i = 0; i < program.outputs.size(); ++i)
+    PyTuple_SET_ITEM(outputs.get(), i, to_python(program.outputs[i], frame, inputs).release());
+  return outputs;
+}
+
+}  // namespace mylib

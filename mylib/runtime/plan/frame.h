@@ -1,0 +1,262 @@
+// One run of a program. Nothing here needs the GIL.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/record_function.h>
+
+#include <chrono>
+
+#include "instructions.h"
+#include "loops.h"
+
+namespace mylib {
+
+// The storage is held too, since another thread may give the tensor a new one.
+struct Buffer {
+  at::Tensor tensor;
+  c10::Storage storage;
+  char* data = nullptr;
+  int64_t offset = 0, item_size = 0;
+
+  Buffer() = default;
+  explicit Buffer(at::Tensor value) : tensor(std::move(value)) {
+    if (!tensor.defined() || !tensor.has_storage()) return;  // such as oneDNN's packed weights
+    storage = tensor.storage();
+    offset = tensor.storage_offset(), item_size = tensor.element_size();
+    if (void* start = storage.mutable_data()) data = static_cast<char*>(start) + offset * item_size;
+  }
+};
+
+// One of the wrapper's assertions failed.
+struct FailedCheck : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Lets Python handle a signal, such as Ctrl-C, between two kernels of a long call.
+class Signals {
+ public:
+  void poll() {
+    if (Clock::now() < next_) return;
+    with_gil([] {
+      if (PyErr_CheckSignals()) throw PythonError();
+    });
+    next_ = Clock::now() + kInterval;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{50};
+  Clock::time_point next_ = Clock::now() + kInterval;
+};
+
+// What the frames of one call share.
+struct Context {
+  Signals signals;
+  std::vector<c10::IValue> stack;
+};
+
+class Frame {
+ public:
+  std::vector<int64_t> integers;
+  std::vector<Buffer> buffers;
+
+  Frame(const Program& program, Context& context)
+      : integers(program.integers),
+        buffers(program.tensors),
+        program_(program),
+        context_(context) {}
+
+  void run() {
+    for (const Step& step : program_.steps) {
+      std::visit([this](const auto& instruction) { run(instruction); }, step.instruction);
+      for (const Slot tensor : step.freed) buffers[tensor] = {};
+    }
+  }
+
+ private:
+  using Numbers = c10::SmallVector<int64_t, 8>;
+
+  Numbers numbers(const Slots& slots) const {
+    Numbers values;
+    for (const Slot slot : slots) values.push_back(integers[slot]);
+    return values;
+  }
+
+  void run(const Compute& step) {
+    integers[step.result] = computed(step.operation, integers[step.left], integers[step.right]);
+  }
+
+  static int64_t computed(Compute::Operation operation, int64_t a, int64_t b) {
+    switch (operation) {
+      case Compute::kAdd:
+        return a + b;
+      case Compute::kSubtract:
+        return a - b;
+      case Compute::kMultiply:
+        return a * b;
+      case Compute::kDivide:
+        return floor_divide(a, b);
+      case Compute::kRemainder:
+        return a - floor_divide(a, b) * b;
+      case Compute::kMin:
+        return std::min(a, b);
+      case Compute::kMax:
+        return std::max(a, b);
+      case Compute::kLess:
+        return a < b;
+      default:
+        return a <= b;
+    }
+  }
+
+  static int64_t floor_divide(int64_t a, int64_t b) {
+    TORCH_CHECK(b != 0, "a size is divided by zero");
+    return a % b != 0 && (a < 0) != (b < 0) ? a / b - 1 : a / b;
+  }
+
+  void run(const Measure& step) {
+    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    integers[step.result] = step.is_stride ? tensor.stride(step.axis) : tensor.size(step.axis);
+  }
+
+  void run(const Allocate& step) {
+    buffers[step.result] = Buffer(at::Tensor(at::detail::empty_strided_cpu(
+        numbers(step.layout.sizes), numbers(step.layout.strides), step.dtype)));
+  }
+
+  void run(const Reinterpret& step) {
+    const Buffer& base = buffers[step.base];
+    auto view =
+        c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage),
+                                             base.tensor.key_set(), base.tensor.dtype());
+    view->set_sizes_and_strides(at::IntArrayRef(numbers(step.layout.sizes)),
+                                at::IntArrayRef(numbers(step.layout.strides)),
+                                base.offset + integers[step.offset]);
+    buffers[step.result] = Buffer(at::Tensor(std::move(view)));
+  }
+
+  void run(const Load& step) { buffers[step.result] = Buffer(step.constant); }
+
+  void run(const Check& step) const {
+    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    if (!tensor.defined()) throw FailedCheck(c10::str("expected a tensor from ", step.origin));
+    if (step.dtype != at::ScalarType::Undefined && step.dtype != tensor.scalar_type())
+      throw FailedCheck(c10::str("expected ", step.dtype, " but got ", tensor.scalar_type(),
+                                 " from ", step.origin));
+    if (!has_layout(tensor, step.layout))
+      throw FailedCheck(c10::str("expected size ", at::IntArrayRef(numbers(step.layout.sizes)),
+                                 " and stride ", at::IntArrayRef(numbers(step.layout.strides)),
+                                 " but got ", tensor.sizes(), " and ", tensor.strides(), " from ",
+                                 step.origin));
+  }
+
+  // A stride counts only where it leads to another element.
+  bool has_layout(const at::Tensor& tensor, const Layout& layout) const {
+    const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    if (sizes.size() != layout.sizes.size()) return false;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      if (sizes[axis] != integers[layout.sizes[axis]]) return false;
+      if (sizes[axis] > 1 && strides[axis] != integers[layout.strides[axis]] && tensor.numel() > 0)
+        return false;
+    }
+    return true;
+  }
+
+  void run(const CheckAlignment& step) const {
+    const Buffer& buffer = buffers[step.tensor];
+    if (buffer.offset * buffer.item_size % step.alignment != 0)
+      throw FailedCheck(c10::str("expected the result of ", step.origin, " to be ", step.alignment,
+                                 " bytes aligned"));
+  }
+
+  void run(const Loop& step) {
+    c10::SmallVector<int64_t, 32> words;
+    for (const auto [tensor, integer] : step.arguments) {
+      const Buffer* buffer = tensor == kNoSlot ? nullptr : &buffers[tensor];
+      const int64_t start = buffer ? reinterpret_cast<intptr_t>(buffer->data) : 0;
+      words.push_back(start + integers[integer] * (buffer ? buffer->item_size : 1));
+    }
+    call_loop(step.function, words);
+    context_.signals.poll();
+  }
+
+  void run(const Call& step) {
+    std::vector<c10::IValue>& stack = context_.stack;
+    for (const Argument& argument : step.arguments) stack.push_back(boxed(argument));
+    step.op->callBoxed(stack);
+    for (const auto [tensor, position, member] : step.results) {
+      const c10::IValue& result = member < 0 ? stack[position] : member_of(stack[position], member);
+      buffers[tensor] = result.isNone() ? Buffer() : Buffer(result.toTensor());
+    }
+    stack.clear();
+    context_.signals.poll();
+  }
+
+  static const c10::IValue& member_of(const c10::IValue& list, size_t index) {
+    TORCH_CHECK_INDEX(index < list.toListRef().size(), "an op returned too few tensors");
+    return list.toListRef()[index];
+  }
+
+  c10::IValue boxed(const Argument& argument) const {
+    const Slots& slots = argument.slots;
+    switch (argument.passing) {
+      case Argument::kInteger:
+        return integers[slots[0]];
+      case Argument::kIntegers:
+        return at::IntArrayRef(numbers(slots));
+      case Argument::kTensor:
+        return buffers[slots[0]].tensor;
+      case Argument::kTensors:
+        return list_of<at::Tensor>(slots);
+      case Argument::kOptionalTensors:
+        return list_of<std::optional<at::Tensor>>(slots);
+      default:
+        return argument.constant.value;
+    }
+  }
+
+  template <class Member>
+  c10::List<Member> list_of(const Slots& slots) const {
+    c10::List<Member> list;
+    list.reserve(slots.size());
+    for (const Slot slot : slots) list.push_back(slot == kNoSlot ? Member() : buffers[slot].tensor);
+    return list;
+  }
+
+  void run(const Mark& step) {
+    range_.reset();
+    if (step.name.empty()) return;
+    range_ = std::make_unique<at::RecordFunction>(at::RecordScope::FUNCTION);
+    if (range_->isActive()) range_->before(step.name);
+  }
+
+  void run(const CountWrite& step) {
+    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+
+  void run(const Invoke& step) {
+    const Program& plan = *step.plan;
+    Frame inner(plan, context_);
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      const auto [kind, slot] = plan.inputs[i].value;
+      copy(kind, *this, step.inputs[i], inner, slot);
+    }
+    inner.run();
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      const auto [kind, slot] = plan.outputs[i];
+      copy(kind, inner, slot, *this, step.outputs[i]);
+    }
+  }
+
+  static void copy(Value::Kind kind, const Frame& from, Slot source, Frame& to, Slot target) {
+    if (kind == Value::kInteger) to.integers[target] = from.integers[source];
+    if (kind == Value::kTensor) to.buffers[target] = from.buffers[source];
+  }
+
+  const Program& program_;
+  Context& context_;
+  std::unique_ptr<at::RecordFunction> range_;
+};
+
+}  // namespace mylib

@@ -1,0 +1,25 @@
+"""A plan in the hands of the C++ runtime."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mylib.runtime import library
+from mylib.runtime.plan.instructions import Program
+
+
+class Plan:
+    run: Callable[[Sequence[Any]], tuple[Any, ...] | None]
+    """Gives None, having done nothing, for a call that needs Python, as a tensor subclass does."""
+
+    def __init__(self, program: Program) -> None:
+        """Raises `BuildError`."""
+        self.program = program
+        self.native = library.module().make_plan(program)
+        self.run = functools.partial(library.module().run_plan, self.native)
+
+    def is_stale(self) -> bool:
+        """Whether an op has left the dispatcher since. It then runs no more."""
+        return bool(library.module().is_stale(self.native))
