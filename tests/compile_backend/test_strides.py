@@ -48,3 +48,22 @@ def test_through_inductor(dynamic):
         return frames(cropped(x, w)).sum(-1), frames(cropped_later(x, -w)).sum(-1), cropped(-x, w)
 
     require_eagers(function, "mylib", dynamic)
+
+
+def test_a_result_in_eagers_layout_is_saved_and_not_computed_again():
+    def block(x, w, shift):
+        h = F.conv2d(x, w, padding=1) * w.sum() + shift[1]
+        return h * h.sigmoid(), h
+
+    def gradient(function):
+        torch.manual_seed(0)
+        x, w = randn(3, 4, 9, 10).requires_grad_(), (randn(13, 4, 3, 3) / 8).requires_grad_()
+        shift = torch.nn.Parameter(randn(2, 3, 13, 9, 10))
+        y, _ = function(x, w, shift)
+        shift.data.zero_()  # eager does not save it
+        return torch.autograd.grad(y.sum(), x)
+
+    with kernels_that_run() as ran:
+        got = gradient(torch.compile(block, backend=Recorder(), options=ALWAYS))
+    assert "mylib::conv" in ran
+    torch.testing.assert_close(got, gradient(block), rtol=1e-3, atol=1e-3)

@@ -48,6 +48,9 @@ def pass_on(
     """`copies` maps a copy in eager's layout to its source. `calls` take any layout."""
     ours = {copy: source for copy, source in copies.items() if copy.users}
     made = {node for copy in ours for node in _parts_of(copy)}
+    # The backward pass gets a result for free. It would compute a twin in our layout again, from
+    # inputs that eager does not save, and which the caller may write to.
+    is_training = torch_private.is_joint(graph)
     for node in [node for node in graph.nodes if node not in made]:
         call = functools.partial(insert, node, node)
         if node in calls:
@@ -61,7 +64,7 @@ def pass_on(
             if isinstance(want := node.meta["val"], Tensor) and not _is_view(node):
                 copy = in_layout(want, new.meta["val"], new, call)
                 node.replace_all_uses_with(copy)
-                if copy is not new:
+                if copy is not new and not (is_training and _is_returned(copy)):
                     ours[copy] = new
 
 
@@ -92,6 +95,10 @@ def propagate(
                 call = functools.partial(insert, node, node)
                 copy = in_layout(changed[source], source.meta["val"], source, call)
                 node.replace_input_with(source, copy)
+
+
+def _is_returned(node: fx.Node) -> bool:
+    return any(user.op == "output" for user in node.users)
 
 
 def _strides(value: Any) -> str:
