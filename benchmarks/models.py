@@ -112,6 +112,7 @@ def decoding(batch: int, weights: str = "") -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "minilm": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 8, 128),
+    "minilm-query": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 1, 16),
     "bert": partial(forward, "google-bert/bert-base-uncased", 1, 128),
     "bert-dynamic-int8": partial(dynamic_int8, "google-bert/bert-base-uncased", 1, 128),
     "vit": partial(forward, "google/vit-base-patch16-224", 1),

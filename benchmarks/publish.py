@@ -58,12 +58,20 @@ def token_table(rows: Rows) -> str:
         limit = f"{share:.0%} of {ceiling:.0f} GB/s" if share else ""
         rates = f"{ours:.1f} | {theirs:.1f} ({kind}) | {ours / theirs:.2f}x"
         lines.append(f"| {name} | {who} | {rates} | {limit} |")
-    whole, steps = rows["generate"]["whole_ms"], rows["generate"]["steps_ms"]
-    lines += [
-        "",
-        f"A whole `generate` of 64 tokens with int8 weights takes {whole:.0f} ms, "
-        f"{whole / steps - 1:.0%} more than its compiled steps.",
+    return "\n".join(lines)
+
+
+def job_table(rows: Rows) -> str:
+    lines = [
+        "| job | mylib, ms | peer, ms | ratio | tokens as eager's: mylib, peer | read ceiling |",
+        "| --- | --- | --- | --- | --- | --- |",
     ]
+    for name, row in rows.items():
+        peer, agreeing = row["peer"], row["agreeing"]
+        times = f"{spread(row, 'mylib')} | {peer} {spread(row, peer)}"
+        ratio = milliseconds(row, peer) / milliseconds(row, "mylib")
+        rest = f"{agreeing['mylib']}, {agreeing[peer]} | {row['ceilings']['gbytes']:.0f} GB/s"
+        lines.append(f"| {name} | {times} | {ratio:.2f}x | {rest} |")
     return "\n".join(lines)
 
 
@@ -124,6 +132,7 @@ def main() -> None:
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
     token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
     written = {marker: table(rows) for marker, rows in tables.items()}
+    written["jobs"] = job_table(json.loads((ROOT / "benchmarks" / "jobs.json").read_text()))
     for marker, lines in (written | {"tokens": token_table(token_rows)}).items():
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{lines}\n\2", text)
     page.write_text(text)

@@ -4,8 +4,6 @@ import argparse
 import copy
 import functools
 import json
-import statistics
-import time
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -150,45 +148,19 @@ def run(name: str, seconds: float) -> dict[str, Any]:
     return {"tokens_a_second": rates, "shares": shares, "errors": errors, "ceilings": limits}
 
 
-def generate(seconds: float, count: int = 64) -> dict[str, Any]:
-    """A whole `generate` with int8 weights, and how much of it the compiled steps take."""
-    torch.compiler.reset()
-    model, spent = quantised(smollm2(), "int8"), [0.0]
-    compiled = torch.compile(model.forward, backend="mylib", dynamic=False)
-
-    @functools.wraps(model.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
-        result = compiled(*args, **kwargs)
-        spent[-1] += time.perf_counter() - start
-        return result
-
-    def call() -> Tensor:
-        spent.append(0.0)
-        length = {"min_new_tokens": count, "max_new_tokens": count}
-        return model.generate(prompt, **length, do_sample=False, cache_implementation="static")
-
-    model.forward, prompt = forward, torch.arange(100, 116)[None]
-    call()
-    total = race("generate", {"whole": call}, seconds).timings["whole"].median_ms
-    row = {"whole_ms": total, "steps_ms": 1e3 * statistics.median(spent[5:])}
-    print(f"generate, {count} tokens: {row}", flush=True)
-    return row
-
-
 def _error(got: Tensor, want: Tensor) -> float:
     return ((got - want).norm() / want.norm()).item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tokens", description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, "generate"])
+    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=20.0, help="how long to time each")
     parser.add_argument("--json", type=Path, help="the file to merge the rows into")
     arguments = parser.parse_args()
     for name in arguments.workloads:
         with torch.no_grad():
-            row = run(name, arguments.seconds) if name in WORKLOADS else generate(arguments.seconds)
+            row = run(name, arguments.seconds)
         if file := arguments.json:
             rows = json.loads(file.read_text()) if file.exists() else {}
             file.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")

@@ -53,12 +53,17 @@ class GrowingCache(Cache):
         for layer in self.layers:
             layer.extent = self.layers[0].extent
         self.length, self._most = 0, most
+        self.last_masks: tuple[int, Any] = 0, None
+        """With the length at which they were made."""
+
+    @property
+    def capacity(self) -> int:
+        return int(self.layers[0].max_cache_len)
 
     def advance(self, tokens: int) -> None:
         """After a step. It makes room for the next, whose mask is made before the model runs."""
         is_first, self.length = self.length == 0, self.length + tokens
-        capacity = self.layers[0].max_cache_len
-        is_full = capacity <= self.length and capacity < self._most
+        is_full = self.capacity <= self.length and self.capacity < self._most
         if is_first or is_full:
             for layer in (x for x in self.layers if x.is_initialized):
                 if is_full:
@@ -133,6 +138,10 @@ def make_contiguous(cache: Cache | None) -> None:
     if not (layers[0].keys.is_contiguous() and layers[0].values.is_contiguous()):
         for layer in (x for x in layers if type(x) is DynamicLayer and x.keys is not None):
             layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
+
+
+def growing_among(kwargs: dict[str, Any]) -> GrowingCache | None:
+    return next((x for x in map(_of_decoder, kwargs.values()) if type(x) is GrowingCache), None)
 
 
 def advance(cache: Cache | None, kwargs: dict[str, Any]) -> None:

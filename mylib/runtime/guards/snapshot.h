@@ -24,19 +24,22 @@ class Snapshot {
       return true;
     };
     for (const Object& object : objects) {
-      entries_.push_back({object.get(), contents_of(object.get())});
+      note_lines(object.get());
+      entries_.push_back({object.get(), lines_.size()});
       TORCH_CHECK_VALUE(held.contains(address(object.get())) && describe(object.get(), record),
                         "an object changed while its snapshot was taken");
     }
   }
 
   bool holds() const {
-    constexpr size_t kAhead = 16;
+    constexpr size_t kAhead = 48;
     const uintptr_t* next = words_.data();
     const auto matches = [&](uintptr_t word) { return word == *next++; };
-    for (size_t i = 0; i < entries_.size(); ++i) {
-      if (i + kAhead < entries_.size()) entries_[i + kAhead].prefetch();
-      if (!describe(entries_[i].object, matches)) return false;
+    size_t fetched = 0;
+    for (const auto [object, lines] : entries_) {
+      for (; fetched < std::min(lines + kAhead, lines_.size()); ++fetched)
+        __builtin_prefetch(reinterpret_cast<const void*>(lines_[fetched]));
+      if (!describe(object, matches)) return false;
     }
     return true;
   }
@@ -44,21 +47,27 @@ class Snapshot {
  private:
   struct Entry {
     PyObject* object;
-    const char* contents;  // where they were: it is only prefetched
-
-    void prefetch() const {
-      __builtin_prefetch(reinterpret_cast<const char*>(object) - 1);  // its dict's address
-      __builtin_prefetch(reinterpret_cast<const char*>(object) + sizeof(PyDictObject) - 1);
-      for (int line = 0; contents && line < 4; ++line) __builtin_prefetch(contents + 64 * line);
-    }
+    size_t lines;  // how many it and the earlier ones need
   };
 
-  static const char* contents_of(PyObject* object) {
-    const void* contents = nullptr;
-    if (is_tensor(object)) contents = tensor_of(object).unsafeGetTensorImpl();
-    if (PyDict_Check(object) && PyDict_GET_SIZE(object))
-      contents = reinterpret_cast<PyDictObject*>(object)->ma_keys;
-    return static_cast<const char*>(contents);
+  // A wrong guess at CPython's layout costs only time.
+  void note_lines(PyObject* object) {
+    const auto note = [&](const void* base, intptr_t begin, intptr_t end) {
+      for (uintptr_t line = (address(base) + begin) & -64; line < address(base) + end; line += 64)
+        lines_.push_back(line);
+    };
+    if (!PyDict_Check(object)) {
+      note(object, -32, sizeof(PyVarObject));  // the address of its attributes lies before it
+      if (!is_tensor(object)) return;
+      const c10::TensorImpl* tensor = tensor_of(object).unsafeGetTensorImpl();
+      note(tensor, 0, sizeof(c10::TensorImpl));
+      if (tensor->autograd_meta()) note(tensor->autograd_meta(), 0, 192);
+      return;
+    }
+    const auto* dict = reinterpret_cast<PyDictObject*>(object);
+    note(dict, 8, dict->ma_used ? sizeof(PyDictObject) : 24);
+    if (dict->ma_used && dict->ma_values) note(dict->ma_values, -8, 8 * dict->ma_used);
+    if (dict->ma_used && !dict->ma_values) note(dict->ma_keys, 0, 48 + 20 * dict->ma_used);
   }
 
   static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
@@ -101,6 +110,7 @@ class Snapshot {
 
   std::vector<Entry> entries_;
   std::vector<uintptr_t> words_;
+  std::vector<uintptr_t> lines_;  // of the cache, that the check will read
 };
 
 }  // namespace mylib

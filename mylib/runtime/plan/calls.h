@@ -29,7 +29,7 @@ inline bool bind(const Input& input, PyObject* object, Frame& frame) {
   const auto [kind, slot] = input.value;
   if (kind == Value::kTensor) {
     if (!is_plain_tensor(object)) return false;
-    frame.buffers[slot] = Buffer(tensor_of(object));
+    frame.store(slot, tensor_of(object));
     return true;
   }
   int has_overflown = 0;
@@ -75,7 +75,7 @@ inline void run_without_gil(Frame& frame) {
 inline Object to_python(const Value& output, const Frame& frame, PyObject* inputs) {
   if (output.kind == Value::kInput) return owned(PySequence_GetItem(inputs, output.slot));
   if (output.kind == Value::kNone) return Object(Py_NewRef(Py_None));
-  return owned(output.kind == Value::kTensor ? THPVariable_Wrap(frame.buffers[output.slot].tensor)
+  return owned(output.kind == Value::kTensor ? THPVariable_Wrap(frame.buffer(output.slot).tensor)
                                              : PyLong_FromLongLong(frame.integers[output.slot]));
 }
 

@@ -11,19 +11,21 @@
 
 namespace mylib {
 
-// The storage is held too, since another thread may give the tensor a new one.
+// A tensor, and where its elements lay when the plan got it.
 struct Buffer {
   at::Tensor tensor;
-  c10::Storage storage;
+  c10::Storage storage;  // another thread may give the tensor a new one
   char* data = nullptr;
   int64_t offset = 0, item_size = 0;
 
-  Buffer() = default;
-  explicit Buffer(at::Tensor value) : tensor(std::move(value)) {
-    if (!tensor.defined() || !tensor.has_storage()) return;  // such as oneDNN's packed weights
-    storage = tensor.storage();
+  void reset(at::Tensor value = {}) {
+    tensor = std::move(value);
+    const bool has_storage = tensor.defined() && tensor.has_storage();  // oneDNN's have none
+    storage = has_storage ? tensor.storage() : c10::Storage();
+    if (!has_storage) return;
     offset = tensor.storage_offset(), item_size = tensor.element_size();
-    if (void* start = storage.mutable_data()) data = static_cast<char*>(start) + offset * item_size;
+    char* const start = static_cast<char*>(storage.mutable_data());
+    data = start ? start + offset * item_size : nullptr;
   }
 };
 
@@ -49,27 +51,56 @@ class Signals {
   Clock::time_point next_ = Clock::now() + kInterval;
 };
 
+// Lists for an op's arguments. A token has hundreds, and a new one costs two allocations.
+class TensorLists {
+ public:
+  c10::List<at::Tensor> take() {
+    if (taken_ == lists_.size()) lists_.emplace_back();
+    return lists_[taken_++];
+  }
+
+  void give_back() {
+    for (; taken_ > 0; --taken_) {
+      c10::List<at::Tensor>& list = lists_[taken_ - 1];
+      if (list.use_count() > 1) list = c10::List<at::Tensor>();  // the op has kept it
+      list.clear();
+    }
+  }
+
+ private:
+  std::vector<c10::List<at::Tensor>> lists_;
+  size_t taken_ = 0;
+};
+
 // What the frames of one call share.
 struct Context {
   Signals signals;
+  TensorLists lists;
   std::vector<c10::IValue> stack;
 };
 
 class Frame {
  public:
-  std::vector<int64_t> integers;
-  std::vector<Buffer> buffers;
+  c10::SmallVector<int64_t, 64> integers;
 
   Frame(const Program& program, Context& context)
-      : integers(program.integers),
-        buffers(program.tensors),
+      : integers(program.integers.begin(), program.integers.end()),
+        own_(program.tensors),
+        buffers_(program.tensors),
         program_(program),
         context_(context) {}
+
+  const Buffer& buffer(Slot slot) const { return *buffers_[slot]; }
+
+  void store(Slot slot, at::Tensor tensor) {
+    own_[slot].reset(std::move(tensor));
+    buffers_[slot] = &own_[slot];
+  }
 
   void run() {
     for (const Step& step : program_.steps) {
       std::visit([this](const auto& instruction) { run(instruction); }, step.instruction);
-      for (const Slot tensor : step.freed) buffers[tensor] = {};
+      for (const Slot tensor : step.freed) own_[tensor].reset();
     }
   }
 
@@ -115,30 +146,30 @@ class Frame {
   }
 
   void run(const Measure& step) {
-    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    const at::Tensor& tensor = buffer(step.tensor).tensor;
     integers[step.result] = step.is_stride ? tensor.stride(step.axis) : tensor.size(step.axis);
   }
 
   void run(const Allocate& step) {
-    buffers[step.result] = Buffer(at::Tensor(at::detail::empty_strided_cpu(
-        numbers(step.layout.sizes), numbers(step.layout.strides), step.dtype)));
+    store(step.result, at::Tensor(at::detail::empty_strided_cpu(
+                           numbers(step.layout.sizes), numbers(step.layout.strides), step.dtype)));
   }
 
   void run(const Reinterpret& step) {
-    const Buffer& base = buffers[step.base];
+    const Buffer& base = buffer(step.base);
     auto view =
         c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage),
                                              base.tensor.key_set(), base.tensor.dtype());
     view->set_sizes_and_strides(at::IntArrayRef(numbers(step.layout.sizes)),
                                 at::IntArrayRef(numbers(step.layout.strides)),
                                 base.offset + integers[step.offset]);
-    buffers[step.result] = Buffer(at::Tensor(std::move(view)));
+    store(step.result, at::Tensor(std::move(view)));
   }
 
-  void run(const Load& step) { buffers[step.result] = Buffer(step.constant); }
+  void run(const Load& step) { store(step.result, step.constant); }
 
   void run(const Check& step) const {
-    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    const at::Tensor& tensor = buffer(step.tensor).tensor;
     if (!tensor.defined()) throw FailedCheck(c10::str("expected a tensor from ", step.origin));
     if (step.dtype != at::ScalarType::Undefined && step.dtype != tensor.scalar_type())
       throw FailedCheck(c10::str("expected ", step.dtype, " but got ", tensor.scalar_type(),
@@ -163,8 +194,8 @@ class Frame {
   }
 
   void run(const CheckAlignment& step) const {
-    const Buffer& buffer = buffers[step.tensor];
-    if (buffer.offset * buffer.item_size % step.alignment != 0)
+    const Buffer& own = buffer(step.tensor);
+    if (own.offset * own.item_size % step.alignment != 0)
       throw FailedCheck(c10::str("expected the result of ", step.origin, " to be ", step.alignment,
                                  " bytes aligned"));
   }
@@ -172,9 +203,9 @@ class Frame {
   void run(const Loop& step) {
     c10::SmallVector<int64_t, 32> words;
     for (const auto [tensor, integer] : step.arguments) {
-      const Buffer* buffer = tensor == kNoSlot ? nullptr : &buffers[tensor];
-      const int64_t start = buffer ? reinterpret_cast<intptr_t>(buffer->data) : 0;
-      words.push_back(start + integers[integer] * (buffer ? buffer->item_size : 1));
+      const Buffer* base = tensor == kNoSlot ? nullptr : &buffer(tensor);
+      const int64_t start = base ? reinterpret_cast<intptr_t>(base->data) : 0;
+      words.push_back(start + integers[integer] * (base ? base->item_size : 1));
     }
     call_loop(step.function, words);
     context_.signals.poll();
@@ -186,9 +217,10 @@ class Frame {
     step.op->callBoxed(stack);
     for (const auto [tensor, position, member] : step.results) {
       const c10::IValue& result = member < 0 ? stack[position] : member_of(stack[position], member);
-      buffers[tensor] = result.isNone() ? Buffer() : Buffer(result.toTensor());
+      store(tensor, result.isNone() ? at::Tensor() : result.toTensor());
     }
     stack.clear();
+    context_.lists.give_back();
     context_.signals.poll();
   }
 
@@ -205,21 +237,19 @@ class Frame {
       case Argument::kIntegers:
         return at::IntArrayRef(numbers(slots));
       case Argument::kTensor:
-        return buffers[slots[0]].tensor;
+        return buffer(slots[0]).tensor;
       case Argument::kTensors:
-        return list_of<at::Tensor>(slots);
+        return filled(context_.lists.take(), slots);
       case Argument::kOptionalTensors:
-        return list_of<std::optional<at::Tensor>>(slots);
+        return filled(c10::List<std::optional<at::Tensor>>(), slots);
       default:
         return argument.constant.value;
     }
   }
 
   template <class Member>
-  c10::List<Member> list_of(const Slots& slots) const {
-    c10::List<Member> list;
-    list.reserve(slots.size());
-    for (const Slot slot : slots) list.push_back(slot == kNoSlot ? Member() : buffers[slot].tensor);
+  c10::List<Member> filled(c10::List<Member> list, const Slots& slots) const {
+    for (const Slot slot : slots) list.push_back(slot == kNoSlot ? Member() : buffer(slot).tensor);
     return list;
   }
 
@@ -231,7 +261,7 @@ class Frame {
   }
 
   void run(const CountWrite& step) {
-    const at::Tensor& tensor = buffers[step.tensor].tensor;
+    const at::Tensor& tensor = buffer(step.tensor).tensor;
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
 
@@ -240,20 +270,19 @@ class Frame {
     Frame inner(plan, context_);
     for (size_t i = 0; i < step.inputs.size(); ++i) {
       const auto [kind, slot] = plan.inputs[i].value;
-      copy(kind, *this, step.inputs[i], inner, slot);
+      if (kind == Value::kInteger) inner.integers[slot] = integers[step.inputs[i]];
+      if (kind == Value::kTensor) inner.buffers_[slot] = buffers_[step.inputs[i]];
     }
     inner.run();
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       const auto [kind, slot] = plan.outputs[i];
-      copy(kind, inner, slot, *this, step.outputs[i]);
+      if (kind == Value::kInteger) integers[step.outputs[i]] = inner.integers[slot];
+      if (kind == Value::kTensor) store(step.outputs[i], inner.buffer(slot).tensor);
     }
   }
 
-  static void copy(Value::Kind kind, const Frame& from, Slot source, Frame& to, Slot target) {
-    if (kind == Value::kInteger) to.integers[target] = from.integers[source];
-    if (kind == Value::kTensor) to.buffers[target] = from.buffers[source];
-  }
-
+  c10::SmallVector<Buffer, 64> own_;
+  c10::SmallVector<const Buffer*, 64> buffers_;  // an inner frame borrows its inputs
   const Program& program_;
   Context& context_;
   std::unique_ptr<at::RecordFunction> range_;
