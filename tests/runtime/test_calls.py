@@ -173,6 +173,7 @@ def test_an_op_that_is_declared_again():
         assert run([torch.ones(1)])[0] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it reads Linux's accounts")
 def test_memory_stays_flat_and_a_fork_works():
     code = f"""

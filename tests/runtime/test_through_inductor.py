@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 import mylib
 from mylib.numerics.float64 import widened
 from mylib.runtime.plan.instructions import Call, Invoke, Loop
-from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, with_gradients
+from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, python, with_gradients
 from tests.runtime.wrappers import only_plans
 
 
@@ -156,3 +156,64 @@ def test_reports_say_why_a_graph_runs_in_python(function, words, caplog):
         for _ in range(3):
             torch.testing.assert_close(model(x), function(x))
     assert caplog.text.count(line) == 1 and line in str(mylib.status(model))
+
+
+@pytest.mark.slow
+def test_a_division_by_zero_beside_other_threads_loops():
+    """In a process of its own, since from then on all loops run one at a time."""
+    code = """
+        import threading, torch
+
+        def compiled(function):
+            return torch.compile(function, backend="mylib", options={"mylib.strict": True})
+
+        def other():
+            while not done:
+                add(ones)
+
+        add, divide = compiled(lambda x: x + 1), compiled(lambda x, y: x // y)
+        ones, done = torch.ones(1 << 16, dtype=torch.long), False
+        divisors = ones.clone()
+        add(ones), divide(ones, divisors)
+        divisors[-1] = 0
+        (thread := threading.Thread(target=other)).start()
+        for _ in range(200):
+            try:
+                divide(ones, divisors)
+            except RuntimeError as problem:
+                print("ZeroDivisionError" in str(problem))
+        done = True
+    """
+    assert python(code).stdout.split() == ["True"] * 200
+
+
+@pytest.mark.slow
+def test_a_callback_that_changes_the_model_within_generate(monkeypatch):
+    from tests.integrations.models import llama, prompt
+
+    class Streamer(list):
+        def __init__(self, model):
+            self.layers = model.model.layers
+
+        def put(self, tokens):
+            self.append(tokens)
+            layer = self.layers[len(self) % 4]
+            if len(self) == 6:
+                layer.mlp.down_proj.weight.mul_(-40)
+            if len(self) == 9:
+                layer.mlp.down_proj.weight = nn.Parameter(layer.mlp.down_proj.weight * 80)
+            if len(self) == 12:
+                layer.mlp.register_forward_hook(lambda module, args, y: y * -200)
+
+        def end(self):
+            pass
+
+    def reply(model, streamer):
+        return model.generate(**inputs, max_new_tokens=16, streamer=streamer)
+
+    eager, inputs = llama(num_hidden_layers=4), prompt(1, 5)
+    model = mylib.compile(copy.deepcopy(eager), options=ALWAYS)
+    unchanged, expected = reply(eager, None), reply(eager, Streamer(eager))
+    with only_plans(monkeypatch):
+        assert torch.equal(reply(model, Streamer(model)), expected)
+    assert not torch.equal(expected, unchanged)
