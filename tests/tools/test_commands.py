@@ -119,8 +119,9 @@ def test_check_fails_on_a_wrong_kernel(command):
 
 def test_build_and_doctor(command):
     code, out = command("build", "rms_norm", "layer_norm", "--json")
-    ((source, binary),) = json.loads(out)["binaries"].items()
-    assert (code, Path(source).name, Path(binary).is_file()) == (0, "norm.cpp", True)
+    binaries = json.loads(out)["binaries"].items()
+    built = {Path(source).name: Path(binary).is_file() for source, binary in binaries}
+    assert (code, built) == (0, {"norm.cpp": True, "runtime.cpp": True})
     code, out = command("doctor", "--json")
     assert (code, json.loads(out)["builds"] > 0) == (0, True)
     assert "mylib verdicts clear" in command("doctor")[1]
