@@ -21,6 +21,9 @@ from mylib.tools.bench.race import race
 TOKENS = 48
 GREEDY = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "do_sample": False, "num_beams": 1}
 SENTENCE = "The weather is fine today, so we will walk along the river to the old market."
+OPENING = (
+    "The history of the printing press begins in the fifteenth century, when a goldsmith named"
+)
 
 Reply = Callable[[], list[int]]
 
@@ -38,7 +41,7 @@ def chat(weights: str, peers_weights: str, options: dict[str, Any] | None = None
     from benchmarks.llama_cpp_peer import Peer
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    prompt = transformers.AutoTokenizer.from_pretrained(SMOL)(SENTENCE, return_tensors="pt")
+    prompt = transformers.AutoTokenizer.from_pretrained(SMOL)(OPENING, return_tensors="pt")
     peer = Peer(plain, peers_weights, 1, prompt.input_ids.shape[1] + TOKENS)
     if weights == "bfloat16":
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)

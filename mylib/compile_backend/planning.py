@@ -13,7 +13,7 @@ from torch import fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.report.decisions import describe_python
 from mylib.registry.errors import BuildError, warn_once
-from mylib.runtime import library
+from mylib.runtime import library, replay
 from mylib.runtime.plan import linking
 from mylib.runtime.plan.instructions import Inexpressible
 from mylib.runtime.plan.native import Plan
@@ -111,6 +111,8 @@ def linked(
         outputs = planned(inputs)
         for index, own in marks:
             torch_private.mark_dynamic_axes(outputs[index], own)
+        if (trace := replay.current.get()) is not None:
+            trace.calls.append(replay.PlanCall(planned.plan(), inputs, outputs))
         return outputs
 
     return run

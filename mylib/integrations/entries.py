@@ -37,5 +37,3 @@ class Entry:
     """Is given a call's positional arguments, and then its keywords."""
     call: Callable[[Method, tuple[Any, ...], dict[str, Any]], Any] = compiled
     """What a call of the method does."""
-    default: Callable[..., Any] | None = None
-    """What the library calls if the module has no such method."""

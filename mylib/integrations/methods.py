@@ -88,8 +88,7 @@ def _install(entry: Entry, options: dict[str, Any]) -> None:
             if method.function.options != options:
                 method.function = _function(entry, options)
             return
-    plain = entry.default or getattr(module, name)
-    vars(module)[name] = Method(entry, plain, options, name in vars(module))
+    vars(module)[name] = Method(entry, getattr(module, name), options, name in vars(module))
 
 
 def _function(entry: Entry, options: dict[str, Any]) -> Function:

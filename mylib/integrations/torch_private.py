@@ -135,6 +135,14 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def calls_forward_alone(module: torch.nn.Module) -> bool:
+    """Whether a call of it, without gradients, does nothing else."""
+    every = torch.nn.modules.module
+    hooks = [module._forward_hooks, module._forward_pre_hooks]
+    hooks += [every._global_forward_hooks, every._global_forward_pre_hooks]
+    return not any(hooks) and type(module).__call__ is torch.nn.Module.__call__
+
+
 def keep_address(tensor: Tensor) -> None:
     """A CUDA graph then writes to it where it lies."""
     torch._dynamo.mark_static_address(tensor, guard=False)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mylib
-from tests.integrations.models import SIZES, hf, llama, prompt
+from tests.integrations.models import hf, llama, prompt
 
 pytestmark = pytest.mark.usefixtures("no_codegen")
 
@@ -192,25 +192,3 @@ def test_forbidden_tokens_are_those_of_transformers(tokens):
             both = [processor, Own([1])]
             expected = hf.LogitsProcessorList(both)(*copy.deepcopy(arguments))
             assert torch.equal(QuickProcessors(both)(*arguments), expected)
-
-
-@pytest.mark.parametrize("padding", [0, 3])
-@pytest.mark.parametrize("family", ["Llama", "Qwen2"])
-def test_each_mask_is_that_of_transformers(family, padding, monkeypatch):
-    from mylib.integrations.functions import Function
-    from mylib.integrations.transformers import kv_cache, masks
-
-    def compared(method, args, kwargs):
-        got = extend(method, args, kwargs)
-        torch.testing.assert_close(got, method.__wrapped__(*args, **kwargs))
-        return got
-
-    extend, with_token, extended = masks.extend, masks._with, []
-    monkeypatch.setattr(masks, "extend", compared)
-    monkeypatch.setattr(masks, "_with", lambda *args: extended.append(1) or with_token(*args))
-    monkeypatch.setattr(kv_cache, "_FIRST_ROOM", 4)
-    monkeypatch.setattr(Function, "__call__", lambda _, plain, a, k, **__: plain(*a, **k))
-    config = getattr(hf, f"{family}Config")(**SIZES, num_key_value_heads=2, eos_token_id=None)
-    model = mylib.compile(hf.AutoModelForCausalLM.from_config(config).eval())
-    model.generate(**prompt(2, 6, padding), max_new_tokens=20, num_beams=2)
-    assert 15 <= len(extended) < 19  # not in the first step, nor where the cache has grown

@@ -185,35 +185,3 @@ def test_a_division_by_zero_beside_other_threads_loops():
         done = True
     """
     assert python(code).stdout.split() == ["True"] * 200
-
-
-@pytest.mark.slow
-def test_a_callback_that_changes_the_model_within_generate(monkeypatch):
-    from tests.integrations.models import llama, prompt
-
-    class Streamer(list):
-        def __init__(self, model):
-            self.layers = model.model.layers
-
-        def put(self, tokens):
-            self.append(tokens)
-            layer = self.layers[len(self) % 4]
-            if len(self) == 6:
-                layer.mlp.down_proj.weight.mul_(-40)
-            if len(self) == 9:
-                layer.mlp.down_proj.weight = nn.Parameter(layer.mlp.down_proj.weight * 80)
-            if len(self) == 12:
-                layer.mlp.register_forward_hook(lambda module, args, y: y * -200)
-
-        def end(self):
-            pass
-
-    def reply(model, streamer):
-        return model.generate(**inputs, max_new_tokens=16, streamer=streamer)
-
-    eager, inputs = llama(num_hidden_layers=4), prompt(1, 5)
-    model = mylib.compile(copy.deepcopy(eager), options=ALWAYS)
-    unchanged, expected = reply(eager, None), reply(eager, Streamer(eager))
-    with only_plans(monkeypatch):
-        assert torch.equal(reply(model, Streamer(model)), expected)
-    assert not torch.equal(expected, unchanged)

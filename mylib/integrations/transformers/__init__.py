@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from transformers import Cache, masking_utils
+from transformers import Cache
 
 from mylib.integrations import torch_private
 from mylib.integrations.entries import Axes, Entry, batch_and_length
 from mylib.integrations.methods import Method
-from mylib.integrations.transformers import kv_cache, masks, processors, trainer
+from mylib.integrations.transformers import decoding, kv_cache, processors, trainer
 from mylib.integrations.transformers.warming import warm
 
 __all__ = ["entries", "models_of", "warm"]
@@ -31,11 +31,10 @@ def entries(model: Any) -> Iterator[Entry]:
     if model.can_generate():
         if hasattr(model, kv_cache.MAKER):
             yield Entry(model, kv_cache.MAKER, call=kv_cache.make_growing)
-        if not hasattr(model, masks.MAKER):
-            default = getattr(masking_utils, masks.MAKER)
-            yield Entry(model, masks.MAKER, call=masks.extend, default=default)
         if hasattr(model, processors.MAKER):
             yield Entry(model, processors.MAKER, call=processors.make_quick)
+        if decoding.can_replace_loop(model):
+            yield Entry(model, "generate", call=decoding.generate)
         yield Entry(model, "get_compiled_call", call=_no_second_compile)
 
 
@@ -68,8 +67,8 @@ def _dynamic_axes(arguments: Any) -> Axes:
         if isinstance(value, Cache):
             yield from kv_cache.dynamic_axes(value)
         elif name.endswith("mask"):
-            given = value.values() if isinstance(value, dict) else [value]
-            for mask in (x for x in given if isinstance(x, Tensor)):
+            masks = value.values() if isinstance(value, dict) else [value]
+            for mask in (x for x in masks if isinstance(x, Tensor)):
                 yield mask, (0, 2, 3) if mask.ndim == 4 else range(mask.ndim)
         elif name in ("position_ids", "input_values") and isinstance(value, Tensor):
             yield value, range(value.ndim)[-2:]

@@ -15,7 +15,8 @@ from mylib.integrations.entries import Axes
 from mylib.integrations.methods import Method
 
 MAKER = "_prepare_cache_for_generation"
-_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+SAMPLING = ("greedy_search", "sample")
+_MODES = (*SAMPLING, "beam_search", "beam_sample")
 _FIRST_ROOM = 128  # in tokens beyond the prompt
 _LONGEST_GUESS = 4096  # under `max_length`, nothing here tells how long the prompt is
 _NEW_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
@@ -53,8 +54,6 @@ class GrowingCache(Cache):
         for layer in self.layers:
             layer.extent = self.layers[0].extent
         self.length, self._most = 0, most
-        self.last_masks: tuple[int, Any] = 0, None
-        """With the length at which they were made."""
 
     @property
     def capacity(self) -> int:

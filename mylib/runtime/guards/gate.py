@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from mylib.runtime import library
+from mylib.runtime import library, replay
 from mylib.runtime.guards import torch_private
 from mylib.runtime.guards.coverage import Coverage
 from mylib.runtime.guards.torch_private import Node
@@ -103,6 +103,8 @@ class Gate:
             and shortcut.holds()
         ):
             self.hits += 1
+            if (trace := replay.current.get()) is not None:
+                trace.snapshots.append(shortcut.holds)
             return True
         self._thread_state = state
         if not self._root.check(frame_locals):

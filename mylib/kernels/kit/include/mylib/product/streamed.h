@@ -24,7 +24,7 @@ inline FewRows as_few_rows(const Matrix& x) {
 inline void multiply_streamed(const FewRows x, std::span<const Problem> problems,
                               const float* input_scales = nullptr) {
   // A weight stored by input feature is read in strips, and only wide strips stream well.
-  constexpr int64_t kWidest = 192, kWidestStrip = 8 * kWidest;
+  constexpr int64_t kWidest = 384, kWidestStrip = 4 * kWidest;
   const int64_t total = weight_rows(problems), threads = threads_for(total * x.stride);
   const bool in_strips = problems[0].stored[0].col_stride != 1;
   const int64_t wanted = ceil_div(total, threads * (in_strips ? 1 : 4));
