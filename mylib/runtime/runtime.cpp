@@ -1,4 +1,5 @@
 // The runtime's Python module.
+#include "guards/signals.h"
 #include "guards/snapshot.h"
 #include "plan/calls.h"
 
@@ -60,6 +61,7 @@ PyMethodDef methods[] = {
     method<serialise_loops>("serialise_loops"),
     method<take_snapshot>("take_snapshot"),
     method<holds>("holds"),
+    method<call_guard>("call_guard"),
     method<address_of_impl>("address_of_impl"),
     {},
 };

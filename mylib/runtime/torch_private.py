@@ -27,7 +27,6 @@ class Wrapper:
     scope: dict[str, Any]
     are_tensors: Sequence[bool]
     """For each result."""
-    is_backward: bool
 
     def can_divide_by_zero(self) -> bool:
         return "integer_div_error_flag" in self.source and bool(_DIVISION.search(self.source))

@@ -77,8 +77,7 @@ def test_profilers_and_dispatch_modes_see_each_op():
     assert counter.get_total_flops() == 2 * 3 * 4 * 4
 
 
-@pytest.mark.parametrize("is_backward", [False, True])
-def test_tensors_are_freed_after_their_last_use(is_backward):
+def test_tensors_are_freed_after_their_last_use():
     seen, alive = [], []
 
     def op(x):
@@ -88,9 +87,9 @@ def test_tensors_are_freed_after_their_last_use(is_backward):
 
     body = "x = torch.ops.plans.op.default(x)\n" * 3 + "return (x,)"
     with python_op(op):
-        plan, _ = planned("x", body, is_backward=is_backward)
+        plan, _ = planned("x", body)
         assert plan.run([torch.zeros(1)])[0] == 3
-    assert alive[-1] == [not is_backward, False]
+    assert alive[-1] == [False, False]
 
 
 def test_a_weight_that_gets_new_memory_midway():

@@ -64,8 +64,8 @@ class Watched:
             gates.append(make_gate(*args))
             return gates[-1]
 
-        gates, make_gate, self.x = [], gate._gate, randn(32, 32)
-        monkeypatch.setattr(gate, "_gate", make)
+        gates, make_gate, self.x = [], gate.Gate, randn(32, 32)
+        monkeypatch.setattr(gate, "Gate", make)
         self.run = torch.compile(call, backend=backend)
         with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
             for _ in range(5):
@@ -223,6 +223,20 @@ def test_a_model_that_keeps_changing_gets_few_snapshots(monkeypatch):
         model.blocks[0].unread = [count]
         watched.run(model, watched.x)
     assert len(made) == 2
+
+
+def test_ctrl_c_during_the_check_is_raised_and_costs_no_compile(monkeypatch):
+    def interrupted(shortcut):
+        monkeypatch.setattr(gate.Shortcut, "holds", holds)
+        raise KeyboardInterrupt
+
+    model, holds = Model(), gate.Shortcut.holds
+    watched = Watched(model, monkeypatch)
+    monkeypatch.setattr(gate.Shortcut, "holds", interrupted)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        with pytest.raises(KeyboardInterrupt):
+            watched.run(model, watched.x)
+        torch.testing.assert_close(watched.run(model, watched.x), model(watched.x))
 
 
 @pytest.mark.usefixtures("no_codegen")

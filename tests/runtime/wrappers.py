@@ -23,11 +23,11 @@ reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor
 """
 
 
-def wrapper(names, body, are_tensors=(True,), is_backward=False, **scope):
+def wrapper(names, body, are_tensors=(True,), **scope):
     lines = f"{names}, = args\nargs.clear()\n{textwrap.dedent(body).strip()}"
     source = f"{HEADER}\ndef call(args):\n{textwrap.indent(lines, '    ')}\n"
     exec(source, scope)
-    return Wrapper(source, scope, are_tensors, is_backward)
+    return Wrapper(source, scope, are_tensors)
 
 
 def planned(*args, **kwargs):

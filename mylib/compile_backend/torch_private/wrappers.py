@@ -62,7 +62,7 @@ def wrapper_of(graph: Any) -> Wrapper | None:
     if scope.get("call") is not graph.current_callable:
         return None
     are_tensors = [strides is not None for strides in graph.output_strides or ()]
-    return Wrapper(graph.source_code, scope, are_tensors, bool(graph.fx_kwargs.get("is_backward")))
+    return Wrapper(graph.source_code, scope, are_tensors)
 
 
 def wrap_call(graph: Any, wrap: Callable[[Any], Any]) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from mylib.registry.errors import BuildError
 from mylib.runtime import library, replay
 from mylib.runtime.guards import torch_private
 from mylib.runtime.guards.coverage import Coverage
@@ -24,13 +26,18 @@ _logger = logging.getLogger("mylib")
 
 def install() -> None:
     """For the frame that Dynamo is compiling."""
-    torch_private.put_before_guards(_gate)
+    torch_private.put_before_guards(_check)
 
 
-def _gate(root: Node, frame_globals: dict[str, Any]) -> Gate | None:
+def _check(root: Node, frame_globals: dict[str, Any]) -> torch_private.Check | None:
     nodes = (inner for module in _modules(root) for inner in _within(module))
-    is_large = any(count >= FEWEST_NODES for count, _ in enumerate(nodes))
-    return Gate(root, frame_globals) if is_large else None
+    if not any(count >= FEWEST_NODES for count, _ in enumerate(nodes)):
+        return None
+    try:
+        call_guard = library.module().call_guard
+    except BuildError:  # the plan warns of it
+        return None
+    return functools.partial(call_guard, threading.main_thread().ident, Gate(root, frame_globals))
 
 
 def _modules(node: Node) -> Iterator[Node]:

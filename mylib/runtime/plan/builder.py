@@ -60,13 +60,12 @@ class Builder:
             raise Inexpressible("an input serves as a number and as a tensor")
         return self._inputs[key].slot
 
-    def program(self, arity: int, outputs: Sequence[Value], consumes_inputs: bool) -> Program:
-        kept = {*outputs, *(() if consumes_inputs else self._inputs.values())}
+    def program(self, arity: int, outputs: Sequence[Value], frees_inputs: bool) -> Program:
+        kept = {*outputs, *(() if frees_inputs else self._inputs.values())}
         freed = defaultdict(list)
         for tensor, last in enumerate(self._last_use):
             if Value(Kind.TENSOR, tensor) not in kept:
                 freed[last].append(tensor)
         steps = [Step(x, freed[index]) for index, x in enumerate(self._instructions)]
         inputs = [Input(*key, value) for key, value in self._inputs.items()]
-        slots = self._integers, len(self._last_use)
-        return Program(arity, inputs, outputs, steps, *slots, consumes_inputs)
+        return Program(arity, inputs, outputs, steps, self._integers, len(self._last_use))

@@ -38,6 +38,21 @@ inline bool bind(const Input& input, PyObject* object, Frame& frame) {
   return !has_overflown;
 }
 
+// As Inductor's wrapper does, it empties a list, so that a tensor is freed after its last use.
+// Letting go of one takes the GIL. So it gives those that others hold anyway, to keep until the
+// end.
+inline std::vector<at::Tensor> consume(PyObject* inputs) {
+  constexpr int kOurReferences = 2;  // the list's, and torch's own on behalf of the frame
+  std::vector<at::Tensor> shared;
+  if (!PyList_Check(inputs)) return shared;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(inputs); ++i) {
+    PyObject* const input = PyList_GET_ITEM(inputs, i);
+    if (is_tensor(input) && Py_REFCNT(input) > kOurReferences) shared.push_back(tensor_of(input));
+  }
+  PyList_SetSlice(inputs, 0, PyList_GET_SIZE(inputs), nullptr);
+  return shared;
+}
+
 // Python can be warned only once the GIL is back.
 class Warnings final : public c10::WarningHandler {
  public:
@@ -89,8 +104,7 @@ inline Object call_plan(const Program& program, PyObject* inputs) {
   for (const Input& input : program.inputs)
     can_run = can_run && bind(input, PySequence_Fast_GET_ITEM(inputs, input.position), frame);
   if (!can_run) return Object(Py_NewRef(Py_None));
-  if (program.consumes_inputs && PyList_Check(inputs))
-    PyList_SetSlice(inputs, 0, program.arity, nullptr);
+  const std::vector<at::Tensor> shared = consume(inputs);
 
   run_without_gil(frame);
   Object outputs = owned(PyTuple_New(program.outputs.size()));

@@ -164,11 +164,8 @@ struct Program {
   std::vector<Step> steps;
   std::vector<int64_t> integers;
   int tensors;
-  bool consumes_inputs;
   int64_t epoch;  // how many ops had left the dispatcher when it was read
-  auto fields() {
-    return std::tie(arity, inputs, outputs, steps, integers, tensors, consumes_inputs);
-  }
+  auto fields() { return std::tie(arity, inputs, outputs, steps, integers, tensors); }
 };
 
 }  // namespace mylib

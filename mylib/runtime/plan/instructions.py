@@ -203,5 +203,3 @@ class Program(NamedTuple):
     integers: Sequence[int]
     """What their slots hold at the start."""
     tensors: int
-    consumes_inputs: bool
-    """Whether it empties the caller's list, and frees each input after its last use."""

@@ -59,4 +59,4 @@ def link(arity: int, uses: Sequence[Use], results: Sequence[int]) -> Plan:
         builder.add(invoke, [x.slot for x in inputs if x.kind == Kind.TENSOR])
         computed += outputs
     outputs = [Value(Kind.INPUT, x) if x < arity else computed[x - arity] for x in results]
-    return Plan(builder.program(arity, outputs, consumes_inputs=False))
+    return Plan(builder.program(arity, outputs, frees_inputs=False))

@@ -53,14 +53,21 @@ def translate(wrapper: torch_private.Wrapper) -> Program:
     if len(calls) != 1:
         raise Inexpressible("Inductor's wrapper has no single `call`")
     translation = _Translation(wrapper, _loop_parameters(module))
+    for statement in calls[0].body:  # the lines that prepare a branch would hide the cause
+        if isinstance(statement, ast.If | ast.While | ast.For):
+            raise _at(statement, "it branches or loops")
     for statement in calls[0].body:
         try:
             if (program := translation.run(statement)) is not None:
                 return program
         except Inexpressible as problem:
-            line = ast.unparse(statement).partition("\n")[0][:_SHOWN]
-            raise Inexpressible(f"{problem}, at `{line}`") from None
+            raise _at(statement, str(problem)) from None
     raise Inexpressible("Inductor's wrapper returns nothing")
+
+
+def _at(statement: ast.stmt, reason: str) -> Inexpressible:
+    line = ast.unparse(statement).partition("\n")[0][:_SHOWN]
+    return Inexpressible(f"{reason}, at `{line}`")
 
 
 def _loop_parameters(module: ast.Module) -> dict[str, list[str]]:
@@ -119,9 +126,9 @@ class _Translation:
                 self._evaluate(value)
             case ast.Return(ast.Tuple(results)):
                 outputs = self._outputs([*map(self._evaluate, results)])
-                return self._builder.program(self._arity, outputs, self._wrapper.is_backward)
+                return self._builder.program(self._arity, outputs, frees_inputs=True)
             case _:
-                raise Inexpressible("it branches")
+                raise Inexpressible("it has a statement that a plan lacks")
         return None
 
     def _outputs(self, results: list[Any]) -> list[Value]:
