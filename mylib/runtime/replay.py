@@ -63,7 +63,7 @@ class Replay:
             return None
         for position, name in self._names.items():
             self._inputs[position] = given[name]
-        outputs = self._plan.run(self._inputs)
+        outputs = self._plan.run(tuple(self._inputs))
         return None if outputs is None else outputs[0]
 
 

@@ -28,6 +28,7 @@ def plan():
 
 def test_a_replay_takes_new_tensors(plan):
     replay = replay_of(observed(plan), observed(plan))
+    assert replay({"x": torch.zeros(3)}).tolist() == [1000] * 3
     assert replay({"x": torch.arange(3.0)}).tolist() == [1000, 1001, 1002]
 
 

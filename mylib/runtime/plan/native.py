@@ -12,7 +12,7 @@ from mylib.runtime.plan.instructions import Program
 
 class Plan:
     run: Callable[[Sequence[Any]], tuple[Any, ...] | None]
-    """Gives None, having done nothing, for a call that needs Python, as a tensor subclass does."""
+    """It empties a list of inputs. For a call that needs Python, it does nothing and gives None."""
 
     def __init__(self, program: Program) -> None:
         """Raises `BuildError`."""
