@@ -17,7 +17,7 @@ from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.options import Options
-from mylib.compile_backend.planning import Planner
+from mylib.compile_backend.planning.planner import Planner
 from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import JOINT, Stage, places_in, source_line
 from mylib.compile_backend.report.journal import Journal

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import equal_sizes, floats, interpreter, planning, torch_private
+from mylib.compile_backend import equal_sizes, floats, interpreter, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.options import Options, split
+from mylib.compile_backend.planning.linking import unwrapped
 from mylib.compile_backend.report import records
 from mylib.compile_backend.report.decisions import Place, Stage
 from mylib.compile_backend.select import builds
@@ -106,9 +107,7 @@ class Backend:
         if (found := layers.find(module, config)) is None:
             code = compile_part(module, inputs)
             is_ours_alone = whole.why_by_settings(module, config) is None
-            return planning.unwrapped(
-                code.run, code.interface if is_ours_alone else None, len(inputs)
-            )
+            return unwrapped(code.run, code.interface if is_ours_alone else None, len(inputs))
         overlaps = _is_on_cpu(inputs)
         with torch_private.building_in_background() if overlaps else contextlib.nullcontext():
             return found.compile(inputs, compile_part, self.compiles_in_order)

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from mylib.compile_backend import planning, torch_private
+from mylib.compile_backend import torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.entry import Backend
+from mylib.compile_backend.planning.planner import why_no_plan
 from mylib.compile_backend.report.decisions import GraphBreak, Place, Report
 from mylib.compile_backend.report.journal import Journal
 
@@ -41,7 +42,7 @@ class Recorder(Backend):
         lower: Callable[..., Any] = torch_private.lower_to_python,
     ) -> Callable[..., Any]:
         def noting(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-            self.without_plan += filter(None, [planning.why_no_plan(graph.graph)])
+            self.without_plan += filter(None, [why_no_plan(graph.graph)])
             return lower(graph, *args, **kwargs)
 
         compilation.journal = Journal(keeps_graphs=True)

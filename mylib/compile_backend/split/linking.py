@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from mylib.compile_backend import planning, torch_private
+from mylib.compile_backend import torch_private
+from mylib.compile_backend.planning.linking import Use, linked
 from mylib.compile_backend.report.decisions import Place
 from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
@@ -63,8 +64,8 @@ class Linked:
 
     def as_one_plan(self) -> Callable[..., Any]:
         """Or itself, where that cannot be."""
-        uses = [planning.Use(call.code.interface, call.arguments) for call in self._calls]
-        return planning.linked(self, self._arity, uses, self._results)
+        uses = [Use(call.code.interface, call.arguments) for call in self._calls]
+        return linked(self, self._arity, uses, self._results)
 
 
 def _named(result: fx.Node, flow: Dataflow) -> fx.Node:

@@ -1,0 +1,1 @@
+"""Replacing the Python between a graph's kernels with a plan."""
