@@ -80,7 +80,9 @@ def test_all_layers_run_as_one_plan_at_any_size_and_after_a_cache_hit(monkeypatc
             return run(x)
 
     inputs = [randn(rows, 32) for rows in range(2, 30)]
-    with ThreadPoolExecutor(4) as pool, only_plans(monkeypatch):
+    # On torch 2.11, concurrent calls under `dynamic=True` leave this setting changed.
+    restored = torch._dynamo.config.patch(assume_static_by_default=True)
+    with restored, ThreadPoolExecutor(4) as pool, only_plans(monkeypatch):
         assert all(map(torch.equal, pool.map(serve, inputs), map(run, inputs)))
 
 

@@ -169,6 +169,7 @@ def test_a_users_error_is_one_line(command, line, words):
     assert "\n" not in message
 
 
+@pytest.mark.slow
 def test_the_guide(command, tmp_path, verdict_folder):
     text, outputs = (ROOT / "docs/guide.md").read_text(), []
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
@@ -190,6 +191,7 @@ def test_the_guide(command, tmp_path, verdict_folder):
     assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_example_plugin_beside_a_broken_one(tmp_path):
     pytest.importorskip("triton")
     site = tmp_path / "site"
