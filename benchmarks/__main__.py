@@ -1,7 +1,6 @@
 """Runs cases of the suite, and merges their rows into a JSON file."""
 
 import argparse
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from benchmarks import ceilings, experts_and_state, models, ops, training
 from benchmarks.memory import peak_bytes
 from benchmarks.peers import PEERS
+from benchmarks.results import merge_row
 from mylib.tools.bench.race import race
 
 GROUPS = {
@@ -92,9 +92,8 @@ def main() -> None:
     for name in (name for word in arguments.cases for name in GROUPS.get(word, [word])):
         with torch.no_grad():
             row = run(name, peers, arguments.seconds)
-        if file := arguments.json:
-            rows = json.loads(file.read_text()) if file.exists() else {}
-            file.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")
+        if arguments.json:
+            merge_row(arguments.json, name, row)
 
 
 main()

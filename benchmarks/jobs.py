@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ import mylib
 from benchmarks import ceilings
 from benchmarks.models import SMOL
 from benchmarks.quantised import quantised
+from benchmarks.results import merge_row
 from mylib.tools.bench.race import race
 
 TOKENS = 48
@@ -154,9 +154,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     for name in arguments.jobs:
         row = run(name, arguments.seconds)
-        if file := arguments.json:
-            rows = json.loads(file.read_text()) if file.exists() else {}
-            file.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")
+        if arguments.json:
+            merge_row(arguments.json, name, row)
 
 
 if __name__ == "__main__":

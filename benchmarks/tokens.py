@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import json
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 from benchmarks import ceilings
 from benchmarks.models import SMOL
 from benchmarks.quantised import quantised
+from benchmarks.results import merge_row
 from mylib.tools.bench.race import race
 from mylib.tools.models import workloads
 
@@ -161,9 +161,8 @@ def main() -> None:
     for name in arguments.workloads:
         with torch.no_grad():
             row = run(name, arguments.seconds)
-        if file := arguments.json:
-            rows = json.loads(file.read_text()) if file.exists() else {}
-            file.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")
+        if arguments.json:
+            merge_row(arguments.json, name, row)
 
 
 if __name__ == "__main__":

@@ -33,11 +33,11 @@ class Planner:
         """Why graphs run in Python. It is known after their first call."""
 
     def compile(self, compile: Callable[[], Any]) -> Any:
-        with torch_private.collecting_products() as products:
+        with torch_private.collecting_artifacts() as artifacts:
             run = compile()
-        for graph in products.graphs:
+        for graph in artifacts.graphs:
             self.attach(graph)
-        self.interface = torch_private.interface_of(run, products)
+        self.interface = torch_private.interface_of(run, artifacts)
         return run
 
     def attach(self, graph: Any) -> None:

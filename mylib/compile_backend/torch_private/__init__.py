@@ -121,7 +121,7 @@ from mylib.compile_backend.torch_private.values import (
 )
 from mylib.compile_backend.torch_private.wrappers import (
     Interface,
-    collecting_products,
+    collecting_artifacts,
     interface_of,
     mark_dynamic_axes,
     wrap_call,

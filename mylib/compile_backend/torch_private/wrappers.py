@@ -22,7 +22,7 @@ mark_dynamic_axes = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_in
 
 
 @dataclass
-class Products:
+class Artifacts:
     """Of one call of Inductor, whether compiled or from a cache."""
 
     graphs: list[Any] = field(default_factory=list)
@@ -30,26 +30,26 @@ class Products:
 
 
 @contextlib.contextmanager
-def collecting_products() -> Iterator[Products]:
+def collecting_artifacts() -> Iterator[Artifacts]:
     """A hit in AOTAutograd's cache passes no hook of ours. Needs Dynamo's lock."""
-    products, thread = Products(), threading.current_thread()
+    artifacts, thread = Artifacts(), threading.current_thread()
     graph_type: Any = CompiledFxGraph
     wrapper_type: Any = runtime_wrappers.RuntimeWrapper
     finish, wrap = graph_type.post_compile, wrapper_type.post_compile
 
     def finish_and_note(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is thread:
-            products.graphs.append(graph)
+            artifacts.graphs.append(graph)
         return finish(graph, *args, **kwargs)
 
     def wrap_and_note(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is thread:
-            products.wrappers.append((wrapper, kwargs["runtime_metadata"]))
+            artifacts.wrappers.append((wrapper, kwargs["runtime_metadata"]))
         return wrap(wrapper, *args, **kwargs)
 
     graph_type.post_compile, wrapper_type.post_compile = finish_and_note, wrap_and_note
     try:
-        yield products
+        yield artifacts
     finally:
         graph_type.post_compile, wrapper_type.post_compile = finish, wrap
 
@@ -82,11 +82,11 @@ class Interface:
     """For each output. They are marked on it, for a graph that takes it later."""
 
 
-def interface_of(run: Any, products: Products) -> Interface | None:
+def interface_of(run: Any, artifacts: Artifacts) -> Interface | None:
     """Or nothing, where the wrappers do more than that."""
-    if len(products.graphs) != 1 or len(products.wrappers) != 1 or not _is_runtime_wrapper(run):
+    if len(artifacts.graphs) != 1 or len(artifacts.wrappers) != 1 or not _is_runtime_wrapper(run):
         return None
-    [graph], [(wrapper, facts)] = products.graphs, products.wrappers
+    [graph], [(wrapper, facts)] = artifacts.graphs, artifacts.wrappers
     inputs = facts.subclass_inp_meta
     written = list(facts.mutated_graph_handled_indices_seen_by_autograd)
     plain = [*facts.subclass_fw_graph_out_meta, *(inputs[index] for index in written)]
