@@ -11,6 +11,10 @@ from torch import Tensor
 from mylib.numerics.measures import computable, difference, is_inexact, largest, same
 
 
+def allowed_error(eagers_error: float, slack: float) -> float:
+    return 2 * eagers_error + slack
+
+
 @dataclass(frozen=True)
 class Difference:
     output: int
@@ -71,7 +75,7 @@ class Rule:
 
     def _bound(self, index: int, error: float, slack: float) -> float:
         for own in self._eagers_errors(index):
-            bound = 2 * own + slack
+            bound = allowed_error(own, slack)
             if error <= bound:
                 break
         return bound

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mylib.numerics import torch_private
+from mylib.numerics.samples import Sampler
 
 
 def upstream_like(outputs: Sequence[Tensor], seed: int = 1) -> list[Tensor]:
@@ -15,15 +16,10 @@ def upstream_like(outputs: Sequence[Tensor], seed: int = 1) -> list[Tensor]:
 
     They have so few bits that every dtype holds the same numbers.
     """
-    generator = torch.Generator().manual_seed(seed)
+    sampler = Sampler(seed)
     layouts = [(y.shape, y.device, y.dtype) for y in outputs]
     with torch_private.without_function_modes():  # the float64 oracle's would skip the rounding
-        return [
-            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            .bfloat16()
-            .to(device, dtype)
-            for shape, device, dtype in layouts
-        ]
+        return [sampler.normal(shape).bfloat16().to(on, dtype) for shape, on, dtype in layouts]
 
 
 def gradients(

@@ -7,6 +7,7 @@ import warnings
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tests.random_graphs.custom_ops  # noqa: F401  (programs call them)
 from mylib.numerics.measures import same
@@ -114,7 +115,7 @@ class Oracle:
         elif got.shape != eager.shape:
             yield kind, f"shape {list(got.shape)}, where eager gives {list(eager.shape)}"
         else:
-            if kind == "value" and _strides(got) != _strides(eager):
+            if kind == "value" and not self._has_right_strides(got, eager, name, call):
                 yield "strides", f"strides {got.stride()}, where eager gives {eager.stride()}"
             # How far a NaN spreads backwards depends on which products with zero are skipped.
             if kind == "gradient" and not all(map(_is_finite, all_eager.values())):
@@ -127,6 +128,16 @@ class Oracle:
                 if (place := _wrong_place(got, eager, others, gross)) is not None:
                     ours, theirs = (f"{x[tuple(place)].item():.8g}" for x in (got, eager))
                     yield kind, f"{ours} at {place}, where eager gives {theirs}"
+
+    def _has_right_strides(self, got, eager, name, call):
+        """Some of torch's fake kernels give other strides than the real ones. A graph has those."""
+        if _strides(got) == _strides(eager):
+            return True
+        script = self.script
+        with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
+            _, traced = script["call"](script["forward"], **script["CALLS"][call])
+            return _strides(got) == _strides(traced[int(name.split()[1])])
+        return False
 
     def _with_random_rounding(self, call, draw, seed):
         script = self._rounded_script

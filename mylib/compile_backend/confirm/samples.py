@@ -12,7 +12,8 @@ from torch import Tensor, fx
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.confirm.subgraph import Scene, Subgraph
 from mylib.compile_backend.form.normalize import short_name
-from mylib.numerics.measures import difference, norm
+from mylib.numerics.measures import difference, is_inexact, norm
+from mylib.numerics.samples import Sampler
 from mylib.registry.definition import library_calls
 
 Conversion: TypeAlias = Callable[[torch.dtype], torch.dtype]
@@ -35,11 +36,11 @@ WHOLE = Distribution(lambda noise: (noise * 8).round(), 1e-3)  # values tie
 
 
 class Samples:
-    """One draw for each of a site's leaves, from a private generator."""
+    """One draw for each of a site's leaves."""
 
     def __init__(self, subgraph: Subgraph, scene: Scene) -> None:
         self.subgraph, self.scene = subgraph, scene
-        self._generator = torch.Generator().manual_seed(0)
+        self._sampler = Sampler()
         shapes = {leaf: scene.shape(leaf.meta["val"]) for leaf in subgraph.leaves}
         # Any integer may be an index, so they stay below the length of any axis worth indexing.
         lengths = [size for shape in shapes.values() for size in shape[-1:] if size > 1]
@@ -48,19 +49,16 @@ class Samples:
         self._noise = {leaf: self._drawn(leaf, shape) for leaf, shape in shapes.items()}
 
     def _drawn(self, leaf: fx.Node, shape: tuple[int, ...]) -> Tensor:
-        dtype, generator = leaf.meta["val"].dtype, self._generator
+        value, sampler = leaf.meta["val"], self._sampler
         if (known := self.subgraph.known(leaf)) is not None:
-            return torch.tensor(self.scene.number(known), dtype=dtype)
-        if dtype == torch.bool:
-            return torch.rand(shape, generator=generator) < 0.75
-        if dtype in (torch.int8, torch.uint8) or library_calls.tile_axes(leaf.meta["val"]):
-            bounds = torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1
-            return torch.randint(*bounds, shape, generator=generator, dtype=dtype)
-        if dtype.is_complex:
-            return torch.randn(shape, generator=generator, dtype=torch.complex64)
-        if dtype.is_floating_point:
-            return torch.randn(shape, generator=generator)
-        return self._integers[torch.randint(len(self._integers), shape, generator=generator)]
+            return torch.tensor(self.scene.number(known), dtype=value.dtype)
+        if value.dtype == torch.bool:
+            return sampler.mask(shape)
+        if value.dtype in (torch.int8, torch.uint8) or library_calls.tile_axes(value):
+            return sampler.codes(shape, value.dtype)
+        if is_inexact(value):
+            return sampler.normal(shape, torch.complex64 if value.is_complex() else torch.float32)
+        return self._integers[sampler.below(shape, len(self._integers))]
 
     def values(self, distribution: Distribution, convert: Conversion) -> dict[fx.Node, Any]:
         values = {}
@@ -75,7 +73,10 @@ class Samples:
 
 
 def converting(convert: Conversion) -> Any:
-    """A context in which each op that asks for a dtype gets `convert` of it."""
+    """A context in which each op that asks for a dtype gets `convert` of it.
+
+    `NoNarrowing` does that for a user's Python. This acts on ATen's ops, so also within a backward.
+    """
 
     def converted(value: Any) -> Any:
         return convert(value) if isinstance(value, torch.dtype) else value

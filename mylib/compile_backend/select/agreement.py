@@ -13,6 +13,7 @@ from mylib.compile_backend import memory, torch_private
 from mylib.compile_backend.select import sizing
 from mylib.compile_backend.select.samples import Pool
 from mylib.compile_backend.select.sizing import Sizing
+from mylib.numerics.accuracy import allowed_error
 from mylib.numerics.gradients import gradients
 from mylib.numerics.measures import (
     computable,
@@ -106,7 +107,10 @@ def _examples(op: FusedOp, kernel: Kernel, like: Tensor) -> Iterator[list[Any]]:
 
 
 def agrees(ours: Function, reference: Function, args: list[Any], outputs: int) -> bool:
-    """Against the reference in at least float32. Results after the `outputs` are gradients."""
+    """The accuracy rule, with more slack: float32 stands in for float64, which would take too long.
+
+    Results after the `outputs` are gradients.
+    """
     got = as_tuple(ours(*args))
     widened = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, _by_position(args))
     wanted = as_tuple(reference(*widened.values()))
@@ -121,13 +125,13 @@ def agrees(ours: Function, reference: Function, args: list[Any], outputs: int) -
         is_gradient = index >= outputs
         if not _is_as_finite(result, want, is_gradient):
             return False
-        slack = tolerance * (4 if is_gradient else 1)
+        share = tolerance * (4 if is_gradient else 1)
         size = _Size(*map(max, size, floor)) if is_gradient else size
+        slack = _Size(4 * share * size.largest, share * size.mean)
         error = _size(difference(result, want))
-        excess = _Size(error.largest - 4 * slack * size.largest, error.mean - slack * size.mean)
-        if max(excess) > 0:  # the reference may round that much itself
+        if error.exceeds(slack):  # the reference may round that much itself
             own = _size(difference(unwidened()[index], want))
-            if any(more > 2 * theirs for more, theirs in zip(excess, own, strict=True)):
+            if error.exceeds(_Size(*map(allowed_error, own, slack))):
                 return False
     return True
 
@@ -136,6 +140,9 @@ class _Size(NamedTuple):
     largest: float
     mean: float
     """The root of the mean square."""
+
+    def exceeds(self, other: _Size) -> bool:
+        return self.largest > other.largest or self.mean > other.mean
 
 
 def _size(x: Tensor) -> _Size:

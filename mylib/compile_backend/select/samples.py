@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib.numerics.samples import Sampler
 from mylib.registry.declare import catalog
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
@@ -42,7 +43,7 @@ class Pool:
         For a timing, masks hide nothing. For a comparison, they and the integers are `varied`.
         """
         self._limits = _integer_limits(op, fakes) if varied else None
-        self._generator = torch.Generator().manual_seed(0)
+        self._sampler = Sampler()
         self._cold: dict[Any, tuple[Tensor, Iterator[int]]] = {}
         self._supplied: dict[int, Tensor] = {}
         # A baseline has its own fakes, in its own shapes, and must meet the same routing.
@@ -91,17 +92,17 @@ class Pool:
         return values.repeat(-(-count // len(values)))[:count]
 
     def _drawn(self, count: int, dtype: torch.dtype) -> Tensor:
-        noise = torch.randn(count, generator=self._generator)
+        sampler, shape = self._sampler, [count]
         if dtype.is_floating_point:
             # On this grid, sums of products are exact in any order, and so no tie falls apart.
-            return ((noise * 64).floor() + 0.5) / 64
+            return ((sampler.normal(shape) * 64).floor() + 0.5) / 64
         if dtype == torch.int8:
-            return 30 * noise
+            return sampler.codes(shape, dtype)
         if self._limits is None:
-            return torch.full((count,), dtype == torch.bool)
+            return torch.full(shape, dtype == torch.bool)
         if dtype == torch.bool:
-            return noise > -0.7
-        return torch.randint(self._limits.get(dtype, 1), (count,), generator=self._generator)
+            return sampler.mask(shape)
+        return sampler.below(shape, self._limits.get(dtype, 1))
 
 
 def _integer_limits(op: FusedOp, fakes: Arguments) -> dict[torch.dtype, int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mylib.numerics.accuracy import Rule
 from mylib.numerics.float64 import NoNarrowing, widened
 from mylib.numerics.measures import largest, same
+from mylib.numerics.samples import Sampler
 from mylib.registry.definition.examples import converted
 from mylib.registry.schema.signature import Arguments, map_tensors
 from mylib.tools.check.results import Declined
@@ -56,10 +57,10 @@ class Oracle(Rule):
         return self.eager[index].dtype == torch.float64
 
     def _errors_nearby(self, seed: int, in_float32: bool) -> list[float]:
-        generator = torch.Generator().manual_seed(seed)
+        sampler = Sampler(seed)
 
         def nudge(x: Tensor) -> Tensor:
-            shrink = 1 - torch.rand(x.shape, generator=generator, device="cpu").to(x.device) / 32
+            shrink = 1 - sampler.uniform(x.shape).to(x.device) / 32
             return (x * shrink).to(x.dtype) if x.is_floating_point() else x
 
         try:

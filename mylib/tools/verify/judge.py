@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mylib.numerics.measures import is_inexact, largest
+from mylib.numerics.samples import Sampler
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.schema.signature import Arguments, map_tensors, tensors_in
 from mylib.tools.check.oracle import Oracle
@@ -168,12 +169,12 @@ def _unmasked(x: Tensor) -> Tensor:
 
 
 def _rounded_otherwise(memory: Arguments) -> Arguments:
-    generator = torch.Generator().manual_seed(0)
+    sampler = Sampler()
 
     def shift(x: Any) -> Tensor:
         if not x.is_floating_point() or type(x) is not Tensor or x.element_size() == 1:
             return x
-        steps = torch.randint(-1, 2, x.shape, generator=generator, device="cpu").to(x.device)
+        steps = sampler.below(x.shape, 3).to(x.device) - 1
         return x + x * steps * torch.finfo(x.dtype).eps
 
     return map_tensors(shift, memory)
