@@ -16,6 +16,7 @@ ProfilerRange = torch._C._profiler._RecordFunctionFast
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 _DIVISION = re.compile(r"\b(floor_divide_integral|remainder_integral|mod)\(")
+_THREADS = re.compile(r"omp parallel|parallel_for|cpublas")
 _COMMUNICATION = ("c10d", "_c10d_functional", "symm_mem", "fsdp")
 
 
@@ -97,6 +98,11 @@ def _parameter(argument: Any) -> Parameter:
         is_keyword_only=argument.kwarg_only,
         has_default=argument.has_default_value(),
     )
+
+
+def is_serial_loop(code: str) -> bool:
+    """Inductor's templates for matmuls and attention start threads through ATen or a library."""
+    return not _THREADS.search(code)
 
 
 def address_of_loop(binding: Any) -> int | None:

@@ -129,3 +129,5 @@ mylib::Tensors<2> attention_saving_steps(const at::Tensor& query, const at::Tens
                                     operands, seeds, dropout);
   return attend_and_save(query, in);
 }
+
+MYLIB_BORROWS_RESOURCES

@@ -92,3 +92,5 @@ mylib::Tensors<5> gated_linear_backward(const at::Tensor& grad, const at::Tensor
           needs[1] ? of_weight(gate) : absent(), needs[2] ? of_weight(up) : absent(),
           needs[3] ? as_rows(gate).sum(0) : absent(), needs[4] ? as_rows(up).sum(0) : absent()};
 }
+
+MYLIB_BORROWS_RESOURCES

@@ -219,3 +219,5 @@ mylib::Tensors<4> add_layer_norm_backward(const at::Tensor& grad, const at::Tens
                                           const at::Tensor& total, int64_t needs_grad) {
   return mylib::norm_backward(grad, grad_total, total, weight, bias, eps, true, needs_grad);
 }
+
+MYLIB_BORROWS_RESOURCES

@@ -13,3 +13,5 @@ mylib::Tensors<2> glu_backward(const at::Tensor& grad, const at::Tensor& gate, c
   const auto [of_gate, of_up] = gate_gradients(grad, gate, up, activation, needs[0], needs[1]);
   return {or_absent(of_gate), or_absent(of_up)};
 }
+
+MYLIB_BORROWS_RESOURCES

@@ -132,3 +132,5 @@ mylib::Tensors<3> rope_backward(const at::Tensor& grad, const at::Tensor& cos,
                                 int64_t needs_grad) {
   return rope_backward_rounded(grad, cos, sin, interleaved, false, x, needs_grad);
 }
+
+MYLIB_BORROWS_RESOURCES

@@ -66,6 +66,11 @@ class CppFunction:
                 library.mylib_withdraw(ctypes.c_void_p(handle))
                 self._loaded = None
 
+    def address(self, symbol: str) -> int:
+        """Of something else that the loaded file exports, or 0."""
+        found = self._loaded and getattr(self._loaded[0], symbol, None)
+        return ctypes.cast(found, ctypes.c_void_p).value or 0
+
     def try_to_build(self) -> bool:
         """Without the lock, so that several can at once. `register` reports a failure."""
         try:

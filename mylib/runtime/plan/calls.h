@@ -4,8 +4,8 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
 
-#include "frame.h"
 #include "reading.h"
+#include "regions.h"
 
 namespace mylib {
 
@@ -71,14 +71,14 @@ class Warnings final : public c10::WarningHandler {
 };
 
 // No destructor takes the GIL back: at exit Python ends a daemon thread there, by unwinding it.
-inline void run_without_gil(Frame& frame) {
+inline void run_without_gil(Frame& frame, Context& context) {
   Warnings warnings;
   std::exception_ptr failure;
   PyThreadState* const thread = PyEval_SaveThread();
   try {
     const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
     const c10::AutoGradMode no_gradients(false);
-    frame.run();
+    run_to_end(frame, context);
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
@@ -106,7 +106,7 @@ inline Object call_plan(const Program& program, PyObject* inputs) {
   if (!can_run) return Object(Py_NewRef(Py_None));
   const std::vector<at::Tensor> shared = consume(inputs);
 
-  run_without_gil(frame);
+  run_without_gil(frame, context);
   Object outputs = owned(PyTuple_New(program.outputs.size()));
   for (size_t i = 0; i < program.outputs.size(); ++i)
     PyTuple_SET_ITEM(outputs.get(), i, to_python(program.outputs[i], frame, inputs).release());

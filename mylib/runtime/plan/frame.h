@@ -2,11 +2,10 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 
-#include <chrono>
-
-#include "instructions.h"
+#include "context.h"
 #include "loops.h"
 
 namespace mylib {
@@ -34,51 +33,6 @@ struct FailedCheck : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-// Lets Python handle a signal, such as Ctrl-C, between two kernels of a long call.
-class Signals {
- public:
-  void poll() {
-    if (Clock::now() < next_) return;
-    with_gil([] {
-      if (PyErr_CheckSignals()) throw PythonError();
-    });
-    next_ = Clock::now() + kInterval;
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kInterval{50};
-  Clock::time_point next_ = Clock::now() + kInterval;
-};
-
-// Lists for an op's arguments. A token has hundreds, and a new one costs two allocations.
-class TensorLists {
- public:
-  c10::List<at::Tensor> take() {
-    if (taken_ == lists_.size()) lists_.emplace_back();
-    return lists_[taken_++];
-  }
-
-  void give_back() {
-    for (; taken_ > 0; --taken_) {
-      c10::List<at::Tensor>& list = lists_[taken_ - 1];
-      if (list.use_count() > 1) list = c10::List<at::Tensor>();  // the op has kept it
-      list.clear();
-    }
-  }
-
- private:
-  std::vector<c10::List<at::Tensor>> lists_;
-  size_t taken_ = 0;
-};
-
-// What the frames of one call share.
-struct Context {
-  Signals signals;
-  TensorLists lists;
-  std::vector<c10::IValue> stack;
-};
-
 class Frame {
  public:
   c10::SmallVector<int64_t, 64> integers;
@@ -97,15 +51,62 @@ class Frame {
     buffers_[slot] = &own_[slot];
   }
 
-  void run() {
-    for (const Step& step : program_.steps) {
-      std::visit([this](const auto& instruction) { run(instruction); }, step.instruction);
+  // Goes on to the end, and tells so, or to a step for which the caller must enter or leave a
+  // parallel region.
+  bool resume() {
+    for (; next_ < program_.steps.size(); ++next_) {
+      const Step& step = program_.steps[next_];
+      if (!std::visit([this](const auto& each) { return try_run(each); }, step.instruction))
+        return false;
       for (const Slot tensor : step.freed) own_[tensor].reset();
     }
+    return true;
   }
 
  private:
   using Numbers = c10::SmallVector<int64_t, 8>;
+
+  bool try_run(const auto& step) {
+    run(step);
+    return true;
+  }
+
+  bool try_run(const Loop& step) {
+    if (context_.team && (step.is_parallel || loops_need_gil || context_.signals.are_due()))
+      return false;
+    run(step);
+    return true;
+  }
+
+  bool try_run(const Call& step) {
+    if (context_.team ? !suits_team(step) || context_.signals.are_due() : wants_team(step))
+      return false;
+    run(step);
+    return true;
+  }
+
+  // ATen would copy so small an operand on one thread anyway.
+  bool suits_team(const Call& step) const {
+    if (!step.resources || step.arguments[0].passing != Argument::kTensor) return false;
+    return buffer(step.arguments[0].slots[0]).tensor.numel() <= kParallelWork;
+  }
+
+  // Whether it would start threads itself.
+  bool wants_team(const Call& step) const {
+    const auto is_large = [&](Slot slot) {
+      return slot != kNoSlot && buffer(slot).tensor.numel() >= 2 * kParallelWork;
+    };
+    const auto has_large = [&](const Argument& argument) {
+      return argument.passing >= Argument::kTensor && std::ranges::any_of(argument.slots, is_large);
+    };
+    return suits_team(step) && std::ranges::any_of(step.arguments, has_large) &&
+           at::get_num_threads() > 1 && !at::in_parallel_region();
+  }
+
+  // At exit, taking the GIL ends a daemon thread by unwinding it, which a parallel region forbids.
+  void poll_signals() {
+    if (!context_.team) context_.signals.poll();
+  }
 
   Numbers numbers(const Slots& slots) const {
     Numbers values;
@@ -151,8 +152,10 @@ class Frame {
   }
 
   void run(const Allocate& step) {
-    store(step.result, at::Tensor(at::detail::empty_strided_cpu(
-                           numbers(step.layout.sizes), numbers(step.layout.strides), step.dtype)));
+    const Numbers sizes = numbers(step.layout.sizes), strides = numbers(step.layout.strides);
+    store(step.result, Arena::suits(sizes, step.dtype)
+                           ? context_.arena.get(sizes, strides, step.dtype)
+                           : at::Tensor(at::detail::empty_strided_cpu(sizes, strides, step.dtype)));
   }
 
   void run(const Reinterpret& step) {
@@ -208,20 +211,23 @@ class Frame {
       words.push_back(start + integers[integer] * (base ? base->item_size : 1));
     }
     call_loop(step.function, words);
-    context_.signals.poll();
+    poll_signals();
   }
 
   void run(const Call& step) {
     std::vector<c10::IValue>& stack = context_.stack;
     for (const Argument& argument : step.arguments) stack.push_back(boxed(argument));
-    step.op->callBoxed(stack);
+    {
+      const Loan loan(step, context_);
+      step.op->callBoxed(stack);
+    }
     for (const auto [tensor, position, member] : step.results) {
       const c10::IValue& result = member < 0 ? stack[position] : member_of(stack[position], member);
       store(tensor, result.isNone() ? at::Tensor() : result.toTensor());
     }
     stack.clear();
     context_.lists.give_back();
-    context_.signals.poll();
+    poll_signals();
   }
 
   static const c10::IValue& member_of(const c10::IValue& list, size_t index) {
@@ -265,19 +271,24 @@ class Frame {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
 
-  void run(const Invoke& step) {
-    const Program& plan = *step.plan;
-    Frame inner(plan, context_);
-    for (size_t i = 0; i < step.inputs.size(); ++i) {
-      const auto [kind, slot] = plan.inputs[i].value;
-      if (kind == Value::kInteger) inner.integers[slot] = integers[step.inputs[i]];
-      if (kind == Value::kTensor) inner.buffers_[slot] = buffers_[step.inputs[i]];
-    }
-    inner.run();
+  bool try_run(const Invoke& step) {
+    if (!inner_) enter(step);
+    if (!inner_->resume()) return false;
     for (size_t i = 0; i < step.outputs.size(); ++i) {
-      const auto [kind, slot] = plan.outputs[i];
-      if (kind == Value::kInteger) integers[step.outputs[i]] = inner.integers[slot];
-      if (kind == Value::kTensor) store(step.outputs[i], inner.buffer(slot).tensor);
+      const auto [kind, slot] = step.plan->outputs[i];
+      if (kind == Value::kInteger) integers[step.outputs[i]] = inner_->integers[slot];
+      if (kind == Value::kTensor) store(step.outputs[i], inner_->buffer(slot).tensor);
+    }
+    inner_.reset();
+    return true;
+  }
+
+  void enter(const Invoke& step) {
+    inner_ = std::make_unique<Frame>(*step.plan, context_);
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      const auto [kind, slot] = step.plan->inputs[i].value;
+      if (kind == Value::kInteger) inner_->integers[slot] = integers[step.inputs[i]];
+      if (kind == Value::kTensor) inner_->buffers_[slot] = buffers_[step.inputs[i]];
     }
   }
 
@@ -285,6 +296,8 @@ class Frame {
   c10::SmallVector<const Buffer*, 64> buffers_;  // an inner frame borrows its inputs
   const Program& program_;
   Context& context_;
+  size_t next_ = 0;
+  std::unique_ptr<Frame> inner_;
   std::unique_ptr<at::RecordFunction> range_;
 };
 

@@ -84,7 +84,8 @@ struct Word {
 struct Loop {
   intptr_t function;
   std::vector<Word> arguments;
-  auto fields() { return std::tie(function, arguments); }
+  bool is_parallel;
+  auto fields() { return std::tie(function, arguments, is_parallel); }
 };
 
 struct Constant {
@@ -118,8 +119,9 @@ struct Call {
   std::string name, overload;
   std::vector<Argument> arguments;
   std::vector<Result> results;
+  intptr_t resources;
   std::optional<c10::OperatorHandle> op;
-  auto fields() { return std::tie(name, overload, arguments, results); }
+  auto fields() { return std::tie(name, overload, arguments, results, resources); }
 };
 
 struct Mark {

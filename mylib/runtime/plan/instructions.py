@@ -109,6 +109,8 @@ class Loop(NamedTuple):
 
     function: int
     arguments: Sequence[Word]
+    is_parallel: bool
+    """Whether it starts threads, which it cannot within the plan's parallel region."""
 
 
 class Passing(enum.IntEnum):
@@ -144,6 +146,8 @@ class Call(NamedTuple):
     overload: str
     arguments: Sequence[Argument]
     results: list[Result]
+    resources: int
+    """The address of its kernel's `mylib_resources`, or 0. See resources.h."""
 
 
 class Mark(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib.registry.cpp.library import CppFunction
+from mylib.registry.definition import live
+from mylib.registry.errors import BuildError
 from mylib.runtime import torch_private
 from mylib.runtime.plan.builder import Builder
 from mylib.runtime.plan.instructions import (
@@ -74,10 +78,20 @@ def call(
     pairs = zip(op.parameters, values, strict=True)
     arguments = [_argument(slots, parameter, value) for parameter, value in pairs]
     tensors = (x.slots for x in arguments if x.passing >= Passing.TENSOR)
-    instruction = Call(op.name, op.overload, arguments, [])
+    instruction = Call(op.name, op.overload, arguments, [], _resources_of(op))
     builder.add(instruction, [slot for own in tensors for slot in own if slot != NO_SLOT])
     results = Results(builder, instruction, op.results)
     return results[0] if len(op.results) == 1 else results
+
+
+def _resources_of(op: torch_private.Schema) -> int:
+    name = f"{op.name}.{op.overload}".removesuffix(".")
+    for kernel in (kernel for declared in live.ops.values() for kernel in declared.kernels):
+        if kernel.entry.name == name and isinstance(kernel.body, CppFunction):
+            with contextlib.suppress(BuildError):  # the call warns, and runs the reference
+                kernel.prepare()
+            return kernel.body.address("mylib_resources")
+    return 0
 
 
 def _bound(

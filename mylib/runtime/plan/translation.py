@@ -52,7 +52,7 @@ def translate(wrapper: torch_private.Wrapper) -> Program:
     calls = [x for x in ast.walk(module) if isinstance(x, ast.FunctionDef) and x.name == "call"]
     if len(calls) != 1:
         raise Inexpressible("Inductor's wrapper has no single `call`")
-    translation = _Translation(wrapper, _loop_parameters(module))
+    translation = _Translation(wrapper, _loops(module))
     for statement in calls[0].body:  # the lines that prepare a branch would hide the cause
         if isinstance(statement, ast.If | ast.While | ast.For):
             raise _at(statement, "it branches or loops")
@@ -70,13 +70,20 @@ def _at(statement: ast.stmt, reason: str) -> Inexpressible:
     return Inexpressible(f"{reason}, at `{line}`")
 
 
-def _loop_parameters(module: ast.Module) -> dict[str, list[str]]:
-    """The C++ types, by the loop's name."""
+@dataclass(frozen=True)
+class _LoopSource:
+    parameters: list[str]
+    """Their C++ types."""
+    is_parallel: bool
+
+
+def _loops(module: ast.Module) -> dict[str, _LoopSource]:
     found = {}
     for statement in module.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), args)):
-                found[name] = ast.literal_eval(args[0])
+                parameters, code = map(ast.literal_eval, args)
+                found[name] = _LoopSource(parameters, not torch_private.is_serial_loop(code))
     return found
 
 
@@ -94,7 +101,7 @@ class _Range:
 
 
 class _Translation:
-    def __init__(self, wrapper: torch_private.Wrapper, loops: dict[str, list[str]]) -> None:
+    def __init__(self, wrapper: torch_private.Wrapper, loops: dict[str, _LoopSource]) -> None:
         self._wrapper, self._loops = wrapper, loops
         self._builder = Builder()
         self._slots = Slots(self._builder)
@@ -246,11 +253,13 @@ class _Translation:
     def _loop(self, name: str, args: list[Any]) -> None:
         if len(args) > _MOST_LOOP_ARGUMENTS:
             raise Inexpressible(f"a loop has over {_MOST_LOOP_ARGUMENTS} arguments")
-        words = [self._word(*pair) for pair in zip(self._loops[name], args, strict=True)]
+        source = self._loops[name]
+        words = [self._word(*pair) for pair in zip(source.parameters, args, strict=True)]
         function = torch_private.address_of_loop(self._wrapper.scope[name])
         if function is None:
             raise Inexpressible("a loop is not a C function")
-        self._builder.add(Loop(function, words), [x.tensor for x in words if x.tensor != NO_SLOT])
+        tensors = [x.tensor for x in words if x.tensor != NO_SLOT]
+        self._builder.add(Loop(function, words, source.is_parallel), tensors)
 
     def _word(self, parameter: str, value: Any) -> Word:
         if parameter.endswith("*"):

@@ -6,6 +6,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/strides.h>
 
 #include <atomic>
 
@@ -115,6 +116,8 @@ inline void map_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byte
 }
 
 inline at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype) {
+  if (lent.arena && Arena::suits(shape, dtype))
+    return lent.arena->get(shape, c10::contiguous_strides(shape), dtype);
 #if defined(MADV_FREE) && defined(MADV_HUGEPAGE)
   if (c10::multiply_integers(shape) * c10::elementSize(dtype) >= LargeBlocks::kSmallest) {
     static auto* const blocks = new LargeBlocks;  // tensors may outlive static objects

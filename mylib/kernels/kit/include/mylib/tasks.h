@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <mylib/resources.h>
 #include <mylib/simd.h>
 
 #include <atomic>
@@ -9,12 +10,13 @@
 
 namespace mylib {
 
-// Below this many multiply-adds, waking other threads costs more than they save.
-constexpr int64_t kParallelWork = 1 << 15;
+inline int64_t available_threads() {
+  if (lent.team) return lent.team->threads();
+  return at::in_parallel_region() ? 1 : at::get_num_threads();
+}
 
 inline int64_t threads_for(int64_t work) {
-  if (at::in_parallel_region()) return 1;
-  return std::clamp<int64_t>(work / kParallelWork, 1, at::get_num_threads());
+  return std::clamp<int64_t>(work / kParallelWork, 1, available_threads());
 }
 
 // Tells a thread whether what it prepared for an earlier task belongs to the present call.
@@ -32,12 +34,13 @@ void run_tasks(int64_t count, int64_t threads, const Body& body) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;
   }
-  struct alignas(kCacheLine) Cursor {
+  struct Cursor {  // padded, since malloc has no fast path for aligned memory
+    char padding[kCacheLine - sizeof(int64_t)];
     std::atomic<int64_t> next;
   };
-  const auto cursors = std::make_unique<Cursor[]>(threads);
+  const auto cursors = std::make_unique<Cursor[]>(threads + 1);
   for (int64_t t = 0; t < threads; ++t) cursors[t].next = count * t / threads;
-  at::parallel_for(0, threads, 1, [&](int64_t self, int64_t) {
+  const auto work = [&](int64_t self) {
     for (int64_t turn = 0; turn < threads; ++turn) {
       const int64_t owner = (self + turn) % threads, end = count * (owner + 1) / threads;
       std::atomic<int64_t>& next = cursors[owner].next;
@@ -46,7 +49,9 @@ void run_tasks(int64_t count, int64_t threads, const Body& body) {
         if (task < end) body(task);
       }
     }
-  });
+  };
+  if (lent.team) return lent.team->run(threads, work);
+  at::parallel_for(0, threads, 1, [&](int64_t self, int64_t) { work(self); });
 }
 
 // Calls body(begin, end) on stretches of `count` items that each cost `work`.
