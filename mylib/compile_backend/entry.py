@@ -83,6 +83,7 @@ class Backend:
             raise
         if _is_on_cpu(example_inputs):
             gate.install()
+            torch_private.omit_pregraph_range()
         return compiled
 
     def _compile_graph(

@@ -33,12 +33,12 @@ def _call(plain: Plain, args: tuple[Any, ...], kwargs: dict[str, Any], finish: A
 
 class Function:
     def __init__(
-        self, name: str, dynamic_axes: Callable[[Any], Axes], options: dict[str, Any]
+        self, name: str, dynamic_axes: Callable[[Any], Axes], options: dict[str, Any], backend: Any
     ) -> None:
         self.name, self.options = name, options
         self.graphs: list[Graph] = []
         self.eager: list[GraphBreak] = []
-        self._dynamic_axes = dynamic_axes
+        self._dynamic_axes, self._backend = dynamic_axes, backend
         self._warned = 0
         self._compiled: dict[bool, Plain] = {}
         self._lock = threading.Lock()
@@ -62,7 +62,9 @@ class Function:
         options = {"triton.cudagraphs": True} | self.options if as_cuda_graph else self.options
         with self._lock:
             if as_cuda_graph not in self._compiled:
-                compiled = torch_private.compile_apart(_call, self.name, options, self._tracing)
+                compiled = torch_private.compile_apart(
+                    _call, self.name, self._backend, options, self._tracing
+                )
                 self._compiled[as_cuda_graph] = compiled
         return self._compiled[as_cuda_graph]
 

@@ -38,6 +38,10 @@ def modules(model: Any) -> Iterator[nn.Module]:
     return (inner for root in _roots(model) for inner in root.modules())
 
 
+def is_known(model: Any) -> bool:
+    return _file(model) is not None
+
+
 def warm(model: Any) -> None:
     """Makes ordinary calls in eval mode, and leaves the mode and the random state as they were."""
     with _in_eval_mode(list(modules(model))), _random_state_kept(model), torch.no_grad():

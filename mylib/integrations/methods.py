@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,8 +92,28 @@ def _install(entry: Entry, options: dict[str, Any]) -> None:
     vars(module)[name] = Method(entry, getattr(module, name), options, name in vars(module))
 
 
-def _function(entry: Entry, options: dict[str, Any]) -> Function:
-    return Function(f"{type(entry.module).__name__}.{entry.name}", entry.dynamic_axes, options)
+def _function(entry: Entry, options: dict[str, Any], backend: Any = "mylib") -> Function:
+    name = f"{type(entry.module).__name__}.{entry.name}"
+    return Function(name, entry.dynamic_axes, options, backend)
+
+
+@contextlib.contextmanager
+def compiled_by(backend: Any, entries: Sequence[Entry], options: dict[str, Any]) -> Iterator[None]:
+    """For a while. Afterwards each method is plain again, or has the graphs that it had."""
+    modules = [entry.module for entry in entries]
+    earlier = {method: method.function for method in within(modules)}
+    try:
+        for entry in entries:
+            install(entry, options)
+        for method in within(modules):
+            method.function = _function(method.entry, options, backend)
+        yield
+    finally:
+        for method in within(modules):
+            if method in earlier:
+                method.function = earlier[method]
+            else:
+                method.remove()
 
 
 def within(modules: Iterable[nn.Module]) -> list[Method]:

@@ -61,7 +61,7 @@ def _where(file: str, line: int | None) -> str:
 
 
 def compile_apart(
-    function: Any, name: str, options: dict[str, Any], around: Callable[[Frame], Any]
+    function: Any, name: str, backend: Any, options: dict[str, Any], around: Callable[[Frame], Any]
 ) -> Callable[..., Any]:
     """`torch.compile` on code of its own, as Dynamo counts graphs and remembers sizes by code.
 
@@ -69,9 +69,9 @@ def compile_apart(
     """
     code = function.__code__.replace(co_name=f"{name}_{next(_numbers)}".replace(".", "_"))
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    backend = torch._TorchCompileWrapper("mylib", None, options, None)
+    compiler = torch._TorchCompileWrapper(backend, None, options, None)
     keywords = {"isolate_recompiles": True} if can_isolate else {}
-    context: Any = torch._dynamo.optimize(backend, **keywords)
+    context: Any = torch._dynamo.optimize(compiler, **keywords)
     if convert := getattr(context, "callback", None):  # there is none under TORCHDYNAMO_DISABLE
 
         def convert_within(frame: Any, *args: Any) -> Any:

@@ -249,6 +249,8 @@ def test_the_backend_installs_it_and_dynamos_reports_keep_the_real_guards():
     [entry] = _debug_get_cache_entry_list(call)
     gates = (x for x in gc.get_objects() if type(x) is gate.Gate)
     assert any(x.hits >= 2 for x in gates if x._root is entry.guard_manager.root)
+    assert "record_pregraph_bytecode_enter" not in entry.code.co_names
+    assert torch._dynamo.config.record_runtime_overhead
     assert "TENSOR_MATCH" in str(entry.guard_manager)
     model.blocks[4].axes = [1, 0]
     with (

@@ -65,6 +65,21 @@ def test_a_profile_says_where_the_time_goes():
         result.scaffold("unused", 2)
 
 
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_generate_runs_as_under_compile_and_the_model_stays_as_it_was(is_compiled):
+    from tests.integrations.models import llama, prompt
+
+    model = llama(num_hidden_layers=1)
+    if is_compiled:
+        mylib.compile(model, options=ALWAYS)
+    before, call = dict(vars(model)), prompt(1, 4) | {"max_new_tokens": 8}
+    options = None if is_compiled else ALWAYS
+    result = mylib.profile(model.generate, kwargs=call, options=options, seconds=0)
+    assert not result.graph_breaks and result.unprofiled_ms > 0
+    assert [row.calls for row in result.rows if row.op == "mylib::qkv_linear"] == [8]
+    assert vars(model) == before and not mylib.status(model).graphs
+
+
 def test_a_training_step_and_a_recompile():
     layer, seen = nn.Linear(32, 32), []
 

@@ -28,6 +28,7 @@ from mylib.compile_backend.torch_private.dynamo import (
     graph_break,
     has_traced_overrides,
     is_restart,
+    omit_pregraph_range,
     python_floats,
     source_name,
     trace_artifact,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
@@ -44,6 +45,17 @@ def code_being_compiled() -> CodeType | None:
         return InstructionTranslator.current_tx().f_code
     except AttributeError:  # called outside Dynamo
         return None
+
+
+def omit_pregraph_range() -> None:
+    """The frame's bytecode gets no range for the profiler, which costs 4 microseconds a call."""
+    try:
+        output = InstructionTranslator.current_tx().output
+    except AttributeError:  # called outside Dynamo
+        return
+    until_traced = contextlib.ExitStack()
+    until_traced.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))
+    output.add_cleanup_hook(until_traced.close)
 
 
 def graph_break(module: fx.GraphModule) -> tuple[str, str] | None:

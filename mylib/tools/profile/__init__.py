@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import time
+import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from mylib.compile_backend import torch_private as backend_private
+from mylib.compile_backend.options import validated
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.select import load
 from mylib.compile_backend.select.stopwatch import timed
+from mylib.integrations import libraries, methods
+from mylib.integrations.methods import Method
 from mylib.tools import torch_private
 from mylib.tools.errors import BadInput
 from mylib.tools.models import calls
@@ -63,31 +67,53 @@ def profile(
 ) -> Profile:
     """Compiles `model` with mylib, and profiles `model(*args, **kwargs)` for about `seconds`.
 
-    It runs without gradients, or with `train` with a backward pass.
+    It runs without gradients, or with `train` with a backward pass. A transformers model's
+    `generate` runs as under `mylib.compile`.
     """
     args, kwargs, backend = calls.positional(model, args), kwargs or {}, _Marking()
+    with _compiled(model, backend, options) as (plain, compiled):
+        leaves = calls.trainable(plain, args, kwargs) if train else None
+        call = functools.partial(timed, calls.as_call(compiled, args, kwargs, leaves), 1, True)
+        _settle(call, backend)
+        graphs, is_disturbed = len(backend.journals), load.watch()
+        unprofiled = _times(call, seconds / 4)
+        with torch.profiler.profile() as profiler:
+            spent = _times(call, seconds)
+        was_busy = is_disturbed()
+    if len(backend.journals) > graphs:
+        raise _never_settles(backend)
+    result = tables.summarise(backend.steps, profiler.events(), spent)
+    result.unprofiled_ms, result.was_busy = 1e3 * statistics.median(unprofiled), was_busy
+    result.graph_breaks, result.recompiles = backend.graph_breaks, backend.recompiles()
+    return result
+
+
+@contextlib.contextmanager
+def _compiled(
+    model: calls.Model, backend: _Marking, options: Mapping[str, Any] | None
+) -> Iterator[tuple[calls.Model, calls.Model]]:
+    """Gives the plain callable, and the compiled one."""
+    owner: Any = (
+        model.entry.module if isinstance(model, Method) else getattr(model, "__self__", None)
+    )
+    if libraries.is_known(owner) and getattr(model, "__name__", "") == "generate":
+        own = next((x.function.options for x in methods.within([owner])), {})
+        options = validated(own if options is None else options)
+        with methods.compiled_by(backend, [*libraries.entries(owner)], options):
+            yield model, owner.generate
+        return
     with (
         calls.uncompiled(model, options) as (plain, options),
         torch_private.compiled_aside(plain, backend, options, dynamic=None) as compiled,
     ):
-        leaves = calls.trainable(plain, args, kwargs) if train else None
-        call = functools.partial(timed, calls.as_call(compiled, args, kwargs, leaves), 1, True)
-        _settle(call, backend)
-        graphs = len(backend.journals)
-        spent: list[float] = []
-        with torch.profiler.profile() as profiler:
-            start, is_disturbed = time.perf_counter(), load.watch()
-            while len(spent) < _FEWEST_CALLS or (
-                len(spent) < _MOST_CALLS and time.perf_counter() - start < seconds
-            ):
-                spent.append(call()[0])
-            was_busy = is_disturbed()
-    if len(backend.journals) > graphs:
-        raise _never_settles(backend)
-    result = tables.summarise(backend.steps, profiler.events(), spent)
-    result.was_busy = was_busy
-    result.graph_breaks, result.recompiles = backend.graph_breaks, backend.recompiles()
-    return result
+        yield plain, compiled
+
+
+def _times(call: Callable[[], tuple[float, Any]], seconds: float) -> list[float]:
+    spent: list[float] = []
+    while len(spent) < _FEWEST_CALLS or (len(spent) < _MOST_CALLS and sum(spent) < seconds):
+        spent.append(call()[0])
+    return spent
 
 
 def _settle(call: Callable[[], Any], backend: _Marking) -> None:

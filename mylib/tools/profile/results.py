@@ -55,6 +55,8 @@ class Profile(BaseModel):
     calls: int
     call_ms: float
     """The mean, under the profiler."""
+    unprofiled_ms: float | None = None
+    """The median without it. Most of the difference is counted as overhead."""
     rows: list[Row]
     regions: list[Region]
     """The costliest first."""
@@ -82,7 +84,10 @@ class Profile(BaseModel):
     def __str__(self) -> str:
         shares = [(_SPOKEN[kind], f"{x:.0%}") for kind, x in self.shares.items() if x]
         parts = [
-            f"A call takes {self.call_ms:.4g} ms, as the mean of {self.calls} on {self.machine}",
+            f"A call takes {self.call_ms:.4g} ms, as the mean of {self.calls} on {self.machine}"
+            + (
+                f"\nWithout the profiler: {self.unprofiled_ms:.4g} ms" if self.unprofiled_ms else ""
+            ),
             *[BUSY] * self.was_busy,
             table(shares),
             self._rows(),
