@@ -23,6 +23,7 @@ import mylib
 from benchmarks.models import FAMILIES
 from benchmarks.unet import UNet
 from mylib.compile_backend.recorder import Recorder
+from mylib.compile_backend.report import records
 from mylib.numerics.float64 import widened
 
 OPTIONS = {"mylib.strict": True, "mylib.select": "always"}
@@ -212,7 +213,7 @@ def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: b
         twin.set_experts_implementation("eager")
     expected = results(twin, function_of(twin, trains), widened(inputs), trains)
     compiled = torch.compile(function, backend=Recorder() if quick else "mylib", options=OPTIONS)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile() as profile, records.collecting() as parts:
         got = results(model, compiled, inputs, trains)
     noise = 1e-6 * max(y.abs().max().item() for y in expected[trains:])  # some gradients are zero
     for ours, theirs in zip(got, expected, strict=True):
@@ -222,7 +223,9 @@ def _compare(model: nn.Module, inputs: dict[str, Tensor], trains: bool, quick: b
         m[1] for event in profile.events() if (m := re.match(r"mylib::(\w+?)__.*cpp", event.name))
     }
     ops = [op for op in mylib.ops.__all__ if op in ran]
-    return ", ".join(f"`{op}`" + "*" * (f"{op}_backward" in ran) for op in ops)
+    cell = ", ".join(f"`{op}`" + "*" * (f"{op}_backward" in ran) for op in ops)
+    reasons = {x.partition(", at `")[0] for part in parts for x in part.record.without_plan}
+    return cell + "".join(f"; a graph runs in Python, since {x}" for x in sorted(reasons))
 
 
 def _compare_tokens(model: Any, prompt: Tensor, quick: bool) -> None:

@@ -67,7 +67,7 @@ class Compilation:
         self._ops = options.ops()
         self._overridden = any(map(_is_overriding, example_inputs))
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
-        repeatable = _is_distributed() or torch_private.is_deterministic(config)
+        repeatable = machine.is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
         self._name = digest(module.code)
         self._attempt = retiming.attempt(self._name) if self._policy == "auto" else retiming.FIRST
@@ -280,7 +280,3 @@ def _warn_of_late_pass() -> None:
         "see the nodes that were fused. Set it as joint_custom_pre_pass to run before mylib.",
         stacklevel=2,
     )
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

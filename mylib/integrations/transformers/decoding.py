@@ -14,6 +14,7 @@ from transformers import GenerationMixin
 from mylib.integrations.methods import Method
 from mylib.integrations.transformers import kv_cache
 from mylib.integrations.transformers.steps import Steps
+from mylib.registry.host import machine
 
 _REPLACED = (
     *("generate", "_sample", "_prefill"),
@@ -52,9 +53,9 @@ def generate(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _asks_for_plain_sampling(model: Any, kwargs: dict[str, Any]) -> bool:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    has_other_loop = any(kwargs.get(x) is not None for x in _FOR_OTHER_LOOPS)
     is_patched = not vars(model).keys().isdisjoint(_REPLACED[1:])
-    if is_distributed or is_patched or any(kwargs.get(x) is not None for x in _FOR_OTHER_LOOPS):
+    if has_other_loop or is_patched or machine.is_distributed():
         return False
     named = inspect.signature(GenerationMixin.generate).parameters
     changes = {name: value for name, value in kwargs.items() if name not in named}

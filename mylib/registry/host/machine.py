@@ -25,6 +25,10 @@ def interpreting() -> bool:
     return os.environ.get("MYLIB_INTERPRET") == "1"
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def instruction_set() -> str:
     """As torch chose it, so that `ATEN_CPU_CAPABILITY` steers our kernels too."""
     return torch.backends.cpu.get_cpu_capability()
