@@ -106,20 +106,28 @@ def _strides(value: Any) -> str:
 
 
 def pin_visible_strides(graph: fx.Graph, insert: Callable[..., fx.Node]) -> None:
-    """Inductor lays a loop's result out like its inputs, unless `as_strided` reads all of it."""
+    """Inductor would lay a loop's result out like its inputs.
+
+    `as_strided` cannot pin it. Inductor later drops steps such as `* 1`, and it would then read the
+    wrong elements of a view.
+    """
     parts = [node for node in graph.nodes if views.is_part(node) and views.shows_strides(node)]
     for base in dict.fromkeys(views.back_to_base(part)[-1] for part in parts):
-        if base.op == "call_function" and not torch_private.mutates(base):
+        if base.op == "call_function" and not torch_private.mutates(base) and not _has_gaps(base):
             call, users = functools.partial(insert, base.next, base), [*base.users]
-            pinned = call(aten.as_strided.default, base, *_sizes_and_strides(base, call))
+            pinned = call(torch_private.force_stride_order, base, _strides_of(base, call))
             base.replace_all_uses_with(pinned, users.__contains__)
 
 
-def _sizes_and_strides(node: fx.Node, call: Any) -> list[list[Any]]:
+def _has_gaps(node: fx.Node) -> bool:
     value = node.meta["val"]
+    return torch_private.has_hints([value]) and not torch_private.is_dense(value)
+
+
+def _strides_of(node: fx.Node, call: Any) -> list[Any]:
     return [
-        [call(read, node, dim) if torch_private.is_symbolic(n) else n for dim, n in enumerate(own)]
-        for read, own in ((aten.sym_size.int, value.shape), (aten.sym_stride.int, value.stride()))
+        call(aten.sym_stride.int, node, dim) if torch_private.is_symbolic(step) else step
+        for dim, step in enumerate(node.meta["val"].stride())
     ]
 
 

@@ -54,6 +54,7 @@ from mylib.compile_backend.torch_private.inductor import (
     compile_graph,
     compile_with_inductor,
     eager_backward,
+    force_stride_order,
     has_probed_vector_instructions,
     inductor_cache_folder,
     inductor_has_compiler,
