@@ -68,8 +68,9 @@ class CppFunction:
 
     def address(self, symbol: str) -> int:
         """Of something else that the loaded file exports, or 0."""
-        found = self._loaded and getattr(self._loaded[0], symbol, None)
-        return ctypes.cast(found, ctypes.c_void_p).value or 0
+        if self._loaded is None or not hasattr(library := self._loaded[0], symbol):
+            return 0
+        return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
     def try_to_build(self) -> bool:
         """Without the lock, so that several can at once. `register` reports a failure."""
