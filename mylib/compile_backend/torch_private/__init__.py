@@ -54,7 +54,6 @@ from mylib.compile_backend.torch_private.inductor import (
     compile_graph,
     compile_with_inductor,
     eager_backward,
-    force_stride_order,
     has_probed_vector_instructions,
     inductor_cache_folder,
     inductor_has_compiler,
@@ -91,6 +90,7 @@ from mylib.compile_backend.torch_private.schemas import (
     qualified_name,
 )
 from mylib.compile_backend.torch_private.size_nodes import size_node
+from mylib.compile_backend.torch_private.strides import force_stride_order
 from mylib.compile_backend.torch_private.symbols import (
     at_hint,
     at_larger_sizes,

@@ -15,15 +15,13 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
-from torch._inductor import cpp_builder, cpu_vec_isa, inductor_prims
+from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from mylib.compile_backend.torch_private.values import overrides_functions
-
-force_stride_order = inductor_prims.force_stride_order
 
 _HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_pre_pass")
 _TUNING = (
