@@ -32,7 +32,8 @@ from tests.helpers import (
     widened,
     with_gradients,
 )
-from tests.kernels.matrix import Spread, check, each_op, floats_in, make, trainable_in
+from tests.kernels.checks import check
+from tests.kernels.matrix import Spread, each_op, floats_in, make, trainable_in
 from tests.kernels.test_large import NAMES, check_the_last_rows
 
 needs_gpu = [

@@ -13,7 +13,8 @@ from benchmarks.memory import peak_bytes
 from mylib.compile_backend.recorder import Recorder
 from mylib.registry.declare import catalog
 from tests.helpers import ALWAYS, assert_accurate, kernels_that_run, widened, with_gradients
-from tests.kernels.matrix import DTYPES, check, check_gradients, labels, load, make, weight
+from tests.kernels.checks import check, check_gradients, load
+from tests.kernels.matrix import DTYPES, labels, make, weight
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -16,14 +16,13 @@ from mylib.registry.dispatch import gradients as registry_gradients
 from mylib.registry.lists import gathered, parameter_of
 from mylib.registry.schema.signature import bind, map_tensors
 from tests.helpers import kernels_that_run
+from tests.kernels.checks import check, check_gradients
 from tests.kernels.matrix import (
     DTYPES,
     LAYOUTS,
     MAKERS,
     WIDEST_ON_CUDA,
     Spread,
-    check,
-    check_gradients,
     choices,
     each_op,
     each_op_with_backward,

@@ -5,7 +5,8 @@ import torch
 from torch import randn
 
 import mylib
-from tests.kernels.matrix import check, check_gradients, make
+from tests.kernels.checks import check, check_gradients
+from tests.kernels.matrix import make
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("triton_target")]
 

@@ -11,7 +11,7 @@ from torch import randn
 import mylib
 from benchmarks.memory import peak_bytes
 from tests.helpers import assert_accurate, kernels_that_run, widened
-from tests.kernels.matrix import check_gradients, gradients, load
+from tests.kernels.checks import check_gradients, gradients, load
 
 
 @contextlib.contextmanager

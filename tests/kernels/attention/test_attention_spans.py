@@ -9,7 +9,7 @@ from torch import randn
 import mylib
 from tests import helpers
 from tests.helpers import with_gradients
-from tests.kernels.matrix import check, check_gradients
+from tests.kernels.checks import check, check_gradients
 from tests.kernels.test_cuda import on_gpu
 from tests.kernels.test_kernels import masks
 

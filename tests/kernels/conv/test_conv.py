@@ -10,7 +10,8 @@ from torch import randn
 
 import mylib
 from tests.helpers import kernels_that_run
-from tests.kernels.matrix import DTYPES, check
+from tests.kernels.checks import check
+from tests.kernels.matrix import DTYPES
 
 # For each path: the groups, each one's input and output channels, and the taps along an axis.
 PATHS = {

@@ -11,7 +11,8 @@ import mylib
 from mylib.registry.lists import gathered
 from tests.helpers import kernels_that_run
 from tests.kernels import matrix
-from tests.kernels.matrix import check, check_gradients, weight
+from tests.kernels.checks import check, check_gradients
+from tests.kernels.matrix import weight
 
 ROUTINGS = {
     "all on one": lambda shape: torch.full(shape, 3),

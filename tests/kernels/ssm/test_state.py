@@ -8,7 +8,8 @@ import torch
 import mylib
 from tests.helpers import kernels_that_run, widened
 from tests.kernels import matrix
-from tests.kernels.matrix import Spread, check
+from tests.kernels.checks import check
+from tests.kernels.matrix import Spread
 
 each_recurrence = pytest.mark.parametrize("name", ["state_space", "gated_delta"])
 LENGTH = {"state_space": 1, "gated_delta": 2}
