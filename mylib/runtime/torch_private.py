@@ -100,9 +100,9 @@ def _parameter(argument: Any) -> Parameter:
     )
 
 
-def is_serial_loop(code: str) -> bool:
-    """Inductor's templates for matmuls and attention start threads through ATen or a library."""
-    return not _THREADS.search(code)
+def starts_threads(code: str) -> bool:
+    """Inductor's templates for matmuls and attention do so through ATen or a library."""
+    return bool(_THREADS.search(code))
 
 
 def address_of_loop(binding: Any) -> int | None:

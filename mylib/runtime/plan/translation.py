@@ -83,7 +83,7 @@ def _loops(module: ast.Module) -> dict[str, _LoopSource]:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), args)):
                 parameters, code = map(ast.literal_eval, args)
-                found[name] = _LoopSource(parameters, not torch_private.is_serial_loop(code))
+                found[name] = _LoopSource(parameters, torch_private.starts_threads(code))
     return found
 
 
