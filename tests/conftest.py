@@ -159,9 +159,18 @@ def command(tmp_path, monkeypatch, capsys):
             del sys.modules[name]
 
 
-@pytest.fixture
-def seven_threads():
+@pytest.fixture(autouse=True)
+def usual_threads():
     usual = torch.get_num_threads()
-    torch.set_num_threads(7)
     yield
     torch.set_num_threads(usual)
+
+
+@pytest.fixture
+def seven_threads():
+    torch.set_num_threads(7)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)

@@ -71,11 +71,12 @@ class Backend:
             library.start_building()
         floats.settle(module)
         equal_sizes.unify(module.graph)
+        config = inductor.config
+        if _is_on_cpu(example_inputs) and not _has_symbols(example_inputs):
+            config = torch_private.with_short_loops_serial(config)
         backup = torch_private.Backup(module)
         try:
-            work = functools.partial(
-                self._compile_graph, ours, module, example_inputs, inductor.config
-            )
+            work = functools.partial(self._compile_graph, ours, module, example_inputs, config)
             compiled = interpreter.tuned_for_compiling(work)
         except Exception:  # plain Inductor gets the module next
             backup.restore()
@@ -147,6 +148,10 @@ class Backend:
 
 def _is_on_cpu(inputs: Sequence[Any]) -> bool:
     return all(x.device.type == "cpu" for x in inputs if isinstance(x, torch.Tensor))
+
+
+def _has_symbols(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(x, torch.SymInt) for x in inputs)
 
 
 def _cannot_compile(inputs: Sequence[Any]) -> BuildError | None:

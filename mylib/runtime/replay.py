@@ -49,22 +49,40 @@ class Observed(NamedTuple):
 
 
 class Replay:
-    """It checks the modules' snapshot, and none of Dynamo's other guards."""
+    """It checks the modules' snapshot, and none of Dynamo's other guards.
+
+    Its first call records the plan's kernels, and later ones only run those.
+    """
 
     def __init__(
-        self, plan: Plan, inputs: Sequence[Any], names: dict[int, str], holds: Callable[[], bool]
+        self,
+        plan: Plan,
+        inputs: Sequence[Any],
+        names: dict[int, str],
+        given: Mapping[str, Tensor],
+        holds: Callable[[], bool],
     ) -> None:
-        self._plan, self._names, self._holds = plan, names, holds
-        self._inputs = list(inputs)
+        self.given = {name: tensor.clone() for name, tensor in given.items()}
+        """The caller writes to these before each call."""
+        self._inputs = tuple(
+            self.given[names[i]] if i in names else x for i, x in enumerate(inputs)
+        )
+        self._plan, self._holds = plan, holds
+        self._result: Tensor | None = None
+        self._repeat: Callable[[], bool] | None = None
 
-    def __call__(self, given: Mapping[str, Tensor]) -> Tensor | None:
-        """`given` has the layouts that were observed. None means that nothing has run."""
+    def __call__(self) -> Tensor | None:
+        """The next call may overwrite the result. None means that nothing has run."""
         if not self._holds():
             return None
-        for position, name in self._names.items():
-            self._inputs[position] = given[name]
-        outputs = self._plan.run(tuple(self._inputs))
-        return None if outputs is None else outputs[0]
+        if self._repeat is not None:
+            return self._result if self._repeat() else None
+        if self._result is None:
+            outputs, self._repeat = self._plan.record(self._inputs)
+        else:
+            outputs = self._plan.run(self._inputs)
+        self._result = None if outputs is None else outputs[0]
+        return self._result
 
 
 def replay_of(earlier: Observed, later: Observed) -> Replay | None:
@@ -84,7 +102,7 @@ def replay_of(earlier: Observed, later: Observed) -> Replay | None:
             names[position] = name
         elif old is not new and not (type(old) is type(new) is int and old == new):
             return None
-    return Replay(after.plan, after.inputs, names, holds)
+    return Replay(after.plan, after.inputs, names, later.given, holds)
 
 
 def _is_one_plan(observed: Observed) -> bool:

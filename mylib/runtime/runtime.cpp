@@ -14,6 +14,18 @@ Object run_plan(PyObject* plan, PyObject* inputs) {
   return call_plan(*in_capsule<Program>(plan), inputs);
 }
 
+Object record_plan(PyObject* plan, PyObject* inputs) {
+  const auto recording = std::make_shared<Recording>(in_capsule<Program>(plan));
+  const Object outputs = call_plan(recording->program(), inputs, recording.get());
+  const Object kept =
+      recording->is_usable() ? capsule_of<Recording>(recording) : Object(Py_NewRef(Py_None));
+  return owned(PyTuple_Pack(2, outputs.get(), kept.get()));
+}
+
+Object replay_plan(PyObject* recording) {
+  return boolean(replay(*in_capsule<Recording>(recording)));
+}
+
 Object is_plan_stale(PyObject* plan) { return boolean(is_stale(*in_capsule<Program>(plan))); }
 
 Object serialise_loops() { return boolean(loops_need_gil = true); }
@@ -57,6 +69,8 @@ PyMethodDef method(const char* name) {
 PyMethodDef methods[] = {
     method<make_plan>("make_plan"),
     method<run_plan>("run_plan"),
+    method<record_plan>("record_plan"),
+    method<replay_plan>("replay_plan"),
     method<is_plan_stale>("is_stale"),
     method<serialise_loops>("serialise_loops"),
     method<take_snapshot>("take_snapshot"),

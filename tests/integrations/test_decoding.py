@@ -116,12 +116,20 @@ def test_steps_are_replayed_only_while_nothing_could_have_changed(monkeypatch):
     from mylib.integrations.transformers import kv_cache
     from mylib.runtime.replay import Replay
 
-    def changing(model, after):
+    def swap(layer):
+        layer.weight = nn.Parameter(layer.weight * -80)
+
+    def move(layer):
+        layer.weight.data = layer.weight.data / -80
+
+    def write(layer):
+        layer.weight.data.mul_(-80)
+
+    def changing(model, after, how):
         """As another thread would, and at a known step. It passes for transformers' own."""
 
         def change():
-            mlp = model.model.layers[0].mlp
-            mlp.down_proj.weight = nn.Parameter(mlp.down_proj.weight * -80)
+            how(model.model.layers[0].mlp.down_proj)
 
         class Streamer(Recording):
             __module__ = "transformers.generation.streamers"
@@ -153,7 +161,8 @@ def test_steps_are_replayed_only_while_nothing_could_have_changed(monkeypatch):
         assert_same(inputs)
     assert len(calls) == 30 and not replays
 
-    unchanged = reply(eager, inputs)
-    assert_same(changing(model, 16), changing(eager, 16))
-    assert sum(logits is None for logits in replays) == 1
-    assert not torch.equal(reply(eager, inputs), unchanged)
+    for how in swap, move, write:
+        unchanged = reply(eager, inputs)
+        assert_same(changing(model, 20, how), changing(eager, 20, how))
+        assert sum(logits is None for logits in replays) == (how is not write)
+        assert not torch.equal(reply(eager, inputs), unchanged)

@@ -108,16 +108,10 @@ def test_every_choice(name, target):
 @each_op
 def test_threads_and_repeats(name):
     arguments = make(name, (3, 150), 200)
-    usual = torch.get_num_threads()
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
-            torch.testing.assert_close(
-                check(name, arguments), check(name, arguments), rtol=0, atol=0
-            )
-            check_gradients(name, arguments)
-    finally:
-        torch.set_num_threads(usual)
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        torch.testing.assert_close(check(name, arguments), check(name, arguments), rtol=0, atol=0)
+        check_gradients(name, arguments)
 
 
 @each_op

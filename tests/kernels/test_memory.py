@@ -57,13 +57,9 @@ def test_attention_releases_large_scratch():
     with kernels_that_run() as ran:
         with_gradients(op, [x[:, :, :20] for x in args])
     assert "mylib::attention_backward" in ran
-    usual = torch.get_num_threads()
     torch.set_num_threads(1)  # the profiler sees only this thread's memory
-    try:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            with_gradients(op, args)
-    finally:
-        torch.set_num_threads(usual)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with_gradients(op, args)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     assert max(event.nbytes() for event in events) > 32 << 20
     assert sum(event.nbytes() for event in events) < 16 << 20

@@ -21,14 +21,6 @@ LINEAR = "x = torch.ops.mylib.linear__cpp.steps(x, [w], 'x + a0', [b], 'float')\
 WIDTH = 384
 
 
-@pytest.fixture(params=[2])
-def threads(request):
-    usual = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(usual)
-
-
 def operands(rows=1, width=WIDTH):
     return randn(rows, width), randn(width, width) / width**0.5, randn(width)
 
@@ -51,7 +43,7 @@ class Places(TorchDispatchMode):
     [(1, WIDTH, [True, True, False, True]), (100, WIDTH, [False] * 4), (1, 64, [False] * 4)],
     ids=["a token", "a prompt", "too little work"],
 )
-def test_which_steps_run_in_the_region(rows, width, expected, threads):
+def test_which_steps_run_in_the_region(rows, width, expected, two_threads):
     plan, _ = planned("x, w, b", 2 * LINEAR + "x = aten.sin.default(x)\n" + LINEAR + "return (x,)")
     inputs = operands(rows, width)
     with Places() as places:
@@ -59,8 +51,9 @@ def test_which_steps_run_in_the_region(rows, width, expected, threads):
     assert places.inside == expected
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7, 33], indirect=True)
-def test_any_number_of_threads_gives_pythons_bits(threads):
+@pytest.mark.parametrize("count", [1, 2, 7, 33])
+def test_any_number_of_threads_gives_pythons_bits(count):
+    torch.set_num_threads(count)
     body = (4 * LINEAR + "x = aten.sin.default(x)\n") * 3 + "return (x,)"
     plan, python = planned("x, w, b", body)
     for rows in (1, 3, 20):
@@ -68,7 +61,7 @@ def test_any_number_of_threads_gives_pythons_bits(threads):
         assert torch.equal(plan.run(inputs)[0], python([*inputs])[0])
 
 
-def test_results_that_are_kept_or_viewed_are_not_reused(threads):
+def test_results_that_are_kept_or_viewed_are_not_reused(two_threads):
     views = "kept = x\n" + LINEAR + "view = reinterpret_tensor(x, (4,), (1,), 8)\n"
     body = LINEAR + views + "viewed = aten.alias.default(view)\n" + 4 * LINEAR
     plan, python = planned("x, w, b", body + "return (kept, viewed, x)", [True] * 3)
@@ -82,7 +75,7 @@ def test_results_that_are_kept_or_viewed_are_not_reused(threads):
 
 
 @pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.numpy, lambda x: x])
-def test_what_an_op_keeps_is_not_reused(keep, threads):
+def test_what_an_op_keeps_is_not_reused(keep, two_threads):
     kept = []
 
     def op(x):
@@ -96,7 +89,7 @@ def test_what_an_op_keeps_is_not_reused(keep, threads):
     assert all(torch.equal(torch.as_tensor(x), copy) for x, copy in kept)
 
 
-def test_layers_reuse_their_temporaries(threads):
+def test_layers_reuse_their_temporaries(two_threads):
     def allocations(layers):
         plan, _ = planned("x, w, b", layers * LINEAR + "return (x,)")
         inputs = operands()
@@ -109,7 +102,7 @@ def test_layers_reuse_their_temporaries(threads):
     assert 0 < allocations(2) == allocations(20)
 
 
-def test_an_error_within_the_region(threads):
+def test_an_error_within_the_region(two_threads):
     plan, python = planned("x, w, b, c", LINEAR + LINEAR.replace("[b]", "[c]") + "return (x,)")
     x, w, b = operands()
     with pytest.raises(RuntimeError, match="does not broadcast"):
@@ -117,7 +110,7 @@ def test_an_error_within_the_region(threads):
     assert torch.equal(plan.run((x, w, b, b))[0], python([x, w, b, b])[0])
 
 
-def test_ctrl_c_within_the_region(threads):
+def test_ctrl_c_within_the_region(two_threads):
     """The handler runs outside it."""
     plan, _ = planned("x, w, b", 400 * LINEAR + "return (x,)")
     inputs, seen = operands(16, 2048), []
@@ -142,7 +135,7 @@ def test_ctrl_c_within_the_region(threads):
     assert sum("linear" in event.name for event in profile.function_events) < 400
 
 
-def test_calls_from_several_threads(threads):
+def test_calls_from_several_threads(two_threads):
     plan, python = planned("x, w, b", 6 * LINEAR + "return (x,)")
 
     def serve(inputs):

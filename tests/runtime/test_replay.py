@@ -28,8 +28,19 @@ def plan():
 
 def test_a_replay_takes_new_tensors(plan):
     replay = replay_of(observed(plan), observed(plan))
-    assert replay({"x": torch.zeros(3)}).tolist() == [1000] * 3
-    assert replay({"x": torch.arange(3.0)}).tolist() == [1000, 1001, 1002]
+    for x in torch.zeros(3), torch.arange(3.0), torch.ones(3):
+        replay.given["x"].copy_(x)
+        assert torch.equal(replay(), x + 1000)
+
+
+def test_a_plan_that_cannot_be_recorded_is_run():
+    body = "y = aten.repeat.default(x, [3000000])\nreturn (y,)"
+    plan = planned("x, w, n", body)[0]
+    replay = replay_of(observed(plan), observed(plan))
+    assert plan.record((torch.ones(3), WEIGHT, 1))[1] is None
+    for value in range(3):
+        replay.given["x"].fill_(value)
+        assert replay()[-1] == value
 
 
 @pytest.mark.parametrize(

@@ -192,12 +192,12 @@ def test_a_division_by_zero_beside_other_threads_loops():
 
 @pytest.mark.core
 @torch.no_grad()
-def test_only_a_parallel_loop_ends_the_region(monkeypatch):
+def test_only_a_long_loop_ends_the_region(monkeypatch, two_threads):
     def model(x, w, image):
         y = (x @ w.T).flip(-1) @ w
         return y, (image * y).sin()
 
-    args = randn(1, 384), randn(384, 384) / 20, randn(1024, 384)
+    args = randn(16, 384), randn(384, 384) / 20, randn(64, 1, 384)
     run = torch.compile(model, backend="mylib", options=ALWAYS | {"cpp.threads": 2})
     with only_plans(monkeypatch) as plans:
         assert_accurate(run(*args), model(*args), model(*widened(args)))

@@ -69,6 +69,7 @@ from mylib.compile_backend.torch_private.inductor import (
     tuning,
     uncached,
     uses_cuda_graphs,
+    with_short_loops_serial,
 )
 from mylib.compile_backend.torch_private.loops import building_in_background, finish_building
 from mylib.compile_backend.torch_private.parts import (

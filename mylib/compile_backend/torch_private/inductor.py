@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 from mylib.compile_backend.torch_private.values import overrides_functions
 
 _HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_pre_pass")
+_USUAL_CHUNK, _SHORTEST_PARALLEL_LOOP = 512, 16384
 _TUNING = (
     "max_autotune",
     "max_autotune_gemm",
@@ -73,6 +74,17 @@ def inductor_settings(mode: str | None, options: dict[str, Any]) -> Any:
 def inductor_setting(name: str, config: dict[str, Any]) -> Any:
     """From the options of this compile, or else from Inductor's global config."""
     return config.get(name, getattr(inductor_config, name, None))
+
+
+def with_short_loops_serial(config: dict[str, Any]) -> dict[str, Any]:
+    """Inductor starts threads for 512 iterations each, which ends a plan's parallel region.
+
+    Only for static sizes: it decides by those of the first call.
+    """
+    name = "cpp.min_chunk_size"
+    if name in config or inductor_config.cpp.min_chunk_size != _USUAL_CHUNK:
+        return config
+    return config | {name: max(_USUAL_CHUNK, _SHORTEST_PARALLEL_LOOP // torch.get_num_threads())}
 
 
 def is_deterministic(config: dict[str, Any]) -> bool:

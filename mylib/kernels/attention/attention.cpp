@@ -63,11 +63,7 @@ void decode(const Operands& in, const Stacked& out, int64_t threads) {
   });
 }
 
-at::Tensor attend(const at::Tensor& query, const Operands& in, float* statistics) {
-  c10::SmallVector<int64_t, 4> shape(query.sizes());
-  shape.back() = in.value.sizes[3];
-  const Stacked out(heads_like(query, shape));
-  if (out.tensor.numel() == 0) return out.tensor;
+void fill(const Operands& in, const Stacked& out, float* statistics) {
   const int64_t threads = threads_for(in.batch() * in.heads() * std::max(in.queries(), kFewRows) *
                                       in.keys() * in.key.sizes[3]);
   if (in.queries() < kLanes / 2 && !statistics && !in.seeds.tensor.defined()) {
@@ -75,6 +71,13 @@ at::Tensor attend(const at::Tensor& query, const Operands& in, float* statistics
   } else {
     prefill(in, out, statistics, threads);
   }
+}
+
+at::Tensor attend(const at::Tensor& query, const Operands& in, float* statistics) {
+  c10::SmallVector<int64_t, 4> shape(query.sizes());
+  shape.back() = in.value.sizes[3];
+  const Stacked out(heads_like(query, shape));
+  if (out.tensor.numel() > 0) launch(&fill, in, out, statistics);
   return out.tensor;
 }
 

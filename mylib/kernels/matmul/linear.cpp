@@ -11,12 +11,20 @@ Steps with_one_result(std::string_view text) {
   return steps;
 }
 
+void run(const Product& product) {
+  product.reads_in_place() ? launch(&Product::run, product) : product.run();
+}
+
 }  // namespace
 }  // namespace mylib
 
 at::Tensor linear_steps(const at::Tensor& x, at::TensorList weight, std::string_view steps,
                         at::TensorList operands, std::string_view format) {
-  return mylib::product(x, weight, mylib::Steps::parse(steps), operands, format);
+  using namespace mylib;
+  Product product(x, format);
+  at::Tensor out = product.add({Weight::open(format, weight)}, with_one_result(steps), operands)[0];
+  run(product);
+  return out;
 }
 
 at::Tensor int8_linear_steps(const at::Tensor& x, at::TensorList weight, std::string_view steps,
@@ -31,7 +39,7 @@ at::Tensor gated_linear_steps(const at::Tensor& x, at::TensorList gate_weight,
   Product product(x, format);
   at::Tensor out = product.add({Weight::open(format, gate_weight), Weight::open(format, up_weight)},
                                with_one_result(steps), operands)[0];
-  product.run();
+  run(product);
   return out;
 }
 
@@ -48,7 +56,7 @@ mylib::Tensors<3> qkv_linear_steps(const at::Tensor& x, at::TensorList q_weight,
   };
   std::tuple out{add(q_weight, q_steps, q_operands), add(k_weight, k_steps, k_operands),
                  add(v_weight, v_steps, v_operands)};
-  product.run();
+  run(product);
   return out;
 }
 
@@ -83,7 +91,7 @@ mylib::Tensors<5> gated_linear_backward(const at::Tensor& grad, const at::Tensor
   const auto product = [](const at::Tensor& left, const at::Tensor& right, at::TensorList addend) {
     // With nothing to sum over, ATen gives the zeros.
     if (left.size(-1) == 0) return left.matmul(right);
-    return linear_steps(left, right.t(), addend.empty() ? "x" : "x + a0", addend, "float");
+    return mylib::product(left, right.t(), Steps::parse(addend.empty() ? "x" : "x + a0"), addend);
   };
   const auto of_weight = [&](const at::Tensor& y) {
     return product(as_rows(y).t(), as_rows(x), {});

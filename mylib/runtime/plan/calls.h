@@ -4,6 +4,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
 
+#include "frame.h"
 #include "reading.h"
 #include "regions.h"
 
@@ -71,7 +72,7 @@ class Warnings final : public c10::WarningHandler {
 };
 
 // No destructor takes the GIL back: at exit Python ends a daemon thread there, by unwinding it.
-inline void run_without_gil(Frame& frame, Context& context) {
+void run_without_gil(auto& frame, Context& context) {
   Warnings warnings;
   std::exception_ptr failure;
   PyThreadState* const thread = PyEval_SaveThread();
@@ -94,16 +95,25 @@ inline Object to_python(const Value& output, const Frame& frame, PyObject* input
                                              : PyLong_FromLongLong(frame.integers[output.slot]));
 }
 
+inline bool needs_python(const Program& program) {
+  return is_stale(program) || at::impl::torch_function_mode_enabled();
+}
+
 // Gives None for a call that needs Python.
-inline Object call_plan(const Program& program, PyObject* inputs) {
+inline Object call_plan(const Program& program, PyObject* inputs, Recording* recording = nullptr) {
   const bool is_sequence = PyList_Check(inputs) || PyTuple_Check(inputs);
-  bool can_run = is_sequence && PySequence_Fast_GET_SIZE(inputs) == program.arity &&
-                 !is_stale(program) && !at::impl::torch_function_mode_enabled();
+  bool can_run =
+      is_sequence && PySequence_Fast_GET_SIZE(inputs) == program.arity && !needs_python(program);
   Context context;
+  context.recording = recording;
   Frame frame(program, context);
   for (const Input& input : program.inputs)
     can_run = can_run && bind(input, PySequence_Fast_GET_ITEM(inputs, input.position), frame);
   if (!can_run) return Object(Py_NewRef(Py_None));
+  for (const Input& input : program.inputs) {
+    if (recording && input.value.kind == Value::kTensor)
+      recording->add_input(frame.buffer(input.value.slot).tensor);
+  }
   const std::vector<at::Tensor> shared = consume(inputs);
 
   run_without_gil(frame, context);
@@ -111,6 +121,15 @@ inline Object call_plan(const Program& program, PyObject* inputs) {
   for (size_t i = 0; i < program.outputs.size(); ++i)
     PyTuple_SET_ITEM(outputs.get(), i, to_python(program.outputs[i], frame, inputs).release());
   return outputs;
+}
+
+// Tells whether it could.
+inline bool replay(const Recording& recording) {
+  if (needs_python(recording.program()) || !recording.has_same_addresses()) return false;
+  Context context;
+  Recording::Replay run{recording, context};
+  run_without_gil(run, context);
+  return true;
 }
 
 }  // namespace mylib

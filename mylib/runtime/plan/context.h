@@ -1,6 +1,9 @@
 // What the frames of one call share.
 #pragma once
 
+#include <ATen/Parallel.h>
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 #include <mylib/resources.h>
 
 #include <chrono>
@@ -49,30 +52,69 @@ class TensorLists {
   size_t taken_ = 0;
 };
 
+using Stack = std::vector<c10::IValue>;
+
+// Where a step may run, as to the plan's parallel region.
+enum class Placement {
+  kAnywhere,
+  kInside,   // it would otherwise start threads itself
+  kOutside,  // it would have one thread in there
+};
+
+class Recording;
+
 struct Context {
   Signals signals;
   TensorLists lists;
-  std::vector<c10::IValue> stack;
+  Stack stack;
   Arena arena;
+  std::unique_ptr<at::RecordFunction> range;
   Team* team = nullptr;  // within a parallel region
-};
+  Recording* recording = nullptr;
 
-// While it lives, a kernel that borrows resources has the context's.
-class Loan {
- public:
-  Loan(const Call& call, Context& context) {
-    if (!call.resources) return;
-    borrower_ = reinterpret_cast<Resources* (*)()>(call.resources)();
-    earlier_ = std::exchange(*borrower_, {context.team, &context.arena});
-  }
-  Loan(const Loan&) = delete;
-  ~Loan() {
-    if (borrower_) *borrower_ = earlier_;
+  // If not, the caller must first enter or leave a region.
+  bool admits(Placement placement) const {
+    if (team) return placement != Placement::kOutside && !signals.are_due();
+    return placement != Placement::kInside || at::get_num_threads() == 1 ||
+           at::in_parallel_region();
   }
 
- private:
-  Resources* borrower_ = nullptr;
-  Resources earlier_;
+  // At exit, taking the GIL ends a daemon thread by unwinding it, which a parallel region forbids.
+  void poll_signals() {
+    if (!team) signals.poll();
+  }
+
+  void mark(const Mark& step) {
+    range.reset();
+    if (step.name.empty()) return;
+    range = std::make_unique<at::RecordFunction>(at::RecordScope::FUNCTION);
+    if (range->isActive()) range->before(step.name);
+  }
 };
+
+// While the result lives, a kernel that borrows resources has these.
+inline auto lend(const Call& call, Resources resources) {
+  Resources* const own = call.resources ? reinterpret_cast<Resources* (*)()>(call.resources)() : 0;
+  return c10::make_scope_exit([own, earlier = own ? std::exchange(*own, resources) : resources] {
+    if (own) *own = earlier;
+  });
+}
+
+// The results replace the arguments on the context's stack.
+inline void call_op(const Call& call, Context& context, Resources resources) {
+  const auto loan = lend(call, resources);
+  call.op->callBoxed(context.stack);
+}
+
+inline const at::Tensor& result_in(const Stack& stack, const Result& result) {
+  static const at::Tensor undefined;
+  const c10::IValue* value = &stack[result.position];
+  if (result.member >= 0) {
+    TORCH_CHECK_INDEX(result.member < std::ssize(value->toListRef()),
+                      "an op returned too few tensors");
+    value = &value->toListRef()[result.member];
+  }
+  return value->isNone() ? undefined : value->toTensor();
+}
 
 }  // namespace mylib

@@ -2,31 +2,11 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
-#include <ATen/record_function.h>
 
-#include "context.h"
 #include "loops.h"
+#include "recording.h"
 
 namespace mylib {
-
-// A tensor, and where its elements lay when the plan got it.
-struct Buffer {
-  at::Tensor tensor;
-  c10::Storage storage;  // another thread may give the tensor a new one
-  char* data = nullptr;
-  int64_t offset = 0, item_size = 0;
-
-  void reset(at::Tensor value = {}) {
-    tensor = std::move(value);
-    const bool has_storage = tensor.defined() && tensor.has_storage();  // oneDNN's have none
-    storage = has_storage ? tensor.storage() : c10::Storage();
-    if (!has_storage) return;
-    offset = tensor.storage_offset(), item_size = tensor.element_size();
-    char* const start = static_cast<char*>(storage.mutable_data());
-    data = start ? start + offset * item_size : nullptr;
-  }
-};
 
 // One of the wrapper's assertions failed.
 struct FailedCheck : std::runtime_error {
@@ -71,41 +51,34 @@ class Frame {
     return true;
   }
 
-  bool try_run(const Loop& step) {
-    if (context_.team && (step.is_parallel || loops_need_gil || context_.signals.are_due()))
-      return false;
-    run(step);
+  bool try_run(const Loop& step) { return try_kernel(step); }
+  bool try_run(const Call& step) { return try_kernel(step); }
+
+  bool try_kernel(const auto& step) {
+    const Placement placement = placement_of(step);
+    if (!context_.admits(placement)) return false;
+    run(step, placement);
+    context_.poll_signals();
     return true;
   }
 
-  bool try_run(const Call& step) {
-    if (context_.team ? !suits_team(step) || context_.signals.are_due() : wants_team(step))
-      return false;
-    run(step);
-    return true;
+  static Placement placement_of(const Loop& step) {
+    return step.is_parallel || loops_need_gil ? Placement::kOutside : Placement::kAnywhere;
   }
 
-  // ATen would copy so small an operand on one thread anyway.
-  bool suits_team(const Call& step) const {
-    if (!step.resources || step.arguments[0].passing != Argument::kTensor) return false;
-    return buffer(step.arguments[0].slots[0]).tensor.numel() <= kParallelWork;
-  }
-
-  // Whether it would start threads itself.
-  bool wants_team(const Call& step) const {
+  Placement placement_of(const Call& step) const {
+    // ATen would copy a small operand on one thread anyway.
+    if (!step.resources || step.arguments[0].passing != Argument::kTensor ||
+        buffer(step.arguments[0].slots[0]).tensor.numel() > kParallelWork)
+      return Placement::kOutside;
     const auto is_large = [&](Slot slot) {
       return slot != kNoSlot && buffer(slot).tensor.numel() >= 2 * kParallelWork;
     };
     const auto has_large = [&](const Argument& argument) {
       return argument.passing >= Argument::kTensor && std::ranges::any_of(argument.slots, is_large);
     };
-    return suits_team(step) && std::ranges::any_of(step.arguments, has_large) &&
-           at::get_num_threads() > 1 && !at::in_parallel_region();
-  }
-
-  // At exit, taking the GIL ends a daemon thread by unwinding it, which a parallel region forbids.
-  void poll_signals() {
-    if (!context_.team) context_.signals.poll();
+    return std::ranges::any_of(step.arguments, has_large) ? Placement::kInside
+                                                          : Placement::kAnywhere;
   }
 
   Numbers numbers(const Slots& slots) const {
@@ -153,9 +126,12 @@ class Frame {
 
   void run(const Allocate& step) {
     const Numbers sizes = numbers(step.layout.sizes), strides = numbers(step.layout.strides);
-    store(step.result, Arena::suits(sizes, step.dtype)
-                           ? context_.arena.get(sizes, strides, step.dtype)
-                           : at::Tensor(at::detail::empty_strided_cpu(sizes, strides, step.dtype)));
+    const bool may_reuse = !context_.recording && Arena::suits(sizes, step.dtype);
+    at::Tensor tensor = may_reuse
+                            ? context_.arena.get(sizes, strides, step.dtype)
+                            : at::Tensor(at::detail::empty_strided_cpu(sizes, strides, step.dtype));
+    if (context_.recording) context_.recording->add_temporary(tensor);
+    store(step.result, std::move(tensor));
   }
 
   void run(const Reinterpret& step) {
@@ -169,7 +145,10 @@ class Frame {
     store(step.result, at::Tensor(std::move(view)));
   }
 
-  void run(const Load& step) { store(step.result, step.constant); }
+  void run(const Load& step) {
+    if (context_.recording) context_.recording->add_input(step.constant);
+    store(step.result, step.constant);
+  }
 
   void run(const Check& step) const {
     const at::Tensor& tensor = buffer(step.tensor).tensor;
@@ -203,36 +182,32 @@ class Frame {
                                  " bytes aligned"));
   }
 
-  void run(const Loop& step) {
+  void run(const Loop& step, Placement placement) {
     c10::SmallVector<int64_t, 32> words;
     for (const auto [tensor, integer] : step.arguments) {
       const Buffer* base = tensor == kNoSlot ? nullptr : &buffer(tensor);
       const int64_t start = base ? reinterpret_cast<intptr_t>(base->data) : 0;
       words.push_back(start + integers[integer] * (base ? base->item_size : 1));
     }
-    call_loop(step.function, words);
-    poll_signals();
+    perform(placement, [&step, words](Context&) { call_loop(step.function, words); });
   }
 
-  void run(const Call& step) {
-    std::vector<c10::IValue>& stack = context_.stack;
+  void perform(Placement placement, const auto& action) {
+    action(context_);
+    if (context_.recording) context_.recording->add_step(placement, action);
+  }
+
+  void run(const Call& step, Placement placement) {
+    Stack& stack = context_.stack;
     for (const Argument& argument : step.arguments) stack.push_back(boxed(argument));
-    {
-      const Loan loan(step, context_);
-      step.op->callBoxed(stack);
+    if (context_.recording) {
+      context_.recording->add_call(step, placement, context_);
+    } else {
+      call_op(step, context_, {context_.team, &context_.arena});
     }
-    for (const auto [tensor, position, member] : step.results) {
-      const c10::IValue& result = member < 0 ? stack[position] : member_of(stack[position], member);
-      store(tensor, result.isNone() ? at::Tensor() : result.toTensor());
-    }
+    for (const Result& result : step.results) store(result.tensor, result_in(stack, result));
     stack.clear();
     context_.lists.give_back();
-    poll_signals();
-  }
-
-  static const c10::IValue& member_of(const c10::IValue& list, size_t index) {
-    TORCH_CHECK_INDEX(index < list.toListRef().size(), "an op returned too few tensors");
-    return list.toListRef()[index];
   }
 
   c10::IValue boxed(const Argument& argument) const {
@@ -260,15 +235,14 @@ class Frame {
   }
 
   void run(const Mark& step) {
-    range_.reset();
-    if (step.name.empty()) return;
-    range_ = std::make_unique<at::RecordFunction>(at::RecordScope::FUNCTION);
-    if (range_->isActive()) range_->before(step.name);
+    perform(Placement::kAnywhere, [&step](Context& context) { context.mark(step); });
   }
 
   void run(const CountWrite& step) {
     const at::Tensor& tensor = buffer(step.tensor).tensor;
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    if (tensor.is_inference()) return;
+    perform(Placement::kAnywhere,
+            [tensor](Context&) { tensor.unsafeGetTensorImpl()->bump_version(); });
   }
 
   bool try_run(const Invoke& step) {
@@ -298,7 +272,6 @@ class Frame {
   Context& context_;
   size_t next_ = 0;
   std::unique_ptr<Frame> inner_;
-  std::unique_ptr<at::RecordFunction> range_;
 };
 
 }  // namespace mylib

@@ -1,16 +1,14 @@
-// Running a frame, with each stretch of small kernels in one parallel region.
+// Running a frame or a replay, with each stretch of small kernels in one parallel region.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <c10/util/ParallelGuard.h>
-#include <c10/util/ScopeExit.h>
 
-#include "frame.h"
+#include "context.h"
 
 namespace mylib {
 
 // The calling thread leads, so its thread-local state holds for every step.
-inline bool resume_with_team(Frame& frame, Context& context) {
+bool resume_with_team(auto& frame, Context& context) {
   const int64_t threads = at::get_num_threads();
   Team team(threads);
   bool has_ended = false;
@@ -27,7 +25,7 @@ inline bool resume_with_team(Frame& frame, Context& context) {
   return has_ended;
 }
 
-inline void run_to_end(Frame& frame, Context& context) {
+void run_to_end(auto& frame, Context& context) {
   while (!frame.resume() && !resume_with_team(frame, context)) context.signals.poll();
 }
 

@@ -1,6 +1,5 @@
 """Attention's backward pass: rows that see no key, and biases that are broadcast."""
 
-import contextlib
 import itertools
 import math
 
@@ -12,16 +11,6 @@ import mylib
 from benchmarks.memory import peak_bytes
 from tests.helpers import assert_accurate, kernels_that_run, widened
 from tests.kernels.checks import check_gradients, gradients, load
-
-
-@contextlib.contextmanager
-def threads(count):
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
 
 
 def operands(batch, heads, queries, keys, key_heads=1, width=16):
@@ -70,7 +59,8 @@ def test_a_broadcast_bias(kept, target):
     op = mylib.ops.attention
     eager, exact = (of_loss(op.reference, given) for given in (arguments, widened(arguments)))
     for count in (1, 2, 7) if target == "cpp" else (torch.get_num_threads(),):
-        with threads(count), kernels_that_run() as ran:
+        torch.set_num_threads(count)
+        with kernels_that_run() as ran:
             got = of_loss(op, arguments)
         assert "mylib::attention_backward" in ran
         assert_accurate(got, eager, exact)
@@ -116,5 +106,5 @@ def test_memory_follows_the_size_of_the_bias(axes, target, monkeypatch):
         assert "mylib::attention_backward" in ran
         return peak_bytes(backward, out.device.type)
 
-    with threads(2):
-        assert peak(["query", "bias"]) - peak(["query"]) < 4 * batch * heads * length**2 / 2
+    torch.set_num_threads(2)
+    assert peak(["query", "bias"]) - peak(["query"]) < 4 * batch * heads * length**2 / 2

@@ -196,13 +196,9 @@ def test_operands_of_any_shape_get_their_gradients(shapes, threads):
     def gradients(args):
         return with_gradients(lambda *x: with_steps(*x[:3], steps=steps, operands=x[3:]), args)[1]
 
-    usual = torch.get_num_threads()
-    try:
-        torch.set_num_threads(threads)
-        check(steps, whole)
-        pairs = zip(gradients(args)[3:], gradients(whole)[3:], shapes, strict=True)
-    finally:
-        torch.set_num_threads(usual)
+    torch.set_num_threads(threads)
+    check(steps, whole)
+    pairs = zip(gradients(args)[3:], gradients(whole)[3:], shapes, strict=True)
     for got, terms, shape in pairs:
         error = (got - terms.double().sum_to_size(shape)).abs()
         assert (error <= 8 * torch.finfo(got.dtype).eps * terms.abs().sum_to_size(shape)).all()

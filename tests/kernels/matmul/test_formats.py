@@ -147,14 +147,10 @@ def test_sizes(name, dtype):
 
 @each_weight
 def test_long_rows_and_threads(name):
-    usual = torch.get_num_threads()
-    try:
-        for rows, threads in ((1, 7), (19, 1), (70, 7)):
-            torch.set_num_threads(threads)
-            x, weight, format = make(name, rows, 240, 9000)
-            assert torch.equal(check(x, weight, format), kit.product(x, weight, format=format))
-    finally:
-        torch.set_num_threads(usual)
+    for rows, threads in ((1, 7), (19, 1), (70, 7)):
+        torch.set_num_threads(threads)
+        x, weight, format = make(name, rows, 240, 9000)
+        assert torch.equal(check(x, weight, format), kit.product(x, weight, format=format))
 
 
 @each_weight

@@ -55,13 +55,10 @@ def test_a_rounding_in_the_steps_meets_the_gradient_after_the_share():
 def test_threads_change_no_bit():
     arguments = gathered(matrix.experts((200,), 160, inner=96, count=12, per_token=3))
     arguments["chosen"][:, 0] = 0
-    usual, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
-            results.append(mylib.ops.experts(**arguments))
-    finally:
-        torch.set_num_threads(usual)
+    results = []
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        results.append(mylib.ops.experts(**arguments))
     assert all(torch.equal(results[0], other) for other in results)
 
 

@@ -110,6 +110,7 @@ class Int4Weight final : public Weight {
 
   int64_t depth() const override { return 2 * stored.cols; }
   int64_t row_unit() const override { return kBlock; }
+  bool reads_in_place() const override { return true; }
 
   void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
               int64_t stride) const override {

@@ -50,6 +50,7 @@ class Int8Weight final : public Weight {
   }
 
   bool only_converts() const override { return !groups_.scales; }
+  bool reads_in_place() const override { return true; }
 
   const float* row_scales() const override {
     return scale_.defined() && !groups_.scales ? scale_.const_data_ptr<float>() : nullptr;

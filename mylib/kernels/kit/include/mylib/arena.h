@@ -8,8 +8,8 @@
 
 namespace mylib {
 
-// Layers repeat their shapes, so after the first one a token allocates nothing. A tensor is handed
-// out again only when nobody else refers to it or to its memory.
+// Layers repeat their shapes, so later ones can use the first one's tensors. A tensor is handed out
+// again only when nobody else refers to it or to its memory.
 class Arena {
  public:
   static bool suits(at::IntArrayRef sizes, at::ScalarType dtype) {

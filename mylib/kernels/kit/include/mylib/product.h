@@ -11,7 +11,7 @@ class Product {
  public:
   using Weights = c10::ArrayRef<std::shared_ptr<const Weight>>;
 
-  // `x` must outlive this. After a slash, the format names how `x` is quantised.
+  // After a slash, the format names how `x` is quantised.
   explicit Product(const at::Tensor& x, std::string_view format = "float")
       : x_(check_input(x)), rows_(x) {
     if (const size_t slash = format.find('/'); slash != format.npos)
@@ -47,7 +47,14 @@ class Product {
     return results;
   }
 
-  void run() {
+  bool reads_in_place() const {
+    return std::ranges::all_of(problems_, [](const Problem& problem) {
+      return std::all_of(problem.weights, problem.weights + problem.count(),
+                         std::mem_fn(&Weight::reads_in_place));
+    });
+  }
+
+  void run() const {
     if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
     if (!quantiser_) return solve(rows_, problems_);
     if (rows_.rows > kRowsAtOnce || !can_stream(rows_, problems_))
@@ -58,7 +65,7 @@ class Product {
   }
 
  private:
-  const at::Tensor& x_;
+  const at::Tensor x_;
   const Rows rows_;
   std::optional<Quantiser> quantiser_;
   c10::SmallVector<Problem, 3> problems_;

@@ -284,8 +284,7 @@ class Operand {
     for (size_t axis = 0; axis + 1 < axes_.size(); row /= axes_[axis++].size)
       offset += row % axes_[axis].size * axes_[axis].stride;
     offset += row * axes_.back().stride;
-    return {data_ + offset * tensor_.element_size(), tensor_.scalar_type(), axes_[0].stride,
-            col_stride_};
+    return {data_ + offset * c10::elementSize(dtype_), dtype_, axes_[0].stride, col_stride_};
   }
 
   // Whether each element of the result has one of its own, so that they will not be in the cache.
@@ -298,6 +297,7 @@ class Operand {
 
   at::Tensor tensor_;
   const char* data_ = static_cast<const char*>(tensor_.const_data_ptr());
+  at::ScalarType dtype_ = tensor_.scalar_type();
   c10::SmallVector<Axis, 2> axes_;  // innermost first
   int64_t col_stride_;
 };

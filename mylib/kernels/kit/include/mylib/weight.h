@@ -41,13 +41,16 @@ class Weight {
   // out[r][n] = x[r] . weight[row + n], for `rows` of the weight. `out` starts as zeros.
   virtual void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const {}
   virtual bool has_dot() const { return false; }
-  virtual int64_t row_unit() const { return 48; }  // of which `dot` gets whole ones
+  virtual int64_t row_unit() const { return 16; }  // of which `dot` gets whole ones
 
   // As `decode`, but `count` runs of `size`, for the integer tile. No run crosses a `group`.
   virtual void write_runs(int64_t row, int64_t rows, int64_t k, int64_t count, int64_t size,
                           WeightRuns& to) const {}
   virtual bool has_integers() const { return false; }
   virtual int64_t group() const { return 0; }  // for a whole row
+
+  // Whether opening it read no element, other than through ATen. It then sees later writes.
+  virtual bool reads_in_place() const { return false; }
 
   // A factor for each row, which all of these leave for after the sum. Or null.
   virtual const float* row_scales() const { return nullptr; }
@@ -64,6 +67,7 @@ class FloatWeight final : public Weight {
   explicit FloatWeight(const Matrix& stored) : Weight(stored) {}
 
   bool only_converts() const override { return true; }
+  bool reads_in_place() const override { return true; }
 
   void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
               int64_t stride) const override {
