@@ -12,14 +12,14 @@ import torch
 import transformers
 
 import mylib
-from benchmarks import ceilings
+from benchmarks import ceilings, gguf_models
 from benchmarks.models import SMOL
 from benchmarks.quantised import quantised
 from benchmarks.results import merge_row
 from mylib.tools.bench.race import race
 
 TOKENS = 48
-GREEDY = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "do_sample": False, "num_beams": 1}
+GREEDY = {"do_sample": False, "num_beams": 1}
 SENTENCE = "The weather is fine today, so we will walk along the river to the old market."
 OPENING = (
     "The history of the printing press begins in the fifteenth century, when a goldsmith named"
@@ -38,27 +38,41 @@ class Job(NamedTuple):
 
 
 def chat(weights: str, peers_weights: str, options: dict[str, Any] | None = None) -> Job:
-    from benchmarks.llama_cpp_peer import Peer
+    from benchmarks.llama_cpp_peer import peer_for
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(SMOL)(OPENING, return_tensors="pt")
-    peer = Peer(plain, peers_weights, 1, prompt.input_ids.shape[1] + TOKENS)
+    peer = peer_for(plain, peers_weights, 1, prompt.input_ids.shape[1] + TOKENS)
     if weights == "bfloat16":
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
     else:
         model = plain if weights == "float32" else quantised(copy.deepcopy(plain), weights)
-
-    def theirs() -> list[int]:
-        peer.forget_from(0)
-        tokens, position, reply = prompt.input_ids, 0, []
-        for _ in range(TOKENS):
-            logits = peer(tokens, position).numpy().ravel()
-            logits[plain.generation_config.eos_token_id] = -float("inf")
-            reply.append(int(logits.argmax()))
-            tokens, position = torch.tensor([reply[-1:]]), position + tokens.shape[1]
-        return reply
-
+    theirs = functools.partial(_greedy, peer, prompt.input_ids, TOKENS, plain.config.eos_token_id)
     return Job(model, _reply(model, **prompt), f"llama.cpp ({peers_weights})", theirs, options)
+
+
+def from_file(name: str, kind: str, length: int, count: int) -> Job:
+    """Both read one GGUF file, and round their activations to 8 bits."""
+    from benchmarks.llama_cpp_peer import Peer
+
+    file = gguf_models.file(name, kind)
+    model, peer = mylib.load_gguf(file), Peer(file, 1, length + count)
+    text = transformers.AutoTokenizer.from_pretrained(SMOL)(OPENING * 20, return_tensors="pt")
+    prompt = text.input_ids[:, :length] % model.config.vocab_size
+    ours = _reply(model, count, input_ids=prompt, attention_mask=torch.ones_like(prompt))
+    theirs = functools.partial(_greedy, peer, prompt, count, model.config.eos_token_id)
+    return Job(model, ours, f"llama.cpp ({kind})", theirs, {"mylib.activations": "int8"})
+
+
+def _greedy(peer: Any, tokens: torch.Tensor, count: int, ends: int | list[int]) -> list[int]:
+    peer.forget_from(0)
+    position, reply = 0, []
+    for _ in range(count):
+        logits = peer(tokens, position).numpy().ravel()
+        logits[ends] = -float("inf")
+        reply.append(int(logits.argmax()))
+        tokens, position = torch.tensor([reply[-1:]]), position + tokens.shape[1]
+    return reply
 
 
 def translation(name: str = "google-t5/t5-small") -> Job:
@@ -100,8 +114,9 @@ def transcription(name: str = "openai/whisper-tiny") -> Job:
     return Job(model, ours, "CTranslate2", theirs)
 
 
-def _reply(model: Any, **inputs: Any) -> Reply:
-    return lambda: model.generate(**inputs, **GREEDY)[0, -TOKENS:].tolist()
+def _reply(model: Any, count: int = TOKENS, **inputs: Any) -> Reply:
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    return lambda: model.generate(**inputs, **lengths, **GREEDY)[0, -count:].tolist()
 
 
 def _in_ctranslate2(kind: Any, name: str) -> Any:
@@ -117,6 +132,15 @@ JOBS: dict[str, Callable[[], Job]] = {
     "smollm2-float32": functools.partial(chat, "float32", "F32"),
     "smollm2-int8": functools.partial(chat, "int8", "Q8_0"),
     "smollm2-int4": functools.partial(chat, "int4", "Q4_0", {"mylib.activations": "int8"}),
+    **{
+        f"{name}-{kind}{suffix}": functools.partial(from_file, name, kind, *lengths)
+        for name, suffix, lengths in (
+            ("smollm2", "", (16, TOKENS)),
+            ("billion", "", (16, TOKENS)),
+            ("billion", "-prompt", (256, 1)),
+        )
+        for kind in gguf_models.KINDS
+    },
     "whisper-tiny": transcription,
     "t5-small": translation,
 }

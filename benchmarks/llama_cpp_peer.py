@@ -1,41 +1,15 @@
-"""A transformers Llama in llama.cpp, through a GGUF file of the same weights."""
+"""llama.cpp as a peer, and as the quantiser that makes users' files."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
 
-
-def _write(model: Any, kind: str, file: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        data = gguf.quantize(weight.detach().numpy(), stored)
-        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+from benchmarks import gguf_files
 
 
 @llama_cpp.llama_log_callback
@@ -43,16 +17,31 @@ def _quiet(*_: Any) -> None:
     pass
 
 
+llama_cpp.llama_log_set(_quiet, None)
+llama_cpp.llama_backend_init()
+
+
+def quantise(source: Path, file: Path, kind: str) -> None:
+    """`kind` names a mix of types, such as Q4_K_M."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(file), settings):
+        raise RuntimeError(f"llama.cpp did not quantise {source}")
+
+
+def peer_for(model: Any, kind: str, batch: int, context: int) -> "Peer":
+    """With all matrices of one type."""
+    with tempfile.TemporaryDirectory() as folder:
+        gguf_files.write(model, file := Path(folder, "model.gguf"), gguf_files.as_type(kind))
+        return Peer(file, batch, context)
+
+
 class Peer:
     """With llama.cpp's defaults, on as many threads as torch has."""
 
-    def __init__(self, model: Any, kind: str, batch: int, context: int) -> None:
-        llama_cpp.llama_log_set(_quiet, None)
-        llama_cpp.llama_backend_init()
-        with tempfile.TemporaryDirectory() as folder:
-            _write(model, kind, file := Path(folder, "model.gguf"))
-            loading = llama_cpp.llama_model_default_params()
-            self._model = llama_cpp.llama_model_load_from_file(bytes(file), loading)
+    def __init__(self, file: Path, batch: int, context: int) -> None:
+        loading = llama_cpp.llama_model_default_params()
+        self._model = llama_cpp.llama_model_load_from_file(bytes(file), loading)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = batch * context
         settings.n_seq_max = batch
@@ -61,21 +50,22 @@ class Peer:
         if not self._context:
             raise RuntimeError("llama.cpp did not take the model")
         self._batch = llama_cpp.llama_batch_init(batch * context, 0, 1)
-        self._vocabulary = model.config.vocab_size
+        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(vocabulary)
 
     def forget_from(self, position: int) -> None:
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, position, -1)
 
-    def __call__(self, tokens: Tensor, start: int) -> Tensor:
-        """The logits after each sequence's last token."""
+    def __call__(self, tokens: Tensor, start: int, keep: int = 1) -> Tensor:
+        """The logits after each of the last `keep` tokens of each sequence."""
         batch, (count, length) = self._batch, tokens.shape
         batch.n_tokens = count * length
         for index, token in enumerate(tokens.flatten().tolist()):
             sequence, place = divmod(index, length)
             batch.token[index], batch.pos[index] = token, start + place
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
-            batch.logits[index] = place == length - 1
+            batch.logits[index] = place >= length - keep
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode gave {status}")
         logits = llama_cpp.llama_get_logits(self._context)
-        return torch.from_numpy(np.ctypeslib.as_array(logits, (count, 1, self._vocabulary)))
+        return torch.from_numpy(np.ctypeslib.as_array(logits, (count, keep, self._vocabulary)))

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
 from benchmarks import ceilings
+from benchmarks.gguf_models import BILLION
 from benchmarks.models import SMOL
 from benchmarks.quantised import quantised
 from benchmarks.results import merge_row
@@ -35,9 +36,7 @@ def smollm2() -> Any:
 
 
 def billion() -> Any:
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True)).eval()
+    return LlamaForCausalLM(LlamaConfig(**BILLION)).eval()
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def _bytes_read(model: Any) -> int:
 
 
 def run(name: str, seconds: float) -> dict[str, Any]:
-    from benchmarks.llama_cpp_peer import Peer
+    from benchmarks.llama_cpp_peer import Peer, peer_for
 
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -129,7 +128,7 @@ def run(name: str, seconds: float) -> dict[str, Any]:
         if errors[who] > (1e-3 if who == kind else 0.2):
             raise RuntimeError(f"{who}: the logits are {errors[who]:.2g} of their size off eager's")
         if peers not in calls:
-            peer = Peer(plain, peers, work.batch, work.cache)
+            peer = peer_for(plain, peers, work.batch, work.cache)
             peer(prompt, 0)
             calls[peers] = functools.partial(theirs, peer)
             errors[peers] = _error(calls[peers](), eagers)

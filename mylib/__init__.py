@@ -11,6 +11,7 @@ from mylib.registry.schema.signature import Axis
 
 if TYPE_CHECKING:
     from mylib.integrations import compile, status, uncompile
+    from mylib.integrations.gguf import load_gguf
     from mylib.tools.bench import bench
     from mylib.tools.check import check
     from mylib.tools.explain import explain
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "fused_op",
     "kit",
+    "load_gguf",
     "ops",
     "profile",
     "status",
@@ -43,4 +45,6 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"mylib.tools.{name}"), name)
     if name in ("compile", "status", "uncompile"):
         return getattr(importlib.import_module("mylib.integrations"), name)
+    if name == "load_gguf":
+        return importlib.import_module("mylib.integrations.gguf").load_gguf
     raise AttributeError(f"module 'mylib' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import dynamo_nodes, torch_private
+from mylib.compile_backend import dynamo_nodes, overrides, torch_private
 from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.form.normalize import PYTHON_FLOAT
 from mylib.compile_backend.fuse import fuse
@@ -65,7 +65,7 @@ class Compilation:
         self._module = module
         self._confirmed = confirmed
         self._ops = options.ops()
-        self._overridden = any(map(_is_overriding, example_inputs))
+        self._overridden = overrides.are_active(module, example_inputs)
         # Ranks must agree and deterministic runs must repeat, which timings cannot promise.
         repeatable = machine.is_distributed() or torch_private.is_deterministic(config)
         self._policy = "rules" if options.select == "auto" and repeatable else options.select
@@ -265,12 +265,6 @@ class Compilation:
             sorted(self._floats),
             self._lines,
         )
-
-
-def _is_overriding(value: Any) -> bool:
-    """A weight's override, as bitsandbytes has one, gives its type to no result."""
-    is_inert = isinstance(value, torch.nn.Parameter) and torch_private.has_traced_overrides()
-    return torch_private.overrides_functions(value) and not is_inert
 
 
 @functools.cache  # once: Dynamo resets Python's own filter around every compile

@@ -21,7 +21,10 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """A dense tensor of no subclass, or a tracer's stand-in for one."""
-    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+    if type(tensor) not in _PLAIN or tensor.is_nested:
+        return False
+    # Dynamo traces only dense tensors, and within a backward it refuses to tell their layout.
+    return torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

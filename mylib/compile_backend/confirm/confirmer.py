@@ -97,7 +97,7 @@ def _confirm(subgraph: Subgraph) -> Answer:
     try:
         answer = _compare(subgraph, Scene({}), _FOR_VALUES)
     except _Differs as difference:
-        if not site.match.proved and not isinstance(difference, _Blameless):
+        if not (site.match.proved or site.match.is_guess or isinstance(difference, _Blameless)):
             file, line = source_line(min(site.work))
             warn_once(
                 f"A matcher or pattern of {site.op.name} is wrong about {file}:{line}, so Inductor "
@@ -160,6 +160,10 @@ def _compare_at(
         nested.spelled_out(),
     ):
         samples = Samples(subgraph, scene)
+        try:
+            samples.take_bytes_from_op()
+        except Exception as problem:
+            raise _CannotRun(f"it has no samples at these sizes ({_summary(problem)})") from problem
         has_ties = any(map(ties.jumps, subgraph.steps))
         first, *_ = [
             _agreed(samples, distribution, own)

@@ -15,6 +15,7 @@ from mylib.compile_backend.form.normalize import short_name
 from mylib.numerics.measures import difference, is_inexact, norm
 from mylib.numerics.samples import Sampler
 from mylib.registry.definition import library_calls
+from mylib.registry.schema.signature import tensors_in
 
 Conversion: TypeAlias = Callable[[torch.dtype], torch.dtype]
 """From a dtype in the graph to the one in which it is run."""
@@ -47,6 +48,19 @@ class Samples:
         lengths += [max(scene.shape(table)[0], 1) for table in subgraph.tables()]
         self._integers = torch.tensor([*range(min([*lengths, 8])), *subgraph.compared_integers()])
         self._noise = {leaf: self._drawn(leaf, shape) for leaf, shape in shapes.items()}
+
+    def take_bytes_from_op(self) -> None:
+        """Where bytes hold floats, random ones give only NaN, and then any two sides agree."""
+        subgraph, op = self.subgraph, self.subgraph.site.op
+        if op.sample_function and any(x.dtype == torch.uint8 for x in self._noise.values()):
+            values = self.values(NORMAL, lambda dtype: dtype) | {
+                leaf: x for leaf, x in self._noise.items() if x.dtype == torch.uint8
+            }
+            subgraph.run_nodes(self.scene, values)  # an operand may be a view that they make
+            drawn = subgraph.arguments(self.scene, subgraph.operands(self.scene, values))
+            for was, now in zip(*map(tensors_in, (drawn, op.with_own_samples(drawn))), strict=True):
+                if now is not was and was.dtype == torch.uint8:
+                    was.copy_(now)
 
     def _drawn(self, leaf: fx.Node, shape: tuple[int, ...]) -> Tensor:
         value, sampler = leaf.meta["val"], self._sampler
@@ -83,6 +97,8 @@ def converting(convert: Conversion) -> Any:
 
     def call(op: Any, args: Any, kwargs: Any) -> Any:
         name = short_name(torch_private.qualified_name(op) or "")
+        if name == "view":  # which reinterprets bits
+            return op(*args, **kwargs)
         if not library_calls.named(name).takes_float64:
             args = [converted(x) for x in args]
             result = op(*map(_narrowed, args), **kwargs)

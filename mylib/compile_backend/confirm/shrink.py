@@ -112,14 +112,15 @@ def divisions(
         untied = sum(power for size, power in zip(largest, powers, strict=True) if size in free)
         return max(powers), untied, sum(powers)
 
-    def guesses() -> Iterator[Resizing]:
+    def guesses(factors: Sequence[int], each: int) -> Iterator[Resizing]:
         usable = (powers for powers in choices() if 1 in powers and powers[0])
         for powers in sorted(usable, key=complexity):
-            if divided(powers, 2):
-                smaller = filter(None, (divided(powers, 1 << shift) for shift in range(1, 16)))
-                yield from itertools.islice(filter(fits, smaller), 1)
+            smaller = filter(None, (divided(powers, factor) for factor in factors))
+            yield from itertools.islice(filter(fits, smaller), each)
 
-    return itertools.islice(guesses(), _MOST_GUESSES)
+    yield from itertools.islice(guesses([1 << shift for shift in range(1, 16)], 1), _MOST_GUESSES)
+    # A row of 9 or 12 blocks must stay whole blocks.
+    yield from itertools.islice(guesses([x for x in range(3, 65) if x & x - 1], 3), _MOST_GUESSES)
 
 
 def _long_axes(shape: Shape) -> list[int]:

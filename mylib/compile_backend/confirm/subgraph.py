@@ -33,7 +33,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "copy": lambda self, src, non_blocking: src.to(self.dtype).expand(self.shape),
     "new_empty_strided": lambda self, size, **_: self.new_empty(size),
     "flip": lambda **given: torch.flip(*given.values()),
-    **dict.fromkeys(("view", "_unsafe_view"), lambda self, size: self.reshape(size)),
+    "view": lambda self, size=None, dtype=None: self.view(dtype) if dtype else self.reshape(size),
+    "_unsafe_view": lambda self, size: self.reshape(size),
 }
 
 
@@ -224,20 +225,24 @@ class Subgraph:
         """A value for each of the site's reads."""
         return [_read(scene, values, self._current(node)) for node in self.site.reads()]
 
+    def arguments(self, scene: Scene, reads: list[Any]) -> dict[str, Any]:
+        """As the rewrite would compute them, but for numbers that vary."""
+        rest, call = iter(reads), functools.partial(_call, scene)
+        return {
+            name: operands.evaluate(recipe, lambda _: next(rest), call)
+            for name, recipe in self.site.recipes.items()
+        }
+
     def run_op(
         self, scene: Scene, values: dict[fx.Node, Any], reads: list[Any] | None = None
     ) -> list[Tensor]:
         """The op's reference on the operands that the rewrite would compute."""
         site, call = self.site, functools.partial(_call, scene)
-        rest = iter(reads or self.operands(scene, values))
 
         def follow(recipe: Any) -> Any:
             return operands.evaluate(recipe, lambda x: _read(scene, values, self._current(x)), call)
 
-        arguments = {
-            name: operands.evaluate(recipe, lambda _: next(rest), call)
-            for name, recipe in site.recipes.items()
-        }
+        arguments = self.arguments(scene, reads or self.operands(scene, values))
         arguments |= {name: follow(recipe).item() for name, recipe in site.numbers.items()}
         arguments = {name: scene.resize.constant(x) for name, x in arguments.items()}
         outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))

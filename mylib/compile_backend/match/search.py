@@ -22,7 +22,7 @@ from mylib.compile_backend.match.patterns import Pattern, trace_key, trace_on, u
 from mylib.compile_backend.match.sketches import Sketch, sketches
 from mylib.compile_backend.match.unify import Alignment, Fact, Unifier
 from mylib.registry.declare.op import FusedOp
-from mylib.registry.definition.matcher import Found, Walk
+from mylib.registry.definition.matcher import Found, Guess, Walk
 from mylib.registry.lists import gathered, on_entries, spread
 from mylib.registry.schema.signature import Arguments, bind, invoke
 
@@ -39,6 +39,7 @@ class Match:
     """Whether a trace of the reference equals the graph. Anything else is a claim."""
     if_returned: str = ""
     yields: bool = False
+    is_guess: bool = False
 
 
 def find(op: FusedOp, form: NormalForm) -> Iterator[Match | NearMiss]:
@@ -75,6 +76,7 @@ def _from_matcher(op: FusedOp, walk: Walk, anchor: Term) -> Iterator[Match | Nea
                 False,
                 walk.if_returned,
                 walk.yields,
+                isinstance(found, Guess),
             )
 
 

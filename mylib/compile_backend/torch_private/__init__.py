@@ -33,6 +33,7 @@ from mylib.compile_backend.torch_private.dynamo import (
     source_name,
     trace_artifact,
     unlimited_recompiles,
+    without_overrides,
 )
 from mylib.compile_backend.torch_private.floats import watching_floats
 from mylib.compile_backend.torch_private.graphs import (

@@ -75,6 +75,14 @@ def has_traced_overrides() -> bool:
         return False
 
 
+def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args)
+
+    return run
+
+
 def forget_compiled(code: CodeType) -> None:
     torch._dynamo.eval_frame.reset_code(code)
 

@@ -5,12 +5,14 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mylib.compile_backend import torch_private
-from mylib.compile_backend.form.normalize import VIEWS, op_name
+from mylib.compile_backend.form.normalize import op_name
+from mylib.compile_backend.match.sites import is_view
 from mylib.compile_backend.training.snapshots import insert_snapshot
 
 _BYTES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
-_UNPACKING = {"__rshift__", "bitwise_and", "index", "cat"}
-_DECODING = VIEWS | _UNPACKING | {"convert_element_type", "add", "sub", "mul", "div"}
+_UNPACKING = {"__rshift__", "__lshift__", "bitwise_and", "bitwise_or", "index", "cat"}
+_SHIFTS = {"prims::iota", "lift_fresh_copy"}
+_DECODING = _UNPACKING | _SHIFTS | {"convert_element_type", "add", "sub", "mul", "div"}
 
 
 def decode_weights_again(joint: fx.Graph) -> None:
@@ -32,6 +34,10 @@ def decode_weights_again(joint: fx.Graph) -> None:
         node.meta.setdefault("ac_graph_id", 0)
 
 
+def _may_decode(node: fx.Node) -> bool:
+    return is_view(node) or op_name(node) in _DECODING
+
+
 def _saved_by_eager(steps: set[fx.Node]) -> set[fx.Node]:
     """The steps of the forward pass whose result reaches the backward pass.
 
@@ -49,7 +55,7 @@ def _parts_read(source: fx.Node, steps: set[fx.Node]) -> tuple[list[fx.Node], se
     """The input, or the rows that the steps pick from it, and then the nodes that pick those."""
     picked = {source}
     for node in sorted(steps):
-        if node.args[0] in picked and (op_name(node) in VIEWS or _picks_rows(node)):
+        if node.args[0] in picked and (is_view(node) or _picks_rows(node)):
             picked.add(node)
     parts = [x for x in sorted(picked) if any(user not in picked for user in steps & {*x.users})]
     if parts and sum(map(_elements, parts)) < _elements(source):
@@ -80,11 +86,11 @@ def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
         products += [node] * (op_name(node) in ("mm", "addmm", "bmm"))
         if torch_private.is_tangent(node) or not from_tangents.isdisjoint(sources):
             from_tangents.add(node)
-        elif node.op == "placeholder" or torch_private.is_symbolic(node.meta.get("val")):
+        elif node.op in ("placeholder", "get_attr") or torch_private.is_symbolic(node.meta.get("val")):
             from_inputs.add(node)
             if getattr(node.meta.get("val"), "dtype", None) in _BYTES:
                 bytes_of[node] = {node}
-        elif op_name(node) in _DECODING and from_inputs.issuperset(sources):
+        elif _may_decode(node) and from_inputs.issuperset(sources):
             from_inputs.add(node)
             bytes_of[node] = set().union(*(bytes_of.get(source, ()) for source in sources))
     operands = [(node, x) for node in products for x in node.all_input_nodes if bytes_of.get(x)]
@@ -92,7 +98,7 @@ def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
     waiting = [x for _, x in operands if bytes_of[x] <= needed]
     steps: set[fx.Node] = set()
     while waiting:
-        if (node := waiting.pop()) not in steps and op_name(node) in _DECODING:
+        if (node := waiting.pop()) not in steps and _may_decode(node):
             steps.add(node)
             waiting += node.all_input_nodes
     return steps

@@ -3,13 +3,13 @@
 import functools
 import math
 
-from mylib.kernels.matmul import steps
+from mylib.kernels.matmul import formats, steps
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition.op import Call
 from mylib.registry.schema.signature import Arguments
 
-# Memory bounds a few rows' product with int8. With int4, decoding to floats would.
-_FEWEST_ROWS = {"int8": 9, "int4": 1}
+# Memory bounds a few rows' product with int8. With the others, decoding to floats would.
+_FEWEST_ROWS = {"int8": 9, "int4": 1} | {each.name: 1 for each in formats.gguf.FORMATS}
 
 
 def _in_integers(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:

@@ -188,6 +188,14 @@ def _declare_fake(op: FusedOp) -> None:
         ]
 
 
+def _declare_samples(op: FusedOp) -> None:
+    @op.samples
+    def _(*arguments: Any) -> dict[str, Any]:
+        named = zip((p.name for p in op.spec.parameters), arguments, strict=True)
+        weights = {name: parts for name, parts in named if name.endswith("weight")}
+        return formats.gguf.samples(arguments[-1], weights)
+
+
 def _declare_autocast(op: FusedOp) -> None:
     """As for `F.linear` of the decoded weight. Before its scale, a product may overflow float16."""
 
@@ -211,6 +219,7 @@ for _op, _walk, _after_x, _formats in (
 ):
     _op.extensions, _op.has_basic_steps = formats.added, _has_basic_steps
     _declare_fake(_op)
+    _declare_samples(_op)
     _declare_autocast(_op)
     for _anchor in formats.anchors():
         _op.matcher(anchor=_anchor, yields=True)(_walk)

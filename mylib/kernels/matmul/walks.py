@@ -8,7 +8,7 @@ from typing import Any
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.matmul import formats
 from mylib.kernels.matmul.formats import Layer
-from mylib.registry.definition.matcher import Cut, Found, Term, holds
+from mylib.registry.definition.matcher import Cut, Found, Guess, Term, holds
 
 _LONGEST_QUANTISER = 16  # terms between an input and its product
 
@@ -50,7 +50,7 @@ def qkv_linear(anchor: Term) -> Iterator[Found]:
         for name, sibling, cut in zip("qkv", siblings, cuts, strict=True):
             arguments[f"{name}_weight"] = sibling.parts
             arguments |= {f"{name}_steps": cut.steps, f"{name}_operands": cut.operands}
-        yield Found(*(cut.out for cut in cuts), **arguments)
+        yield _kind(first)(*(cut.out for cut in cuts), **arguments)
 
 
 def _single(layer: Layer) -> Iterator[Found]:
@@ -113,7 +113,11 @@ def _by_column(layer: Layer) -> list[Cut]:
 
 def _found(layer: Layer, cut: Cut, **weights: Any) -> Found:
     given = {"steps": cut.steps, "operands": cut.operands, "format": layer.format}
-    return Found(cut.out, x=_input(layer, cut), **given, **weights)
+    return _kind(layer)(cut.out, x=_input(layer, cut), **given, **weights)
+
+
+def _kind(layer: Layer) -> type[Found]:
+    return Guess if formats.named(layer.format).is_guessed else Found
 
 
 def _input(layer: Layer, cut: Cut) -> Term:

@@ -56,7 +56,7 @@ def experts(
     Each weight is a list of its format's tensors, with a first axis of experts. `gate`, if given,
     has rows that come before those of `up`. Steps that read `y` get the first half of that result
     as `x` and the second as `y`, or with `interleaved` its even and odd columns. With `drops`, an
-    index past the last expert adds nothing.
+    index past the last expert adds nothing. After a comma, `format` may name another for `down`.
     """
     weights = up, down, gate, up_bias, down_bias
     layer = Layer(x, chosen, shares, *weights, steps, format, interleaved, drops)
@@ -81,8 +81,13 @@ def _(*arguments: Any) -> dict[str, Any]:
 
 
 @experts.samples
-def _(chosen: Tensor, up: Sequence[Tensor]) -> dict[str, Any]:
-    return {"chosen": _routed(chosen.shape, up[0].shape[0])}
+def _(*arguments: Any) -> dict[str, Any]:
+    layer = Layer(*arguments)
+    return {
+        "chosen": _routed(layer.chosen.shape, layer.up[0].shape[0]),
+        **formats.gguf.samples(layer.up_format, {"up": layer.up, "gate": layer.gate}),
+        **formats.gguf.samples(layer.down_format, {"down": layer.down}),
+    }
 
 
 @experts.saves

@@ -43,9 +43,18 @@ class Layer(NamedTuple):
         return [self.gate, self.up] if self.gate else [self.up]
 
     @property
+    def up_format(self) -> str:
+        """Of those weights. After a comma, the format may name another for `down`."""
+        return self.format.partition(",")[0]
+
+    @property
+    def down_format(self) -> str:
+        return self.format.partition(",")[2] or self.format
+
+    @property
     def widths(self) -> list[int]:
         """Of those results."""
-        features = formats.named(self.format).features
+        features = formats.named(self.up_format).features
         return [features([part[0] for part in weight]) for weight in self.first]
 
 
@@ -82,7 +91,7 @@ def _biased(y: Tensor, ids: Tensor, bias: Tensor | None, drops: bool) -> Tensor:
 
 def projected(layer: Layer, ids: Tensor) -> Tensor:
     x = layer.x[..., None, :]
-    parts = [_routed(x, ids, weight, layer.format, layer.drops) for weight in layer.first]
+    parts = [_routed(x, ids, weight, layer.up_format, layer.drops) for weight in layer.first]
     return _biased(torch.cat(parts, -1), ids, layer.up_bias, layer.drops)
 
 
@@ -100,7 +109,7 @@ def _halves(layer: Layer, y: Tensor) -> dict[str, Any]:
 def output(layer: Layer) -> Tensor:
     ids = experts_of(layer)
     hidden = kit.value(layer.steps, **_halves(layer, projected(layer, ids))).to(layer.x.dtype)
-    results = _routed(hidden, ids, layer.down, layer.format, layer.drops)
+    results = _routed(hidden, ids, layer.down, layer.down_format, layer.drops)
     results = _biased(results, ids, layer.down_bias, layer.drops)
     is_kept = ids < layer.up[0].shape[0]
     return (wide(results) * layer.shares.where(is_kept, 0)[..., None]).sum(-2).to(layer.x.dtype)
@@ -114,11 +123,11 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
     def own(y: Tensor, expert: int) -> Tensor:
         return rows(torch.where(ids[..., None] == expert, y, 0))
 
-    def back(y: Tensor, weight: Sequence[Tensor], depth: int) -> Tensor:
-        if layer.format == "float":
+    def back(y: Tensor, weight: Sequence[Tensor], format: str, depth: int) -> Tensor:
+        if format == "float":
             return wide(_routed(y, ids, [weight[0].mT], "float", layer.drops))
         eye = torch.eye(depth, dtype=y.dtype, device=y.device)
-        multiply = formats.named(layer.format).multiply
+        multiply = formats.named(format).multiply
         decoded = [multiply(eye, [part[expert] for part in weight]) for expert in range(count)]
         return wide(_routed(y, ids, [torch.stack(decoded)], "float", layer.drops))
 
@@ -130,7 +139,7 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
         return torch.stack([own(y, e).sum(0) for e in range(count)])
 
     halves = _halves(layer, kept)
-    through = back(grad, layer.down, halves["x"].shape[-1])
+    through = back(grad, layer.down, layer.down_format, halves["x"].shape[-1])
     others = {"y": halves["y"], "g": through * shares}
     hidden, *slopes = evaluate(layer.steps, halves["x"], (), ("x", "y"), **others)
     slopes = slopes[: 1 + kit.has_second(layer.steps)]
@@ -139,7 +148,7 @@ def gradients(layer: Layer, grad: Tensor, kept: Tensor) -> tuple[Any, ...]:
     of_shares = (through * hidden).sum(-1) + (bias * wide(grad)).sum(-1)
     parts = inner.to(x.dtype).split(layer.widths, -1)
     pairs = zip(parts, layer.first, strict=True)
-    of_x = sum(back(y, weight, x.shape[-1]).sum(-2) for y, weight in pairs)
+    of_x = sum(back(y, weight, layer.up_format, x.shape[-1]).sum(-2) for y, weight in pairs)
     return (
         of_x,
         None,

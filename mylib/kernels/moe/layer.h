@@ -73,8 +73,9 @@ struct Layer {
         shares(given_shares.to(at::kFloat).contiguous()),
         steps(Steps::parse(text)),
         identity(Steps::parse("x")),
-        down(down_parts, format, routing),
+        down(down_parts, format.substr(format.find(',') + 1), routing),
         is_interleaved(interleaved && steps.reads(kY)) {
+    format = format.substr(0, format.find(','));
     if (!gate.empty()) first.emplace_back(gate, format, routing);
     first.emplace_back(up, format, routing);
     for (const Stack& stack : first) {

@@ -38,12 +38,13 @@ def require_routing(layer: Layer) -> None:
 
 def why_unfit(layer: Layer) -> str | None:
     require_routing(layer)
-    x, format, count = layer.x, formats.named(layer.format), layer.up[0].shape[0]
+    x, format, count = layer.x, formats.named(layer.up_format), layer.up[0].shape[0]
     for weight in layer.first:
         if reason := why_no_features(x) or format.why_not(x, [part[0] for part in weight]):
             return reason
     width, halves = sum(layer.widths), 1 + kit.has_second(layer.steps)
     hidden, down = x.new_empty((0, width // halves)), [part[0] for part in layer.down]
+    format = formats.named(layer.down_format)
     if reason := why_no_features(hidden) or format.why_not(hidden, down):
         return reason
     if width % halves != 0 or format.features(down) != x.shape[-1]:
@@ -61,7 +62,8 @@ def why_unfit(layer: Layer) -> str | None:
 
 def in_cpp(*arguments: Any) -> bool | str:
     layer = Layer(*arguments)
-    reason = why_unfit(layer) or formats.why_not_built(layer.format)
+    reason = why_unfit(layer) or formats.why_not_built(layer.up_format)
+    reason = reason or formats.why_not_built(layer.down_format)
     return reason or kit.why_not_built(layer.steps) or True
 
 
@@ -69,10 +71,12 @@ def in_triton(*arguments: Any) -> bool | str:
     layer = Layer(*arguments)
     if reason := why_unfit(layer):
         return reason
-    format = formats.named(layer.format)
-    if not format.is_by_row:
-        return f"on CUDA, experts do not take the format {layer.format}"
-    return formats.why_not_in_triton(layer.format) or why_not_in_triton(layer.steps) or True
+    for name in layer.up_format, layer.down_format:
+        if not formats.named(name).is_by_row:
+            return f"on CUDA, experts do not take the format {name}"
+        if reason := formats.why_not_in_triton(name):
+            return reason
+    return why_not_in_triton(layer.steps) or True
 
 
 def why_no_gradients(layer: Layer) -> str | None:

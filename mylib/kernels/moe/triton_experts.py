@@ -109,9 +109,10 @@ def _forward(layer: Layer) -> tuple[Tensor, Tensor]:
     projected = _for_slots(layer, sum(widths), x.dtype)
     biases = [None] * 2 if layer.up_bias is None else layer.up_bias.split(widths, 1)
     for weight, out, bias in zip(layer.first, projected.split(widths, 1), biases, strict=False):
-        multiply(x, routing, weight, out, bias, layer.format)
+        multiply(x, routing, weight, out, bias, layer.up_format)
     results = _for_slots(layer, x.shape[1], x.dtype)
-    multiply(_gated(layer, projected), routing, layer.down, results, layer.down_bias, layer.format)
+    hidden = _gated(layer, projected)
+    multiply(hidden, routing, layer.down, results, layer.down_bias, layer.down_format)
     shares = layer.shares.flatten()
     shares = shares.where(ids < len(layer.up[0]), 0) if layer.drops else shares.contiguous()
     return _summed(results, shares, layer.x), projected

@@ -124,6 +124,10 @@ class Found:
         self.arguments = arguments
 
 
+class Guess(Found):
+    """One that only confirming can tell from a lookalike. No warning follows if it is wrong."""
+
+
 Matcher: TypeAlias = Callable[[Term], Iterable[Found | str] | Found | str | None]
 """Gets an anchor. Gives each way in which the op fits there, or a reason why it nearly does."""
 

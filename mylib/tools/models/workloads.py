@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from mylib.integrations.gguf import load_gguf
 from mylib.tools.errors import BadInput
 from mylib.tools.models import demo
 
@@ -30,7 +31,7 @@ def load(
     dtype: torch.dtype = torch.float32,
     train: bool = False,
 ) -> Workload:
-    """`file.py:function`, a Hugging Face name or folder, or None for the built-in transformer."""
+    """`file.py:function`, a GGUF file, a Hugging Face name or folder, or None for the demo."""
     work = _find(target, batch, length, dtype)
     if train and isinstance(work.model, torch.nn.Module):
         work.model.train()
@@ -101,18 +102,19 @@ def pretrained(name: str, batch: int, length: int, dtype: torch.dtype) -> Worklo
             "A Hugging Face model needs the package transformers: pip install transformers"
         ) from None
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        generates = any(
-            a.endswith(("ForCausalLM", "LMHeadModel")) for a in config.architectures or ()
-        )
-        loader = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-        model = loader.from_pretrained(name, dtype=dtype).eval()
+        if name.lower().endswith(".gguf"):
+            model, generates = load_gguf(name, dtype=dtype), True
+        else:
+            kinds = transformers.AutoConfig.from_pretrained(name).architectures or ()
+            generates = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
+            loader = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+            model = loader.from_pretrained(name, dtype=dtype).eval()
     except (OSError, ValueError, ImportError) as problem:
-        raise BadInput(
-            f"Cannot load the model {name}: {str(problem).strip().splitlines()[0]}"
-        ) from None
+        reason = str(problem).strip().splitlines()[0].removeprefix(f"Cannot load {name}: ")
+        raise BadInput(f"Cannot load the model {name}: {reason}") from None
 
     torch.manual_seed(0)
+    config = model.config
     inputs: dict[str, Any] = {}
     if model.main_input_name == "input_ids":
         if length > (longest := getattr(config, "max_position_embeddings", length)):

@@ -10,6 +10,7 @@ from benchmarks.memory import peak_bytes
 from mylib import kit
 from mylib.kernels.matmul import formats, steps
 from mylib.kernels.matmul.formats import activations
+from mylib.kernels.matmul.formats.gguf_blocks import TYPES
 from tests.helpers import assert_accurate, kernels_that_run, widened
 from tests.kernels.matrix import DTYPES, LAYOUTS
 
@@ -70,6 +71,15 @@ def nibbles(features, depth, dtype):
     return [values, 16 * scale, integers(*scale.shape, low=-2, high=3)]
 
 
+def blocks(name):
+    kind = TYPES[name.removesuffix("_half")]
+
+    def weight(features, depth, dtype):
+        return [formats.gguf.random_blocks(kind, (features, depth // kind.size * kind.nbytes))]
+
+    return weight, kind.size
+
+
 def transposed(weight, unit):
     return lambda features, depth, dtype: weight(depth, -(-features // unit) * unit, dtype)
 
@@ -97,6 +107,9 @@ WEIGHTS = {
     "groups by row": ("int8/groups", by_row, 32),
     "groups": ("int8/groups", by_group, 32),
     "groups of int4": ("int4/groups", int4, 32),
+    **{name: (name, *blocks(name)) for name in (*TYPES, "q4_k_half")},
+    **{f"groups of {name}": (f"{name}/groups", *blocks(name)) for name in TYPES},
+    "q4_k.T": ("q4_k.T", transposed(*blocks("q4_k")), 1),
 }
 QUANTISERS = {
     "given": activations._given,
@@ -104,6 +117,9 @@ QUANTISERS = {
     "asymmetric": activations._asymmetric,
     "groups": activations._by_groups,
 }
+# Each type shares its code for these with Q4_K. test_gguf.py holds all their values.
+LIKE_Q4_K = {name + end for name in TYPES for end in ("_half", ".T", "_half.T")}
+LIKE_Q4_K -= {"q4_k_half", "q4_k.T"}
 each_weight = pytest.mark.parametrize("name", WEIGHTS)
 
 
@@ -133,7 +149,7 @@ def check(x, weight, format):
 
 def test_every_format_is_here():
     tested = {format for format, _, _ in WEIGHTS.values()} | {"float", "int8", "tiled4"}
-    assert tested == set(formats.table._table)
+    assert tested == set(formats.table._table) - LIKE_Q4_K
 
 
 @each_weight

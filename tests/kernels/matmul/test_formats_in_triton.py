@@ -60,13 +60,15 @@ def check(x, weight, format):
 
 
 def test_every_format_is_here():
-    assert {format for format, _, _ in WEIGHTS.values()} | {"float"} == set(formats.table._table)
+    tested = {format for format, _, _ in WEIGHTS.values()} | {"float"}
+    assert tested == set(formats.table._table) - cpu.LIKE_Q4_K
 
 
 def test_every_format_is_compiled_for_gpus():
     (kernel,) = (kernel for kernel in steps.linear.kernels if kernel.spec.name == "triton")
     taken = [x for x in kernel.examples() if steps.supports(*x) is True]
-    assert {x[-1] for x in taken} | {"float"} == set(formats.table._table)
+    alike = cpu.LIKE_Q4_K | {f"{name}/groups" for name in cpu.TYPES if name != "q4_k"}
+    assert {x[-1] for x in taken} | {"float"} == set(formats.table._table) - alike
 
 
 @each_weight

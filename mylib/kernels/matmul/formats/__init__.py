@@ -1,7 +1,7 @@
 """The ways in which a weight may be stored. Importing a format's module declares it."""
 
 from mylib.kernels.matmul.formats import floats  # noqa: I001  (first, so that it is asked last)
-from mylib.kernels.matmul.formats import activations, bnb, float8, int4, int8, table4, tiled4
+from mylib.kernels.matmul.formats import activations, bnb, float8, gguf, int4, int8, table4, tiled4
 from mylib.kernels.matmul.formats.declaration import added
 from mylib.kernels.matmul.formats.record import Layer
 from mylib.kernels.matmul.formats.table import (
@@ -24,6 +24,7 @@ __all__ = [
     "bnb",
     "float8",
     "floats",
+    "gguf",
     "in_triton",
     "int4",
     "int8",

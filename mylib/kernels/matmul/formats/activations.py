@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mylib.kernels.kit.formulas import wide
-from mylib.kernels.matmul.formats import int4, int8
+from mylib.kernels.matmul.formats import gguf, int4, int8
 from mylib.kernels.matmul.formats.reading import nearest_before, without
 from mylib.kernels.matmul.formats.record import Format, Layer, Weight
 from mylib.kernels.matmul.formats.table import declare, stored
@@ -173,6 +173,6 @@ def _declare(base: Format, name: str, quantise: Quantiser, calls: Mapping[str, A
 _declare(int8.FORMAT, "given", _given, {"_int_mm": _of_given_codes})
 _declare(int8.FORMAT, "symmetric", _symmetric, {"_int_mm": _of_symmetric_codes})
 _declare(int8.FORMAT, "asymmetric", _asymmetric, {"matmul": _of_dequantised_codes})
-_declare(int8.FORMAT, "groups", _by_groups, {})
-_declare(int4.FORMAT, "groups", _by_groups, {})
+for _base in (int8.FORMAT, int4.FORMAT, *gguf.FORMATS):
+    _declare(_base, "groups", _by_groups, {})
 library_calls.declare(LibraryCall("_int_mm"))

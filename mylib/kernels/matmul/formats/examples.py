@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, empty
 
 from mylib.kernels.matmul.formats import bnb
+from mylib.kernels.matmul.formats.gguf_blocks import TYPES
 
 ROWS = (1, 16, 64, 512, 4096)
 """With 4,096 features, these reach each tile of the Triton product."""
@@ -44,8 +45,15 @@ def weights(size: int) -> list[tuple[str, list[Tensor]]]:
         ("nf4", [halves, *nested]),
         ("fp4", [halves, scales]),
     ]
+    blocks = {
+        name: [empty(size, size // kind.size * kind.nbytes, dtype=torch.uint8)]
+        for name, kind in TYPES.items()
+    }
     return [
         ("float", [empty(size, size, dtype=torch.bfloat16)]),
+        *blocks.items(),
+        # These differ from the others in code that all types share.
+        *((name, blocks["q4_k"]) for name in ("q4_k_half", "q4_k.T", "q4_k/groups")),
         *trainable,
         *((f"{name}.T", parts) for name, parts in trainable),
         ("tiled4", [empty(size // 8, size // 128, 32, 4, dtype=torch.int32), pairs]),

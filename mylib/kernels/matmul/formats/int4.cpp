@@ -139,11 +139,10 @@ class Int4Weight final : public Weight {
                   WeightRuns& to) const override {
     to.are_nibbles = WeightRuns::can_be_nibbles(size);
     to.decoding = to.kScaledAndOffset;
-    typedef uint32_t Words __attribute__((vector_size(sizeof(Ints))));  // a top byte may pass 127
-    const uint32_t raised = (to.middle() - 8) * 0x01010101u;
+    const int raised = to.middle() - 8;
     for_each_vector(row, rows, k, [&](auto which, int64_t col, const uint8_t* from, int64_t step) {
       for (int64_t i = 0; i < count * size / 4; ++i, from += 4 * step) {
-        const Words codes = Words(load_four_codes<which.value>(from, step)) + raised;
+        const Ints codes = add_to_bytes(load_four_codes<which.value>(from, step), raised);
         std::memcpy(&to.words[i][col - row], &codes, sizeof(codes));
       }
       for (int64_t i = 0; i < count; ++i) {

@@ -121,7 +121,6 @@ class Int8Weight final : public Weight {
   // A vector of bytes from each of kLanes rows, transposed by words. Past the edges lie zeros.
   static MYLIB_INLINE void write_square(const Matrix& part, int64_t row, int64_t col,
                                         uint8_t middle, uint32_t* to) {
-    using Codes = uint8_t __attribute__((vector_size(sizeof(Ints))));
     const int8_t* from =
         static_cast<const int8_t*>(part.data) + row * part.row_stride + col * part.col_stride;
     int64_t stride = part.row_stride;
@@ -137,7 +136,7 @@ class Int8Weight final : public Weight {
     Register square[kLanes];
     MYLIB_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      const Codes codes = Codes(load_ints(from + i * stride)) + middle;
+      const Ints codes = add_to_bytes(load_ints(from + i * stride), middle);
       square[i] = Vec::loadu(&codes);
     }
     transpose(square);

@@ -43,7 +43,8 @@ class Format:
 
     The other keywords serve the built-in formats. `multiply`, `find` and `shape` replace what
     `decode` implies. `calls` reads each library call that multiplies by such a weight, or says why
-    not. With `is_by_row`, any run of rows of each tensor is a weight too.
+    not. With `is_by_row`, any run of rows of each tensor is a weight too. With `is_guessed`,
+    `find` may give a lookalike.
     """
 
     def __init__(
@@ -60,13 +61,14 @@ class Format:
         shape: Callable[[Weight], Sequence[int]] | None = None,
         calls: Mapping[str, Callable[[Term], Layer | str | None]] | None = None,
         is_by_row: bool = False,
+        is_guessed: bool = False,
     ) -> None:
         self.name, self.decode, self.example, self.triton = name, decode, example, triton
         self.cpp = cpp if cpp is None or isinstance(cpp, Part) else Part(beside_caller(cpp, 1))
         self.multiply = multiply or self._multiply_decoded
         self.find = find or self._find_decoding
         self.shape = shape or self._decoded_shape
-        self.calls, self.is_by_row = calls or {}, is_by_row
+        self.calls, self.is_by_row, self.is_guessed = calls or {}, is_by_row, is_guessed
         self.rule = why_not
         with torch.random.fork_rng([]):
             shown = example() if example else []
@@ -98,6 +100,7 @@ class Format:
             why_not=why_not,
             find=lambda weight: self.find(weight.mT),
             shape=lambda weight: self.shape(weight)[::-1],
+            is_guessed=self.is_guessed,
         )
 
     def _multiply_decoded(self, x: Tensor, weight: Weight) -> Tensor:

@@ -14,7 +14,7 @@ constexpr int kRowsAtOnce = kManyRegisters ? 8 : 4;  // so there are at most two
 struct FewRows {
   const float* data;
   int64_t rows, stride;
-  const struct InputRuns* runs = nullptr;  // or the same rows, in runs of 32
+  const struct InputRuns* runs = nullptr;  // or the same rows, in runs of 32 or a weight's 16
 };
 
 // How `dot_rows` reads a weight's elements. A format's own reader may have a `Decoder` for every

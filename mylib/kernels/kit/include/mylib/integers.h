@@ -49,7 +49,15 @@ MYLIB_INLINE Ints load_nibbles(const void* from) {
 }
 
 // From here on, a lane holds four bytes: `codes` without signs, and `values` with them.
+using Octets = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+// Each byte wraps around by itself.
+MYLIB_INLINE Ints add_to_bytes(Ints words, int addend) {
+  return Ints(Octets(words) + uint8_t(addend));
+}
+
+MYLIB_INLINE Ints signed_byte(Ints words, int index) { return words << (24 - 8 * index) >> 24; }
 
 // Whether products are first added in pairs, in 16 bits.
 #if defined(MYLIB_X86) && !(defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__))
@@ -72,14 +80,12 @@ MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints values) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(values));
 #else
   MYLIB_UNROLL
-  for (int shift = 0; shift < 32; shift += 8)
-    sum += (codes >> shift & 255) * (values << (24 - shift) >> 24);
+  for (int i = 0; i < 4; ++i) sum += (codes >> 8 * i & 255) * signed_byte(values, i);
 #endif
   return sum;
 }
 
-// With kAddsPairs and codes below 16, a third less work: the sum stays two halves, which wrap
-// around.
+// With kAddsPairs and small codes, a third less work: the sum stays two halves, which wrap around.
 MYLIB_INLINE Ints add_nibble_products(Ints halves, Ints codes, Ints values) {
 #ifdef MYLIB_ADDS_PAIRS
   Ints products;

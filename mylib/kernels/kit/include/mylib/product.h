@@ -61,7 +61,7 @@ class Product {
       return in_bands<IntegerProduct>(rows_, problems_, *quantiser_);
     // Memory bounds so few rows, and floats hold these integers and their sums too.
     QuantisedInput input(rows_, *quantiser_);
-    multiply_streamed(input.as_few_rows(), problems_, input.row_scales());
+    multiply_streamed(input.as_few_rows(problems_), problems_, input.row_scales());
   }
 
  private:

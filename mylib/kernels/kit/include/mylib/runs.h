@@ -65,7 +65,7 @@ struct WeightRuns {
   enum Decoding { kAsTheyAre, kScaled, kShiftedAndScaled, kScaledAndOffset } decoding;
   bool are_nibbles;
 
-  // Whether 16 bits hold the halves of such a run's sum, if the codes are below 16.
+  // Whether 16 bits hold the halves of such a run's sum, if the codes are below 32.
   static bool can_be_nibbles(int64_t run_size) { return kAddsPairs && run_size == 2 * kRunUnit; }
   int middle() const { return are_nibbles ? 8 : 128; }
 

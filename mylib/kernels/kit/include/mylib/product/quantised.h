@@ -29,7 +29,7 @@ class QuantisedInput {
   const float* row_scales() const { return scales_.empty() ? nullptr : scales_.data(); }
 
   // With groups, also as runs.
-  FewRows as_few_rows() {
+  FewRows as_few_rows(std::span<const Problem> problems) {
     const int64_t stride = round_up(x_.cols, kLanes);
     thread_local Scratch scratch;
     float* const floats = scratch.get(x_.rows * stride);
@@ -38,13 +38,15 @@ class QuantisedInput {
       for (int64_t r = 0; r < x_.rows; ++r) scales_[r] = quantiser_(floats + r * stride, stride);
       return {floats, x_.rows, stride};
     }
-    allocate(group_);
-    for (int64_t i = 0; i < x_.rows * runs_.count; ++i) {
-      float* const values = floats + i * group_;
-      const float scale = quantiser_(values, group_);
-      store(i / runs_.count, i % runs_.count, values, scale);
-      for (float* at = values; at < values + group_; at += kLanes)
-        store_vec(at, load_vec(at) * Vec(scale));
+    allocate(run_size(problems));
+    for (int64_t r = 0; r < x_.rows; ++r) {
+      float* at = floats + r * stride;
+      for (int64_t run = 0; run < runs_.count;) {
+        const float scale = quantiser_(at, group_);
+        for (int64_t k = 0; k < group_; k += runs_.size) store(r, run++, at + k, scale);
+        for (const float* const end = at + group_; at < end; at += kLanes)
+          store_vec(at, load_vec(at) * Vec(scale));
+      }
     }
     return {floats, x_.rows, stride, &runs_};
   }
