@@ -39,13 +39,15 @@ def peer_for(model: Any, kind: str, batch: int, context: int) -> "Peer":
 class Peer:
     """With llama.cpp's defaults, on as many threads as torch has."""
 
-    def __init__(self, file: Path, batch: int, context: int) -> None:
+    def __init__(self, file: Path, batch: int, context: int, **changes: Any) -> None:
         loading = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(bytes(file), loading)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = batch * context
         settings.n_seq_max = batch
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        for name, value in changes.items():
+            setattr(settings, name, value)
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
         if not self._context:
             raise RuntimeError("llama.cpp did not take the model")

@@ -10,7 +10,7 @@ from tests.helpers import python
 NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(machine.instruction_set(), [])
 FILES = [
     *("test_matrix.py", "test_kernels.py", "attention/test_attention_gradients.py"),
-    *("matmul/test_formats.py", "conv/test_conv.py", "ssm/test_state.py"),
+    *("matmul/test_formats.py", "matmul/test_gguf.py", "conv/test_conv.py", "ssm/test_state.py"),
 ]
 
 

@@ -81,6 +81,8 @@ whole = operand("torch.randint(-2, 3, [{}]).to(DTYPE)")
 counts = operand("torch.randint(-9, 10, [{}]).to(DTYPE)", trains=False)
 squares = operand("torch.randint(1, 12, [{}]).square().to(DTYPE)", trains=False)
 pixels = operand("torch.randint(0, 256, [{}], dtype=torch.uint8)", is_float=False, trains=False)
+# As the high byte of a float16, each gives a scale between 1 / 256 and 1.
+blocks = operand("torch.randint(28, 60, [{}], dtype=torch.uint8)", is_float=False, trains=False)
 # Their products are near 272 for each feature, where both half precisions round.
 sixteens = operand("torch.randint(16, 18, [{}]).to(DTYPE)", trains=False)
 stored = operand("(torch.randint(-9, 10, [{}]) + 272 * D).float()", trains=False)
@@ -115,8 +117,13 @@ OPS = {
             "x16": sixteens("B T D"),
             "w16": sixteens("N D"),
             "stored": stored("B T N"),
+            "x32": floats("B T 32"),
+            "blocks": blocks("N 18"),
         },
         (
+            "c = torch.cat([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], 1).to(torch.int8) - 8;"
+            "h = F.linear(x32, (blocks[:, :2].view(torch.float16).float() * c).to(x32.dtype));"
+            "STEPS(h, b, r)",
             "h = F.linear(x, w, b); STEPS(h, b, r, gate, column)",
             "h = x @ wt; h = STEPS(h, r, b); h = h.flatten(0, 1); STEPS(h, b)",
             "h = rows @ w.T; STEPS(h, b, column)",

@@ -58,18 +58,18 @@ def _parts_read(source: fx.Node, steps: set[fx.Node]) -> tuple[list[fx.Node], se
         if node.args[0] in picked and (is_view(node) or _picks_rows(node)):
             picked.add(node)
     parts = [x for x in sorted(picked) if any(user not in picked for user in steps & {*x.users})]
-    if parts and sum(map(_elements, parts)) < _elements(source):
+    if parts and sum(map(_bytes, parts)) < _bytes(source):
         return parts, picked - {source}
     return [source], set()
 
 
 def _picks_rows(node: fx.Node) -> bool:
-    return op_name(node) == "index" and _elements(node) < _elements(node.all_input_nodes[0])
+    return op_name(node) == "index" and _bytes(node) < _bytes(node.all_input_nodes[0])
 
 
-def _elements(node: fx.Node) -> int:
+def _bytes(node: fx.Node) -> int:
     values = torch_private.tensors_within(node.meta["val"])
-    return sum(torch_private.hint(x.numel()) or 0 for x in values)
+    return sum(torch_private.hint(x.numel() * x.element_size()) or 0 for x in values)
 
 
 def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
