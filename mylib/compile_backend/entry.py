@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mylib.compile_backend import equal_sizes, floats, interpreter, overrides, torch_private
+from mylib.compile_backend import equal_sizes, floats, interpreter, memory, overrides, torch_private
 from mylib.compile_backend.compilation import Compilation
 from mylib.compile_backend.confirm.confirmer import Answers
 from mylib.compile_backend.options import Options, split
@@ -83,6 +83,7 @@ class Backend:
             torch_private.forget_traced_regions()
             raise
         if _is_on_cpu(example_inputs):
+            memory.release_freed()
             gate.install()
             torch_private.omit_pregraph_range()
         return overrides.switched_off(compiled, module, example_inputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,12 @@ def most_bytes(device: torch.device) -> int:
     if device.type == "cuda" and torch.cuda.is_available():
         return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_A_GPU
     return MOST_BYTES
+
+
+def release_freed() -> None:
+    """glibc would keep a compile's samples resident, which can be a tenth of a small model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def peak_bytes(function: Callable[..., Any], *fakes: Any) -> int:

@@ -74,8 +74,6 @@ def mixed_types(name, values):
     by_layer = {"attn_v": "q6_k", "ffn_down": "q6_k", "token_embd": "q6_k", "attn_output": "q5_k"}
     kind = TYPES[next((kind for key, kind in by_layer.items() if key in name), "q4_k")]
     shape = *values.shape[:-1], values.shape[-1] // kind.size * kind.nbytes
-    blocks = formats.gguf.random_blocks(kind, shape).view(-1, kind.nbytes)
-    units = blocks[:, kind.halves].view(torch.float16)
-    units /= 16 if kind.name == "q6_k" else 4
-    units[:, 1:] = units[:, :1] * (7.5 if kind.name == "q4_k" else 15.5)  # so that signs balance
-    return blocks.view(shape).numpy(), gguf.GGMLQuantizationType[kind.name.upper()]
+    blocks = formats.gguf.random_blocks(kind, shape)
+    blocks.view(-1, kind.nbytes)[:, kind.halves].view(torch.float16).div_(8)
+    return blocks.numpy(), gguf.GGMLQuantizationType[kind.name.upper()]

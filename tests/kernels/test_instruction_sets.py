@@ -32,7 +32,8 @@ def test_kernels(capability):
     run(
         capability,
         "by_size or test_sizes or finite or choice or blocks or range or groups or masks or chunks"
-        " or broadcast or sees_no_key or extreme or every_8_bit or aten or around_a_chunk",
+        " or broadcast or sees_no_key or extreme or every_8_bit or aten or around_a_chunk"
+        " or test_gguf or each_path",
     )
 
 

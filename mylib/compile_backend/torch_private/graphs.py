@@ -113,7 +113,11 @@ def module_path(node: fx.Node) -> str:
     """The submodule in which a node runs, such as `layers.3.mlp`, or else nothing."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     path = str(next(reversed(stack.values()))[0]) if stack else ""
-    path = path.replace(".__dict__['_modules']", "._modules").replace("._modules['", ".").replace("']", "")
+    path = (
+        path.replace(".__dict__['_modules']", "._modules")
+        .replace("._modules['", ".")
+        .replace("']", "")
+    )
     path = re.sub(r"\.\w+\.__wrapped__\.__self__", "", path)  # a method under `mylib.compile`
     return path.partition(".")[2].removeprefix("__self__").lstrip(".")  # that of a bound method
 

@@ -86,7 +86,9 @@ def _decoding_for_backward(joint: fx.Graph) -> set[fx.Node]:
         products += [node] * (op_name(node) in ("mm", "addmm", "bmm"))
         if torch_private.is_tangent(node) or not from_tangents.isdisjoint(sources):
             from_tangents.add(node)
-        elif node.op in ("placeholder", "get_attr") or torch_private.is_symbolic(node.meta.get("val")):
+        elif node.op in ("placeholder", "get_attr") or torch_private.is_symbolic(
+            node.meta.get("val")
+        ):
             from_inputs.add(node)
             if getattr(node.meta.get("val"), "dtype", None) in _BYTES:
                 bytes_of[node] = {node}

@@ -29,11 +29,11 @@ _GEMMA_27B = {"gemma2": 46, "gemma3": 62}  # its layers tell it, and it scales a
 
 class _Keys:
     def __init__(self, file: Contents) -> None:
-        self.architecture = name = file.metadata.get("general.architecture")
+        name = file.metadata.get("general.architecture")
         if not isinstance(name, str) or name not in MODEL_TYPES:
             known = ", ".join(MODEL_TYPES)
             raise BadFile(f"its architecture is {name!r:.80}, and mylib loads {known}")
-        self._file = file
+        self.architecture, self._file = name, file
 
     def raw(self, key: str) -> Any:
         return self._file.metadata.get(f"{self.architecture}.{key}")

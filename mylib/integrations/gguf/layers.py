@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class _InBlocks(nn.Module):
         return f"{super().extra_repr()}, format={self.format}"
 
 
-class BlockLinear(_InBlocks, nn.Linear):  # type: ignore[misc]
+class BlockLinear(_InBlocks, nn.Linear):  # type: ignore[override]
     def __init__(self, blocks: nn.Parameter, format: str, dtype: torch.dtype) -> None:
         super().__init__(blocks, format, dtype)
         self.out_features, self.in_features = self.weight.shape
@@ -62,7 +63,9 @@ class BlockLinear(_InBlocks, nn.Linear):  # type: ignore[misc]
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
-class BlockEmbedding(_InBlocks, nn.Embedding):  # type: ignore[misc]
+class BlockEmbedding(_InBlocks, nn.Embedding):  # type: ignore[override]
+    embed_scale: Tensor | None
+
     def __init__(
         self, blocks: nn.Parameter, format: str, dtype: torch.dtype, replaced: nn.Embedding
     ) -> None:
@@ -80,10 +83,10 @@ class BlockEmbedding(_InBlocks, nn.Embedding):  # type: ignore[misc]
 class BlockExperts(nn.Module):
     """Gated by SiLU, as in all the architectures that we load."""
 
-    def __init__(self, gate: Tensor, up: Tensor, down: Tensor, formats: tuple[str, str]) -> None:
+    def __init__(self, blocks: Iterable[Tensor], up_format: str, down_format: str) -> None:
         super().__init__()
-        self.gate_blocks, self.up_blocks, self.down_blocks = gate, up, down
-        self.up_format, self.down_format = formats
+        self.gate_blocks, self.up_blocks, self.down_blocks = blocks
+        self.up_format, self.down_format = up_format, down_format
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         if torch.is_grad_enabled() and (x.requires_grad or shares.requires_grad):

@@ -98,16 +98,16 @@ def _keep_blocks(model: Any, sources: dict[str, list[str]], weights: Weights) ->
             [name] = sources[f"{path}.weight"]
             if (format := weights.format(name)) and len(module.weight) > 1:
                 given = weights.blocks(name), format, weights.dtype
-                is_linear = isinstance(module, nn.Linear)
-                layer = BlockLinear(*given) if is_linear else BlockEmbedding(*given, module)
-                model.set_submodule(path, layer)
+                if isinstance(module, nn.Linear):
+                    model.set_submodule(path, BlockLinear(*given))
+                else:
+                    model.set_submodule(path, BlockEmbedding(*given, module))
                 del sources[f"{path}.weight"]
         elif f"{path}.gate_up_proj" in sources:
             names = [name for key in _EXPERTS for name in sources[f"{path}.{key}"]]
             gate, up, down = map(weights.format, names)
             if up and down and gate == up:
-                blocks: Any = map(weights.blocks, names)
-                model.set_submodule(path, BlockExperts(*blocks, formats=(up, down)))
+                model.set_submodule(path, BlockExperts(map(weights.blocks, names), up, down))
                 del sources[f"{path}.gate_up_proj"], sources[f"{path}.down_proj"]
 
 

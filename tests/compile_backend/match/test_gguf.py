@@ -133,7 +133,13 @@ def test_transposes_slices_and_writes(function):
 
 @pytest.mark.parametrize(
     ("name", "features", "depth"),
-    [("q8_0", 3072, 3072), ("q4_k", 3072, 3072), ("q5_k", 3072, 15360), ("q6_k", 2304, 2304), ("q5_0", 9216, 1536)],
+    [
+        ("q8_0", 3072, 3072),
+        ("q4_k", 3072, 3072),
+        ("q5_k", 3072, 15360),
+        ("q6_k", 2304, 2304),
+        ("q5_0", 9216, 1536),
+    ],
 )
 def test_large_layers_are_confirmed(name, features, depth):
     with torch.device("meta"):

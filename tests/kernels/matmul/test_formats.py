@@ -120,7 +120,12 @@ QUANTISERS = {
 # Each type shares its code for these with Q4_K. test_gguf.py holds all their values.
 LIKE_Q4_K = {name + end for name in TYPES for end in ("_half", ".T", "_half.T")}
 LIKE_Q4_K -= {"q4_k_half", "q4_k.T"}
-each_weight = pytest.mark.parametrize("name", WEIGHTS)
+# The types share their loops, so one of each kind takes every test before a commit.
+SLOW = {prefix + name for name in TYPES for prefix in ("", "groups of ")}
+SLOW -= {"q4_0", "q4_k", "groups of q6_k"}
+each_weight = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in WEIGHTS]
+)
 
 
 def make(name, rows, features=112, depth=100, dtype=torch.float32):
@@ -159,6 +164,13 @@ def test_sizes(name, dtype):
         x, weight, format = make(name, 300, features, depth, dtype)
         for rows in (1, 2, 3, 4, 5, 8, 9, 37, 300) if dtype == torch.float32 else (1, 5, 37):
             check(x[:rows], weight, format)
+
+
+@pytest.mark.parametrize("name", sorted(SLOW))
+def test_each_type_of_block_on_each_path(name):
+    x, weight, format = make(name, 37, 45, 1100)
+    for rows in (1, 2, 4, 8, 37):
+        check(x[:rows], weight, format)
 
 
 @each_weight

@@ -63,6 +63,15 @@ def test_the_kernels_at_extreme_scales(name, target):
 
 
 @each_type
+def test_huge_inputs_do_not_overflow_before_their_scale(name):
+    blocks = formats.gguf.random_blocks(
+        TYPES[name], (21, 256 // TYPES[name].size * TYPES[name].nbytes)
+    )
+    x = torch.eye(256)[::99] * 2.0**110
+    assert_equal(product(x, blocks, name), x @ dequantised(name, blocks).T)
+
+
+@each_type
 def test_decoding_in_halves_rounds_as_diffusers_does(name, target):
     utils = pytest.importorskip("diffusers.quantizers.gguf.utils")
     blocks = formats.gguf.random_blocks(

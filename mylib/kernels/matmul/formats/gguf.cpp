@@ -7,10 +7,9 @@
 namespace mylib {
 namespace {
 
-// A few streams of memory side by side arrive faster than one.
+// Prefetches the rows after the tile at `row`, in the order in which they lie.
 class NextRows {
  public:
-  // For the rows that follow the tile at `row`.
   NextRows(const Matrix& stored, int64_t row)
       : next_(static_cast<const char*>(stored.data) + (row + kLanes) * stored.row_stride) {}
 
@@ -24,6 +23,12 @@ class NextRows {
  private:
   const char* next_;
 };
+
+template <int Rows>
+MYLIB_INLINE void for_rows(const auto& body) {
+  int row = 0;
+  repeat<Rows>([&]() MYLIB_ALWAYS { body(row++); });
+}
 
 template <class Block>
 class BlockWeight final : public Weight {
@@ -80,22 +85,23 @@ class BlockWeight final : public Weight {
   bool has_dot() const override { return true; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
-    const int64_t at_once = in_halves_ ? 1 : kMostRows;
     for (int64_t c = 0; c < rows; c += kLanes) {
-      for (int64_t r = 0; r < x.rows; r += at_once) {
-        with_constant<kMostRows>(std::min(at_once, x.rows - r), [&](auto count) {
-          constexpr int kRows = count.value;
-          const float* const floats = x.data + r * x.stride;
-          Register sums[kRows];
-          if (x.runs) {
-            dot_integers<kRows>(*x.runs, r, row + c, sums);
-          } else if (in_halves_) {
-            dot_floats<1, true>(floats, x.stride, row + c, sums);
-          } else {
-            dot_floats<kRows, false>(floats, x.stride, row + c, sums);
-          }
-          for (int i = 0; i < kRows; ++i) store_vec(out + (r + i) * stride + c, sums[i], rows - c);
+      for (int64_t r = 0; r < x.rows; r += kMostRows) {
+        const int64_t count = std::min<int64_t>(kMostRows, x.rows - r);
+        Register sums[kMostRows];
+        with_constant<kMostRows>(count, [&](auto own) {
+          if (x.runs) return dot_integers<own.value>(*x.runs, r, row + c, sums);
+          if (!in_halves_) dot_floats<own.value>(x.data + r * x.stride, x.stride, row + c, sums);
         });
+        for (int64_t i = 0; i < count; ++i) {
+          const float* const floats = x.data + (r + i) * x.stride;
+          if (in_halves_) {
+            sums[i] = dot_decoded<true>(floats, row + c);
+          } else if (!x.runs && !all_lanes(Vec(sums[i]).abs() < Vec(INFINITY))) {
+            sums[i] = dot_decoded<false>(floats, row + c);
+          }
+          store_vec(out + (r + i) * stride + c, sums[i], rows - c);
+        }
       }
     }
   }
@@ -116,13 +122,17 @@ class BlockWeight final : public Weight {
     }
   }
 
-  // Calls body(block, its run) along whole rows, and flush() now and then: summing in two levels
-  // keeps the error of a long product small.
-  MYLIB_INLINE void stream(int64_t row, const auto& body, const auto& flush) const {
+  // Calls body(block, its run) along whole rows, for it to add to `sums`. Now and then those move
+  // to the totals: summing in two levels keeps the error of a long product small.
+  template <int Rows>
+  MYLIB_INLINE void stream(int64_t row, Register (&sums)[Rows], Register* totals,
+                           const auto& body) const {
     constexpr int64_t kSpan = 512 / Block::kSize * Block::kBytes;
     const LaneRows rows(stored, row);
     NextRows ahead(stored, row);
-    for (int64_t at = 0, bytes = stored.cols; at < bytes; flush()) {
+    std::fill_n(totals, Rows, Vec(0.f));
+    for (int64_t at = 0, bytes = stored.cols; at < bytes;) {
+      std::fill_n(sums, Rows, Vec(0.f));
       for (const int64_t end = std::min(bytes, at + kSpan); at < end; at += Block::kBytes) {
         const Block block(rows, at);
 #pragma GCC unroll 1
@@ -134,6 +144,7 @@ class BlockWeight final : public Weight {
           });
         }
       }
+      for (int r = 0; r < Rows; ++r) totals[r] = Vec(totals[r]) + Vec(sums[r]);
     }
   }
 
@@ -164,30 +175,46 @@ class BlockWeight final : public Weight {
     }
   }
 
-  template <int Rows, bool InHalves>
-  __attribute__((noinline)) void dot_floats(const float* x, int64_t x_stride, int64_t row,
+  // Slower than `dot_floats`, and right where a sum of that one overflows.
+  template <bool InHalves>
+  __attribute__((noinline)) Vec dot_decoded(const float* x, int64_t row) const {
+    Vec total(0.f);
+    for_each_run(row, 0, depth(), [&](const Block& block, int run, int64_t done) {
+      Vec sums[] = {Vec(0.f), Vec(0.f)};
+      MYLIB_UNROLL
+      for (int k = 0; k < Block::kRun; ++k)
+        sums[k % 2] = fmadd(decoded<InHalves>(block, run, k), Vec(x[done + k]), sums[k % 2]);
+      total = total + (sums[0] + sums[1]);
+    });
+    return total;
+  }
+
+  // It scales a run's sum, and not each weight, unless an offset could cancel that sum.
+  template <int Rows>
+  __attribute__((noinline)) void dot_floats(const float* x, int64_t stride, int64_t row,
                                             Register* totals) const {
     constexpr int kChains = Rows == 1 ? 4 : 2;
-    Register sums[Rows * kChains];
-    std::fill_n(totals, Rows, Vec(0.f)), std::fill_n(sums, Rows * kChains, Vec(0.f));
-    const auto add_run = [&](const Block& block, int run) MYLIB_ALWAYS {
+    Register sums[Rows];
+    stream(row, sums, totals, [&](const Block& block, int run) MYLIB_ALWAYS {
+      const Vec scale = block.scale(run) * Vec(0x1p-24f), offset = block.offset(run);
+      Register chains[Rows][kChains];
       MYLIB_UNROLL
       for (int k = 0; k < Block::kRun; ++k) {
-        const Vec weight = decoded<InHalves>(block, run, k);
-        int r = 0;
-        repeat<Rows>([&]() MYLIB_ALWAYS {
-          Register& sum = sums[r * kChains + k % kChains];
-          sum = add_product(sum, weight, Vec(x[r++ * x_stride + k]));
+        const Ints codes = add_to_bytes(block.codes(run, k / 4), -Block::kMiddle);
+        Vec weight = to_floats(byte_on_top(codes, k % 4));
+        if (Block::kHasOffsets) weight = fmadd(weight, scale, offset);
+        for_rows<Rows>([&](int r) MYLIB_ALWAYS {
+          Register& chain = chains[r][k % kChains];
+          const Vec value(x[r * stride + k]);
+          chain = k < kChains ? Register(weight * value) : add_product(chain, weight, value);
         });
       }
+      for_rows<Rows>([&](int r) MYLIB_ALWAYS {
+        Vec sum = Vec(chains[r][0]) + Vec(chains[r][1]);
+        if constexpr (kChains > 2) sum = sum + (Vec(chains[r][2]) + Vec(chains[r][3]));
+        sums[r] = Block::kHasOffsets ? sum + Vec(sums[r]) : fmadd(sum, scale, Vec(sums[r]));
+      });
       x += Block::kRun;
-    };
-    stream(row, add_run, [&]() MYLIB_ALWAYS {
-      MYLIB_UNROLL
-      for (int i = 0; i < Rows * kChains; i += 2) {
-        totals[i / kChains] = Vec(totals[i / kChains]) + (Vec(sums[i]) + Vec(sums[i + 1]));
-        sums[i] = sums[i + 1] = Vec(0.f);
-      }
     });
   }
 
@@ -200,29 +227,28 @@ class BlockWeight final : public Weight {
     const int8_t* bytes = input.bytes_at(first, 0);
     const InputRun* runs = &input.at(first, 0);
     Register sums[Rows];
-    std::fill_n(totals, Rows, Vec(0.f)), std::fill_n(sums, Rows, Vec(0.f));
-    const auto add_run = [&](const Block& block, int run) MYLIB_ALWAYS {
-      int r = 0;
-      repeat<Rows>([&]() MYLIB_ALWAYS {
-        Ints sum{};
+    stream(row, sums, totals, [&](const Block& block, int run) MYLIB_ALWAYS {
+      for_rows<Rows>([&](int r) MYLIB_ALWAYS {
+        const InputRun& own = runs[r];
+        constexpr bool kStartsBelow = kInHalves ? Block::kMiddle == 8 : Block::kMiddle == 128;
+        const int32_t* const start = kInHalves ? &own.start_of_nibbles : &own.start_of_bytes;
+        Ints sum = kStartsBelow ? broadcast_word(start) : Ints{};
         MYLIB_UNROLL
         for (int word = 0; word < kWords; ++word) {
           const int8_t* const unit = bytes + word / 4 * InputRuns::kUnitStride + r * kRunUnit;
-          const Ints values = bits_of(Vec(reinterpret_cast<const float*>(unit)[word % 4]));
+          const Ints values = broadcast_word(unit + word % 4 * 4);
           sum = kInHalves ? add_nibble_products(sum, block.codes(run, word), values)
                           : add_byte_products(sum, block.codes(run, word), values);
         }
-        const Vec products = to_floats(kInHalves ? add_halves(sum) : sum), inputs(runs[r].sum);
-        const Vec value = Block::kHasOffsets
-                              ? fmadd(products, block.scale(run), inputs * block.offset(run))
-                              : fmadd(inputs, Vec(-Block::kMiddle), products) * block.scale(run);
-        sums[r] = fmadd(value, Vec(runs[r].scale), Vec(sums[r]));
-        ++r;
+        Vec value = to_floats(kInHalves ? add_halves(sum) : sum);
+        if (Block::kMiddle && !kStartsBelow)
+          value = fmadd(Vec(own.sum), Vec(-Block::kMiddle), value);
+        value = Block::kHasOffsets
+                    ? fmadd(value, block.scale(run), Vec(own.sum) * block.offset(run))
+                    : value * block.scale(run);
+        sums[r] = fmadd(value, Vec(own.scale), Vec(sums[r]));
       });
       bytes += kTileCols * Block::kRun, runs += kTileCols;
-    };
-    stream(row, add_run, [&]() MYLIB_ALWAYS {
-      for (int r = 0; r < Rows; ++r) totals[r] = Vec(totals[r]) + Vec(sums[r]), sums[r] = Vec(0.f);
     });
   }
 

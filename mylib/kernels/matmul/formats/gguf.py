@@ -50,7 +50,8 @@ def random_blocks(kind: BlockType, shape: Sequence[int]) -> Tensor:
     """Any bits, but for scales of a usual size."""
     blocks = torch.randint(256, shape, dtype=torch.uint8)
     halves = blocks.view(-1, kind.nbytes)[:, kind.halves]
-    sizes = (1 + torch.rand(len(halves), halves.shape[1] // 2)) / kind.size / 8
+    sizes = (1 + torch.rand(len(halves), halves.shape[1] // 2)) / kind.size**1.5
+    sizes[:, 1:] *= 2 ** (8 * kind.nbytes // kind.size - 1)  # minima that leave a mean near zero
     halves.copy_(sizes.half().view(torch.uint8))
     return blocks
 
@@ -108,7 +109,11 @@ def _find(kind: BlockType, in_halves: bool, weight: Term) -> list[Term] | None:
         is_as_wide = all(holds(x, weight.dtype) and x != torch.float16 for x in products)
     # A row of 256 weights has as many bytes in Q4_0 as in Q4_K, whose blocks have two scales.
     halves = sum(x.op == "view" and x.dtype == torch.float16 for x in terms)
-    if len(blocks) != 1 or halves != kind.halves.stop // 2 - kind.halves.start // 2 or not is_as_wide:
+    if (
+        len(blocks) != 1
+        or halves != kind.halves.stop // 2 - kind.halves.start // 2
+        or not is_as_wide
+    ):
         return None
     return [blocks[0].reshape((features, row))]
 

@@ -24,6 +24,19 @@ class LaneRows {
     for (int i = 0; i < Count; i += 4) load_four(offset + 4 * i, words + i);
   }
 
+  // The float16 at `offset` bytes into each row.
+  MYLIB_INLINE Vec half_at(int64_t offset) const {
+    using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+    Halves halves{};
+    MYLIB_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      int16_t bits;
+      std::memcpy(&bits, rows_[i] + offset, sizeof(bits));
+      halves[i] = bits;
+    }
+    return load_vec(reinterpret_cast<const at::Half*>(&halves));
+  }
+
  private:
   MYLIB_INLINE void load_four(int64_t offset, Ints* words) const {
 #ifdef MYLIB_X86
@@ -69,6 +82,18 @@ MYLIB_INLINE Vec half_in(Ints words) {
 #endif
 }
 
+// A byte with its sign, times 2^24.
+MYLIB_INLINE Ints byte_on_top(Ints words, int index) {
+#ifdef MYLIB_X86
+  using Raw = MYLIB_X86(__m512i, __m256i);
+  Ints order;
+  for (int i = 0; i < kLanes; ++i) order[i] = (i % 4 * 4 + index) << 24 | 0x808080;
+  return Ints(MYLIB_X86(_mm512_shuffle_epi8, _mm256_shuffle_epi8)(Raw(words), Raw(order)));
+#else
+  return words >> 8 * index << 24;
+#endif
+}
+
 constexpr int32_t each_byte(uint8_t value) { return int32_t(value * 0x01010101u); }
 
 // A block's values lie in runs of `kRun`. Each is `(code - kMiddle) * scale + offset`, where a code
@@ -88,9 +113,8 @@ struct BlockOf {
 
 struct Q8_0 : BlockOf<32, 34, 8, 128> {
   MYLIB_INLINE Q8_0(const LaneRows& rows, int64_t at) {
-    Ints head[4];
-    rows.load(at, head), rows.load(at + 2, bytes);
-    scales[0] = half_in(head[0]);
+    scales[0] = rows.half_at(at);
+    rows.load(at + 2, bytes);
   }
   MYLIB_INLINE Ints codes(int, int word) const { return bytes[word] ^ each_byte(128); }
 
@@ -99,9 +123,8 @@ struct Q8_0 : BlockOf<32, 34, 8, 128> {
 
 struct Q4_0 : BlockOf<32, 18, 4, 8> {
   MYLIB_INLINE Q4_0(const LaneRows& rows, int64_t at) {
-    Ints head[4];
-    rows.load(at, head), rows.load(at + 2, nibbles);
-    scales[0] = half_in(head[0]);
+    scales[0] = rows.half_at(at);
+    rows.load(at + 2, nibbles);
   }
   MYLIB_INLINE Ints codes(int, int word) const {
     return nibbles[word % 4] >> word / 4 * 4 & each_byte(15);

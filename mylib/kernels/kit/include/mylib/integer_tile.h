@@ -16,9 +16,6 @@ __attribute__((noinline)) void multiply_runs(const InputRuns input, int64_t row,
     MYLIB_UNROLL
     for (int i = 0; i < Rows * kTileVectors; ++i) body(i / kTileVectors, i % kTileVectors);
   };
-  const auto broadcast = [](const void* word) {
-    return bits_of(Vec(*static_cast<const float*>(word)));
-  };
   const int8_t* bytes = input.bytes_at(row, first);
   const InputRun* runs = &input.at(row, first);
   const uint32_t* words = weight.words[0];
@@ -28,7 +25,7 @@ __attribute__((noinline)) void multiply_runs(const InputRuns input, int64_t row,
   for (const auto* own = weight.runs; own < weight.runs + count; ++own, runs += kTileCols) {
     Ints sums[Rows][kTileVectors];
     each([&](int r, int v) MYLIB_ALWAYS {
-      sums[r][v] = broadcast(Nibbles ? &runs[r].start_of_nibbles : &runs[r].start_of_bytes);
+      sums[r][v] = broadcast_word(Nibbles ? &runs[r].start_of_nibbles : &runs[r].start_of_bytes);
     });
     const auto add_unit = [&]() MYLIB_ALWAYS {
       MYLIB_UNROLL
@@ -36,7 +33,7 @@ __attribute__((noinline)) void multiply_runs(const InputRuns input, int64_t row,
         Ints codes[kTileVectors], values;
         each([&](int r, int v) MYLIB_ALWAYS {
           if (r == 0) codes[v] = bits_of(in_register(Vec::loadu(words + v * kLanes)));
-          if (v == 0) values = broadcast(bytes + r * kRunUnit + i);
+          if (v == 0) values = broadcast_word(bytes + r * kRunUnit + i);
           sums[r][v] = Nibbles ? add_nibble_products(sums[r][v], codes[v], values)
                                : add_byte_products(sums[r][v], codes[v], values);
         });

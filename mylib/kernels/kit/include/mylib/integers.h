@@ -19,6 +19,10 @@ MYLIB_INLINE Vec to_floats(Ints values) {
   return Vec::loadu(&floats);
 }
 
+MYLIB_INLINE Ints broadcast_word(const void* from) {
+  return bits_of(Vec(*static_cast<const float*>(from)));
+}
+
 MYLIB_INLINE Ints load_ints(const void* from) {
   Ints values;
   std::memcpy(&values, from, sizeof(values));
