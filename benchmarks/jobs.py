@@ -51,8 +51,8 @@ def chat(weights: str, peers_weights: str, options: dict[str, Any] | None = None
     return Job(model, _reply(model, **prompt), f"llama.cpp ({peers_weights})", theirs, options)
 
 
-def from_file(name: str, kind: str, length: int, count: int) -> Job:
-    """Both read one GGUF file, and round their activations to 8 bits."""
+def from_file(name: str, kind: str, length: int, count: int, activations: str = "int8") -> Job:
+    """Both read one GGUF file. llama.cpp always rounds its activations to 8 bits."""
     from benchmarks.llama_cpp_peer import Peer
 
     file = gguf_models.file(name, kind)
@@ -61,7 +61,7 @@ def from_file(name: str, kind: str, length: int, count: int) -> Job:
     prompt = text.input_ids[:, :length] % model.config.vocab_size
     ours = _reply(model, count, input_ids=prompt, attention_mask=torch.ones_like(prompt))
     theirs = functools.partial(_greedy, peer, prompt, count, model.config.eos_token_id)
-    return Job(model, ours, f"llama.cpp ({kind})", theirs, {"mylib.activations": "int8"})
+    return Job(model, ours, f"llama.cpp ({kind})", theirs, {"mylib.activations": activations})
 
 
 def _greedy(peer: Any, tokens: torch.Tensor, count: int, ends: int | list[int]) -> list[int]:
@@ -141,6 +141,8 @@ JOBS: dict[str, Callable[[], Job]] = {
         )
         for kind in gguf_models.KINDS
     },
+    "billion-Q4_K_M-float": functools.partial(from_file, "billion", "Q4_K_M", 16, TOKENS, "float"),
+    "moe-Q4_K_M": functools.partial(from_file, "moe", "Q4_K_M", 16, TOKENS),
     "whisper-tiny": transcription,
     "t5-small": translation,
 }

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from benchmarks import experts_and_state, models, ops, tokens, training
+from benchmarks.gguf_models import KINDS
 from benchmarks.peers import PEERS
 
 ROOT = Path(__file__).parents[1]
@@ -75,6 +76,19 @@ def job_table(rows: Rows) -> str:
     return "\n".join(lines)
 
 
+def gguf_table(rows: Rows) -> str:
+    lines = [
+        "| type | memory, after and at the peak | perplexity | with int8 activations | llama.cpp |",
+        "| --- | --- | --- | --- | --- |",
+    ]
+    for kind in KINDS:
+        memory, scores = rows[f"memory {kind}"], rows[f"perplexity {kind}"]
+        growth = f"{memory['after']:.2f}x, {memory['peak']:.2f}x of {memory['file_mb']:.0f} MB"
+        perplexities = " | ".join(f"{scores[who]:.2f}" for who in ("float", "int8", "peer"))
+        lines.append(f"| {kind} | {growth} | {perplexities} |")
+    return "\n".join(lines)
+
+
 def chart(rows: Rows, token_rows: Rows) -> None:
     rates = list(token_rates(token_rows))
     heights = [0.38 * len(rows), 0.24 * len(rates)]
@@ -132,7 +146,10 @@ def main() -> None:
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
     token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
     written = {marker: table(rows) for marker, rows in tables.items()}
-    written["jobs"] = job_table(json.loads((ROOT / "benchmarks" / "jobs.json").read_text()))
+    jobs = json.loads((ROOT / "benchmarks" / "jobs.json").read_text())
+    from_files = {name: jobs.pop(name) for name in sorted(jobs) if "-Q" in name}
+    written |= {"jobs": job_table(jobs), "gguf": job_table(from_files)}
+    written["gguf-costs"] = gguf_table(json.loads((ROOT / "benchmarks" / "gguf.json").read_text()))
     for marker, lines in (written | {"tokens": token_table(token_rows)}).items():
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{lines}\n\2", text)
     page.write_text(text)

@@ -33,7 +33,8 @@ class Dtype(str, enum.Enum):
 Target = Annotated[
     str | None,
     typer.Argument(
-        help="A Hugging Face model name, or file.py:function that returns a model and its inputs. "
+        help="A Hugging Face model name, a .gguf file, or file.py:function that returns a model "
+        "and its inputs. "
         "Without it, a built-in transformer.",
         show_default=False,
     ),

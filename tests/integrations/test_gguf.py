@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import pytest
 import torch
 
 import mylib
 from benchmarks.memory import peak_bytes
+from mylib.compile_backend.recorder import Recorder
 from tests.helpers import ALWAYS, kernels_that_run
 from tests.integrations.gguf_models import MODELS, gguf, mixed_types, random_model, written
 from tests.integrations.models import hf
@@ -65,11 +67,16 @@ def test_compiled_generate(name, kind, ops, tmp_path, all_compiled):
 
 @torch.no_grad()
 def test_int8_activations(tmp_path):
-    file, ids = written(tmp_path, random_model("llama", **WIDE), mixed_types), tokens()
-    model, options = mylib.load_gguf(file), ALWAYS | {"mylib.activations": "int8"}
-    report = mylib.explain(model, (ids,), options=options)
-    products = [x for x in report.decisions if x.status == "fused" and "linear" in x.op]
-    assert len(products) == 13 and all("with int8 activations" in x.reason for x in products)
+    source = random_model(
+        "qwen2 moe", **WIDE, num_hidden_layers=1, shared_expert_intermediate_size=256
+    )
+    model, ids = mylib.load_gguf(written(tmp_path, source, mixed_types)), tokens()
+    recorder, options = Recorder(), ALWAYS | {"mylib.activations": "int8"}
+    logits = torch.compile(model, backend=recorder, options=options)(ids).logits
+    rounded = [x.op for x in recorder.report().decisions if "with int8 activations" in x.reason]
+    assert Counter(rounded) == {"mylib::linear": 6, "mylib::gated_linear": 1, "mylib::experts": 1}
+    errors = (logits - model(ids).logits).norm(dim=-1) / logits.norm(dim=-1)
+    assert 0 < errors.median() < 0.05  # a few tokens may go to other experts
 
 
 def test_a_split_file(tmp_path):

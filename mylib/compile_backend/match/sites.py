@@ -79,14 +79,14 @@ def direct_call(op: FusedOp, node: fx.Node) -> Site:
 
 
 def approximated(site: Site, name: str) -> Site | None:
-    """A direct call stays what the user asked for."""
-    if site.direct or name not in site.op.approximations:
+    if name not in site.op.approximations:
         return None
     with torch_private.fake_mode_of(site.work), torch.no_grad(), guards.no_guards():
         fakes = {key: operands.fake_value(recipe) for key, recipe in site.recipes.items()}
         if not torch_private.has_hints(tensors_in(fakes)):
             return None
-        call = site.op.approximations[name](site.recipes, map_tensors(torch_private.at_hint, fakes))
+        hinted = map_tensors(torch_private.at_hint, fakes)
+        call = site.op.approximations[name](site.recipes, hinted, site.direct)
     return call and replace(site, op=call[0], recipes=call[1])
 
 

@@ -12,8 +12,13 @@ from mylib.registry.schema.signature import Arguments
 _FEWEST_ROWS = {"int8": 9, "int4": 1} | {each.name: 1 for each in formats.gguf.FORMATS}
 
 
-def _in_integers(op: FusedOp, arguments: Arguments, fakes: Arguments) -> Call | None:
+def _in_integers(
+    op: FusedOp, arguments: Arguments, fakes: Arguments, is_direct: bool
+) -> Call | None:
     if fakes["x"].is_cuda:  # its tensor cores multiply such groups no faster
+        return None
+    # A direct call stays what the user asked for. A model from a GGUF file is made of such calls.
+    if is_direct and arguments["format"] not in formats.gguf.TYPES:
         return None
     if math.prod(fakes["x"].shape[:-1]) < _FEWEST_ROWS.get(arguments["format"], math.inf):
         return None

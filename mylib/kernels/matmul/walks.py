@@ -54,7 +54,9 @@ def qkv_linear(anchor: Term) -> Iterator[Found]:
 
 
 def _single(layer: Layer) -> Iterator[Found]:
-    return (_found(layer, cut, weight=layer.parts) for cut in _steps_after(layer))
+    is_direct = layer.out.op == "mylib::linear"  # which is a site already
+    cuts = [cut for cut in _steps_after(layer) if not is_direct or cut.steps != "x"]
+    return (_found(layer, cut, weight=layer.parts) for cut in cuts)
 
 
 def _packed(layer: Layer) -> Iterator[Found]:

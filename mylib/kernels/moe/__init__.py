@@ -16,6 +16,8 @@ from mylib.kernels.moe import formulas, libraries, matchers, rules
 from mylib.kernels.moe.formulas import Layer
 from mylib.registry.declare.op import fused_op
 from mylib.registry.definition import library_calls
+from mylib.registry.definition.op import Call
+from mylib.registry.schema.signature import Arguments
 
 __all__ = ["experts"]
 
@@ -130,6 +132,15 @@ def _backward_rule(rule: Any) -> Any:
     return of_inputs(supports)
 
 
+def _in_integers(arguments: Arguments, fakes: Arguments, is_direct: bool) -> Call | None:
+    """For a model from a GGUF file. At a site, a tipped rounding would fail the kernel's test."""
+    names = arguments["format"].split(",")
+    if not is_direct or fakes["x"].is_cuda or not formats.gguf.TYPES.keys() >= set(names):
+        return None
+    return experts, arguments | {"format": ",".join(f"{name}/groups" for name in names)}
+
+
+experts.approximations["int8 activations"] = _in_integers
 experts.extensions = formats.added
 for _anchor in ("sum", "matmul"):
     experts.matcher(anchor=_anchor)(matchers.from_the_sum)

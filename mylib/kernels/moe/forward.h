@@ -29,7 +29,7 @@ inline at::Tensor forward(const Layer& layer, const Optional& up_bias, const Opt
       problems.push_back(layer.into(projected.from(0, col).matrix(rows, 0), stack[group]));
       col += stack.features();
     }
-    solve(layer.gather(layer.tokens, group, inputs), problems);
+    solve(layer.gather(layer.tokens, group, inputs), problems, layer.first[0].quantiser);
     add_bias(projected, group, up_bias);
 
     // In the input's dtype, for which the processor may have a faster product.
@@ -46,7 +46,7 @@ inline at::Tensor forward(const Layer& layer, const Optional& up_bias, const Opt
 
     const Block own = results.block.from(group.first);
     const Problem last = layer.into(own.matrix(rows, width), layer.down[group]);
-    solve(hidden, {&last, 1});
+    solve(hidden, {&last, 1}, layer.down.quantiser);
     add_bias(own, group, down_bias);
   });
   return layer.summed(results.block, 1, true, shape);

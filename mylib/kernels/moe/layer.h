@@ -14,8 +14,10 @@ using WeightOfOne = std::shared_ptr<const Weight>;
 // One weight for each expert. Only those that have a token are opened.
 class Stack {
  public:
-  Stack(at::TensorList parts, std::string_view format, const Routing& routing)
-      : weights_(parts[0].size(0)) {
+  const std::optional<Quantiser> quantiser;
+
+  Stack(at::TensorList parts, std::string_view format, const Routing& routing, at::ScalarType input)
+      : quantiser(Quantiser::of(format, input)), weights_(parts[0].size(0)) {
     c10::SmallVector<at::Tensor, 3> own(parts.size());
     const auto open = [&](int64_t expert) {
       for (size_t i = 0; i < parts.size(); ++i) own[i] = parts[i].select(0, expert);
@@ -23,6 +25,7 @@ class Stack {
     };
     for (const Group& group : routing.groups()) any_ = open(group.expert);
     if (!any_) any_ = open(0);
+    TORCH_CHECK(!quantiser || any_->has_integers(), "the weight must hold integers");
   }
 
   const WeightOfOne& operator[](const Group& group) const { return weights_[group.expert]; }
@@ -73,11 +76,11 @@ struct Layer {
         shares(given_shares.to(at::kFloat).contiguous()),
         steps(Steps::parse(text)),
         identity(Steps::parse("x")),
-        down(down_parts, format.substr(format.find(',') + 1), routing),
+        down(down_parts, format.substr(format.find(',') + 1), routing, tokens.dtype),
         is_interleaved(interleaved && steps.reads(kY)) {
     format = format.substr(0, format.find(','));
-    if (!gate.empty()) first.emplace_back(gate, format, routing);
-    first.emplace_back(up, format, routing);
+    if (!gate.empty()) first.emplace_back(gate, format, routing, tokens.dtype);
+    first.emplace_back(up, format, routing, tokens.dtype);
     for (const Stack& stack : first) {
       TORCH_CHECK(stack.depth() == tokens.cols, "a weight must have ", tokens.cols, " columns");
       projected += stack.features();

@@ -28,7 +28,7 @@ def require_routing(layer: Layer) -> None:
         )
     if shares.shape != chosen.shape:
         raise ValueError(f"`shares` has the shape {list(shares.shape)}, not {list(chosen.shape)}")
-    if "/" in layer.format:
+    if "/" in layer.format.replace("/groups", ""):
         raise ValueError(f"experts do not quantise their input, as {layer.format} would")
     parts = [*layer.up, *layer.down, *layer.gate]
     counts = [part.shape[0] if part.ndim > 1 else 0 for part in parts]
@@ -72,7 +72,7 @@ def in_triton(*arguments: Any) -> bool | str:
     if reason := why_unfit(layer):
         return reason
     for name in layer.up_format, layer.down_format:
-        if not formats.named(name).is_by_row:
+        if not formats.named(name).is_by_row or "/" in name:
             return f"on CUDA, experts do not take the format {name}"
         if reason := formats.why_not_in_triton(name):
             return reason

@@ -55,8 +55,9 @@ class Definition(ABC):
         self.fake_function: Callable[..., Any] | None = None
         self.autocast_function: Callable[..., Any] | None = None
         self.sample_function: Callable[..., Any] | None = None
-        self.approximations: dict[str, Callable[[Arguments, Arguments], Call | None]] = {}
-        """By what the user must allow: a faster call, from a site's arguments and their fakes."""
+        self.approximations: dict[str, Callable[[Arguments, Arguments, bool], Call | None]] = {}
+        """By what the user must allow: a faster call, from a site's arguments, their fakes, and
+        whether it is a direct call."""
         self.has_basic_steps: Callable[[Arguments], bool] = lambda arguments: False
         """For a site whose matcher yields: whether it is so short that it need not give way."""
         self.extensions: Callable[[], Any] = tuple

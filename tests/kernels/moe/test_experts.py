@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 import mylib
+from mylib.kernels.matmul.formats import gguf
 from mylib.registry.lists import gathered
 from tests.helpers import kernels_that_run
 from tests.kernels import matrix
@@ -112,6 +113,34 @@ def test_int8_weights(tokens, groups, target):
     arguments = matrix.experts((tokens,), 64, inner=32) | {"format": "int8"}
     arguments |= quantised("up", 64, 64, groups) | quantised("down", 64, 32, groups)
     check("experts", arguments)
+
+
+def in_blocks(tokens):
+    """Of two types, as in a Q4_K_M file."""
+    up = gguf.random_blocks(gguf.TYPES["q4_k"], (5, 64, 144))
+    down = gguf.random_blocks(gguf.TYPES["q5_0"], (5, 256, 22))
+    arguments = matrix.experts((tokens,), 256, inner=32)
+    return arguments | {"up[0]": up, "down[0]": down, "format": "q4_k,q5_0"}
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_gguf_weights(tokens, target):
+    check("experts", in_blocks(tokens))
+
+
+@pytest.mark.parametrize("tokens", [5, 50])
+def test_gguf_weights_with_int8_activations(tokens):
+    exact = gathered(in_blocks(tokens))
+    rounded = exact | {"format": "q4_k/groups,q5_0/groups"}
+    with kernels_that_run() as ran:
+        got = mylib.ops.experts(**rounded)
+    assert ran == ["mylib::experts"]
+
+    def errors(arguments):
+        return (got - mylib.ops.experts.reference(**arguments)).norm(dim=1) / got.norm(dim=1)
+
+    # Between the products, a last bit may tip a rounding.
+    assert errors(rounded).median() < 1e-5 and 1e-3 < errors(exact).median() < 0.1
 
 
 def test_frozen_int8_weights_pass_a_gradient_on():

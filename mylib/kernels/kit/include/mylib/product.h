@@ -2,7 +2,6 @@
 #pragma once
 
 #include <mylib/gradients.h>
-#include <mylib/product/integer.h>
 #include <mylib/product/paths.h>
 
 namespace mylib {
@@ -11,12 +10,8 @@ class Product {
  public:
   using Weights = c10::ArrayRef<std::shared_ptr<const Weight>>;
 
-  // After a slash, the format names how `x` is quantised.
   explicit Product(const at::Tensor& x, std::string_view format = "float")
-      : x_(check_input(x)), rows_(x) {
-    if (const size_t slash = format.find('/'); slash != format.npos)
-      quantiser_.emplace(format.substr(slash + 1), rows_.dtype);
-  }
+      : x_(check_input(x)), rows_(x), quantiser_(Quantiser::of(format, rows_.dtype)) {}
 
   // The steps' results, which `run` fills. With two weights, `y` is the product with the second.
   c10::SmallVector<at::Tensor, 1> add(Weights weights, Steps steps, at::TensorList operands = {}) {
@@ -55,19 +50,13 @@ class Product {
   }
 
   void run() const {
-    if (rows_.rows == 0 || weight_rows(problems_) == 0) return;
-    if (!quantiser_) return solve(rows_, problems_);
-    if (rows_.rows > kRowsAtOnce || !can_stream(rows_, problems_))
-      return in_bands<IntegerProduct>(rows_, problems_, *quantiser_);
-    // Memory bounds so few rows, and floats hold these integers and their sums too.
-    QuantisedInput input(rows_, *quantiser_);
-    multiply_streamed(input.as_few_rows(problems_), problems_, input.row_scales());
+    if (rows_.rows > 0 && weight_rows(problems_) > 0) solve(rows_, problems_, quantiser_);
   }
 
  private:
   const at::Tensor x_;
   const Rows rows_;
-  std::optional<Quantiser> quantiser_;
+  const std::optional<Quantiser> quantiser_;
   c10::SmallVector<Problem, 3> problems_;
 };
 

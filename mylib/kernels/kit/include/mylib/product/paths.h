@@ -1,6 +1,7 @@
-// Choosing the path for a product of floats.
+// Choosing the path for a product.
 #pragma once
 
+#include <mylib/product/integer.h>
 #include <mylib/product/packed_weight.h>
 #include <mylib/product/streamed.h>
 #include <mylib/product/tiled.h>
@@ -48,6 +49,16 @@ inline void solve(const Matrix& x, std::span<const Problem> problems) {
 #endif
   if (PackedWeightProduct::suits(x, problems)) return in_bands<PackedWeightProduct>(x, problems);
   in_bands<TiledProduct<FloatProduct>>(x, problems);
+}
+
+inline void solve(const Matrix& x, std::span<const Problem> problems,
+                  const std::optional<Quantiser>& quantiser) {
+  if (!quantiser) return solve(x, problems);
+  if (x.rows > kRowsAtOnce || !can_stream(x, problems))
+    return in_bands<IntegerProduct>(x, problems, *quantiser);
+  // Memory bounds so few rows, and floats hold these integers and their sums too.
+  QuantisedInput input(x, *quantiser);
+  multiply_streamed(input.as_few_rows(problems), problems, input.row_scales());
 }
 
 }  // namespace mylib

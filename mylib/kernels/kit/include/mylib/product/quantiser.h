@@ -5,12 +5,19 @@
 #include <mylib/matrix.h>
 
 #include <cmath>
+#include <optional>
 
 namespace mylib {
 
 class Quantiser {
  public:
-  // By the part of a format's name after the slash.
+  // After a slash, a format names how the input is quantised.
+  static std::optional<Quantiser> of(std::string_view format, at::ScalarType dtype) {
+    const size_t slash = format.find('/');
+    if (slash == format.npos) return {};
+    return Quantiser(format.substr(slash + 1), dtype);
+  }
+
   Quantiser(std::string_view name, at::ScalarType dtype) : dtype_(dtype) {
     constexpr std::string_view kNames[] = {"given", "symmetric", "asymmetric", "groups"};
     kind_ = Kind(std::ranges::find(kNames, name) - kNames);
