@@ -4,9 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
-from transformers import AutoTokenizer, TextStreamer
+from transformers import PreTrainedTokenizerFast, TextStreamer
 
 import mylib
+
+
+class Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """A model's text must not steer the terminal."""
+        shown = "".join(c for c in text if c.isprintable() or c in "\n\t")
+        super().on_finalized_text(shown, stream_end)
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", type=Path)
@@ -14,9 +22,11 @@ parser.add_argument("--tokens", type=int, default=512, help="the most in one rep
 arguments = parser.parse_args()
 
 model = mylib.load_gguf(arguments.file)
-tokenizer = AutoTokenizer.from_pretrained(arguments.file.parent, gguf_file=arguments.file.name)
+tokenizer = PreTrainedTokenizerFast.from_pretrained(
+    arguments.file.parent, gguf_file=arguments.file.name
+)
 mylib.compile(model, options={"mylib.activations": "int8"})  # as llama.cpp rounds them
-streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 print("Type a message, or Ctrl-D to end. The first reply compiles the model.", file=sys.stderr)
 messages = []

@@ -79,6 +79,22 @@ def test_int8_activations(tmp_path):
     assert 0 < errors.median() < 0.05  # a few tokens may go to other experts
 
 
+@torch.no_grad()
+def test_layers_of_one_type_are_compiled_once(tmp_path, caplog, no_codegen):
+    def encode(name, values):
+        is_wide = name.startswith(("blk.0.", "blk.3.", "blk.4.", "blk.6.")) and "ffn_down" in name
+        kind = gguf.GGMLQuantizationType["Q8_0" if is_wide else "Q4_0"]
+        return gguf.quantize(values, kind), kind
+
+    model = mylib.load_gguf(written(tmp_path, random_model("llama", num_hidden_layers=9), encode))
+    ids = tokens()
+    expected = model(ids).logits
+    with caplog.at_level("INFO", "mylib"):
+        logits = mylib.compile(model, options=ALWAYS)(ids, use_cache=False).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-2)
+    assert "of which 4 were compiled" in caplog.text
+
+
 def test_a_split_file(tmp_path):
     source, ids = random_model("llama"), tokens()
     whole = mylib.load_gguf(written(tmp_path, source))

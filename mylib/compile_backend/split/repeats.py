@@ -95,10 +95,15 @@ def _tandem_repeats(tokens: np.ndarray) -> Iterator[Run]:
 
 
 def _token(node: fx.Node) -> object:
-    """Equal for the same call in two layers, whose dynamic sizes may have different symbols."""
+    """Equal for the same call in two layers, whose dynamic sizes may have different symbols.
+
+    Texts count for nothing: a GGUF model's layers take turns in the formats of their weights.
+    """
     results = torch_private.tensors_within(dynamo_nodes.example(node))
     sizes = [torch_private.expression(size) for x in results for size in x.shape]
-    arguments = fx.map_arg((node.args, node.kwargs), lambda source: "node")
+    arguments = fx.node.map_aggregate(
+        (node.args, node.kwargs), lambda x: type(x) if isinstance(x, fx.Node | str) else x
+    )
     return node.target, repr(arguments), *(x if isinstance(x, int) else ... for x in sizes)
 
 

@@ -28,10 +28,17 @@ class _FrozenProduct(torch.autograd.Function):
         return steps.linear(grad, [*ctx.saved_tensors], format=f"{ctx.format}.T"), None, None
 
 
-def _product(x: Tensor, blocks: Tensor, format: str) -> Tensor:
+def _multiply(x: Tensor, blocks: Tensor, format: str) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return _FrozenProduct.apply(x, blocks, format)
     return steps.linear(x, [blocks], format=format)
+
+
+# As an op, it is one node for Dynamo: quick to trace, and the same in equal layers.
+_library = torch.library.Library("mylib_runtime", "FRAGMENT")
+_library.define("frozen_product(Tensor x, Tensor blocks, str format) -> Tensor")
+_library.impl("frozen_product", _multiply, "CompositeImplicitAutograd")
+_product = torch.ops.mylib_runtime.frozen_product.default
 
 
 class _InBlocks(nn.Module):
