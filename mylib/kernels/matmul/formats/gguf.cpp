@@ -46,7 +46,7 @@ class BlockWeight final : public Weight {
   void decode(int64_t row, int64_t rows, int64_t k, int64_t depth, float* to,
               int64_t stride) const override {
     for (int64_t r = 0; r < rows; r += kLanes) {
-      for_each_run(row + r, k, depth, [&](const Block& block, int run, int64_t done) {
+      for_each_run(row + r, k, depth, [&](const Block& block, size_t run, int64_t done) {
         const auto write = in_halves_ ? write_floats<true> : write_floats<false>;
         write(block, run, std::min(kLanes, rows - r), to + r * stride + done, stride);
       });
@@ -65,7 +65,7 @@ class BlockWeight final : public Weight {
                   : shift            ? to.kShiftedAndScaled
                                      : to.kScaled;
     for (int64_t r = 0; r < rows; r += kLanes) {
-      for_each_run(row + r, k, count * size, [&](const Block& block, int run, int64_t done) {
+      for_each_run(row + r, k, count * size, [&](const Block& block, size_t run, int64_t done) {
         MYLIB_UNROLL
         for (int word = 0; word < kWords; ++word) {
           const Ints codes = add_to_bytes(block.codes(run, word), raised);
@@ -116,7 +116,7 @@ class BlockWeight final : public Weight {
     const LaneRows rows(stored, row);
     for (int64_t done = 0; done < depth;) {
       const Block block(rows, (k + done) / Block::kSize * Block::kBytes);
-      for (int run = (k + done) % Block::kSize / Block::kRun; run < Block::kRuns && done < depth;
+      for (size_t run = (k + done) % Block::kSize / Block::kRun; run < Block::kRuns && done < depth;
            ++run, done += Block::kRun)
         body(block, run, done);
     }
@@ -136,8 +136,8 @@ class BlockWeight final : public Weight {
       for (const int64_t end = std::min(bytes, at + kSpan); at < end; at += Block::kBytes) {
         const Block block(rows, at);
 #pragma GCC unroll 1
-        for (int first = 0; first < Block::kRuns; first += kUnrolled) {
-          int run = first / kUnrolled * kUnrolled;
+        for (size_t turn = 0; turn < Block::kRuns / kUnrolled; ++turn) {
+          size_t run = turn * kUnrolled;
           repeat<kUnrolled>([&]() MYLIB_ALWAYS {
             ahead.step<ceil_div(kLanes * Block::kBytes, Block::kRuns)>();
             body(block, run++);
@@ -150,7 +150,7 @@ class BlockWeight final : public Weight {
 
   // The value at `k` within a run.
   template <bool InHalves>
-  static MYLIB_INLINE Vec decoded(const Block& block, int run, int k) {
+  static MYLIB_INLINE Vec decoded(const Block& block, size_t run, int k) {
     const Ints codes = add_to_bytes(block.codes(run, k / 4), -Block::kMiddle);
     const Vec code = to_floats(signed_byte(codes, k % 4));
     const Vec scale = block.scale(run), offset = block.offset(run);
@@ -161,7 +161,8 @@ class BlockWeight final : public Weight {
   }
 
   template <bool InHalves>
-  static void write_floats(const Block& block, int run, int64_t rows, float* to, int64_t stride) {
+  static void write_floats(const Block& block, size_t run, int64_t rows, float* to,
+                           int64_t stride) {
     MYLIB_UNROLL
     for (int first = 0; first < Block::kRun; first += kLanes) {
       Register square[kLanes];
@@ -179,7 +180,7 @@ class BlockWeight final : public Weight {
   template <bool InHalves>
   __attribute__((noinline)) Vec dot_decoded(const float* x, int64_t row) const {
     Vec total(0.f);
-    for_each_run(row, 0, depth(), [&](const Block& block, int run, int64_t done) {
+    for_each_run(row, 0, depth(), [&](const Block& block, size_t run, int64_t done) {
       Vec sums[] = {Vec(0.f), Vec(0.f)};
       MYLIB_UNROLL
       for (int k = 0; k < Block::kRun; ++k)
@@ -195,7 +196,7 @@ class BlockWeight final : public Weight {
                                             Register* totals) const {
     constexpr int kChains = Rows == 1 ? 4 : 2;
     Register sums[Rows];
-    stream(row, sums, totals, [&](const Block& block, int run) MYLIB_ALWAYS {
+    stream(row, sums, totals, [&](const Block& block, size_t run) MYLIB_ALWAYS {
       const Vec scale = block.scale(run) * Vec(0x1p-24f), offset = block.offset(run);
       Register chains[Rows][kChains];
       MYLIB_UNROLL
@@ -227,7 +228,7 @@ class BlockWeight final : public Weight {
     const int8_t* bytes = input.bytes_at(first, 0);
     const InputRun* runs = &input.at(first, 0);
     Register sums[Rows];
-    stream(row, sums, totals, [&](const Block& block, int run) MYLIB_ALWAYS {
+    stream(row, sums, totals, [&](const Block& block, size_t run) MYLIB_ALWAYS {
       for_rows<Rows>([&](int r) MYLIB_ALWAYS {
         const InputRun& own = runs[r];
         constexpr bool kStartsBelow = kInHalves ? Block::kMiddle == 8 : Block::kMiddle == 128;

@@ -104,8 +104,8 @@ struct BlockOf {
   static constexpr int kRuns = Size / Run;
   static constexpr bool kHasOffsets = Middle == 0;
 
-  Vec scale(int run) const { return scales[run]; }
-  Vec offset(int run) const { return kHasOffsets ? Vec(offsets[run]) : Vec(0.f); }
+  Vec scale(size_t run) const { return scales[run]; }
+  Vec offset(size_t run) const { return kHasOffsets ? Vec(offsets[run]) : Vec(0.f); }
 
  protected:
   Register scales[kRuns], offsets[kRuns];
@@ -116,7 +116,7 @@ struct Q8_0 : BlockOf<32, 34, 8, 128> {
     scales[0] = rows.half_at(at);
     rows.load(at + 2, bytes);
   }
-  MYLIB_INLINE Ints codes(int, int word) const { return bytes[word] ^ each_byte(128); }
+  MYLIB_INLINE Ints codes(size_t, size_t word) const { return bytes[word] ^ each_byte(128); }
 
   Ints bytes[8];
 };
@@ -126,8 +126,8 @@ struct Q4_0 : BlockOf<32, 18, 4, 8> {
     scales[0] = rows.half_at(at);
     rows.load(at + 2, nibbles);
   }
-  MYLIB_INLINE Ints codes(int, int word) const {
-    return nibbles[word % 4] >> word / 4 * 4 & each_byte(15);
+  MYLIB_INLINE Ints codes(size_t, size_t word) const {
+    return nibbles[word % 4] >> int(word / 4 * 4) & each_byte(15);
   }
 
   Ints nibbles[4];
@@ -140,10 +140,10 @@ struct Q5_0 : BlockOf<32, 22, 5, 16> {
     scales[0] = half_in(head[0]);
     tops[0] = head[0] >> 16, tops[1] = head[1];
   }
-  MYLIB_INLINE Ints codes(int, int word) const {
+  MYLIB_INLINE Ints codes(size_t, size_t word) const {
     constexpr int kToEachByte = 0x02040810;  // moves bit i to bit 4 of byte i
-    const Ints top = (tops[word / 4] >> word % 4 * 4 & 15) * kToEachByte;
-    return (nibbles[word % 4] >> word / 4 * 4 & each_byte(15)) | (top & each_byte(16));
+    const Ints top = (tops[word / 4] >> int(word % 4 * 4) & 15) * kToEachByte;
+    return (nibbles[word % 4] >> int(word / 4 * 4) & each_byte(15)) | (top & each_byte(16));
   }
 
   Ints nibbles[4], tops[2];
@@ -164,8 +164,8 @@ struct WithMinima : BlockOf<256, Bytes, Bits, 0> {
     unpack(head[1], head[3], half_in(head[0]), this->scales);
     unpack(head[2], head[3] >> 4, half_in<true>(head[0]).neg(), this->offsets);
   }
-  MYLIB_INLINE Ints codes(int run, int word) const {
-    return nibbles[run / 2 * 8 + word] >> run % 2 * 4 & each_byte(15);
+  MYLIB_INLINE Ints codes(size_t run, size_t word) const {
+    return nibbles[run / 2 * 8 + word] >> int(run % 2 * 4) & each_byte(15);
   }
 
   Ints nibbles[32];
@@ -177,8 +177,8 @@ struct Q5_K : WithMinima<176, 5> {
   MYLIB_INLINE Q5_K(const LaneRows& rows, int64_t at) : WithMinima(rows, at) {
     rows.load(at + 16, tops);
   }
-  MYLIB_INLINE Ints codes(int run, int word) const {
-    return WithMinima::codes(run, word) | (tops[word] >> run & each_byte(1)) << 4;
+  MYLIB_INLINE Ints codes(size_t run, size_t word) const {
+    return WithMinima::codes(run, word) | (tops[word] >> int(run) & each_byte(1)) << 4;
   }
 
   Ints tops[8];
@@ -193,8 +193,9 @@ struct Q6_K : BlockOf<256, 210, 6, 32, 16> {
     MYLIB_UNROLL
     for (int i = 0; i < kRuns; ++i) scales[i] = to_floats(signed_byte(bytes[i / 4], i % 4)) * unit;
   }
-  MYLIB_INLINE Ints codes(int run, int word) const {
-    const int half = run / 8, quarter = run % 8 / 2;
+  MYLIB_INLINE Ints codes(size_t run, size_t word) const {
+    const size_t half = run / 8;
+    const int quarter = run % 8 / 2;
     const Ints low = nibbles[16 * half + run % 4 * 4 + word] >> quarter / 2 * 4;
     const Ints top = tops[8 * half + run % 2 * 4 + word];
     const Ints raised = quarter < 3 ? top << (4 - 2 * quarter) : top >> 2;
