@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import generative
 from benchmarks.case import Case
 from benchmarks.peers import onnx_runtime_int8
 from benchmarks.quantised import quantised
@@ -38,6 +39,21 @@ def forward(name: str, batch: int, length: int = 0, dtype: torch.dtype = torch.f
     work = workloads.pretrained(name, batch, length, dtype)
     model = Positional(work.model, work.kwargs).eval()
     return _counted(model, tuple(work.kwargs[key] for key in model.names), dtype == torch.float32)
+
+
+def reranker() -> Case:
+    """Sixteen pairs, padded to 256 tokens. A third of those are real."""
+    from transformers import AutoModelForSequenceClassification
+
+    name, lengths = "cross-encoder/ms-marco-MiniLM-L6-v2", torch.randint(20, 150, (16, 1))
+    mask = (torch.arange(256) < lengths).long()
+    inputs = {"input_ids": torch.randint(1000, 30_000, mask.shape) * mask, "attention_mask": mask}
+    model = Positional(AutoModelForSequenceClassification.from_pretrained(name), inputs).eval()
+    return Case(model, (*inputs.values(),), exportable=True)
+
+
+def with_random_weights(make: Callable[[], nn.Module], *shapes: tuple[int, ...]) -> Case:
+    return _counted(make().eval(), tuple(map(torch.randn, shapes)), exportable=True)
 
 
 def dynamic_int8(name: str, batch: int, length: int) -> Case:
@@ -113,6 +129,7 @@ def decoding(batch: int, weights: str = "") -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "minilm": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 8, 128),
     "minilm-query": partial(forward, "sentence-transformers/all-MiniLM-L6-v2", 1, 16),
+    "reranker": reranker,
     "bert": partial(forward, "google-bert/bert-base-uncased", 1, 128),
     "bert-dynamic-int8": partial(dynamic_int8, "google-bert/bert-base-uncased", 1, 128),
     "vit": partial(forward, "google/vit-base-patch16-224", 1),
@@ -131,7 +148,12 @@ CASES: dict[str, Callable[[], Case]] = {
     "mobilenetv3": partial(image_model, "mobilenetv3_large_100"),
     "convnext": partial(image_model, "convnext_tiny"),
     "wav2vec2": speech,
-    "u-net": lambda: _counted(UNet(32).eval(), (torch.randn(1, 3, 128, 128),), exportable=True),
+    "u-net": partial(with_random_weights, partial(UNet, 32), (1, 3, 128, 128)),
+    "diffusion": partial(
+        with_random_weights, generative.Denoiser, (1, 4, 32, 32), (1,), (1, 77, 256)
+    ),
+    "vae": partial(with_random_weights, generative.vae_decoder, (1, 4, 32, 32)),
+    "vocoder": partial(with_random_weights, generative.Vocoder, (1, 80, 120)),
     "resnet50-bf16": partial(image_model, "resnet50.a1_in1k", torch.bfloat16),
     "tiny": tiny,
 }

@@ -35,6 +35,25 @@ def test_cond_in_training():
     assert trained(branching, *layer_args()).counts()["mylib::linear"] >= 2
 
 
+def test_a_direct_call_in_a_backward_that_dynamo_traces():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.save_for_backward(w)
+            return x @ w
+
+        @staticmethod
+        def backward(context, grad):
+            return mylib.ops.linear(grad, *context.saved_tensors), None
+
+    x, w = randn(9, 24, requires_grad=True), randn(24, 16)
+    y = torch.compile(Product.apply, backend=Recorder(), options=ALWAYS, fullgraph=True)(x, w)
+    with kernels_that_run() as ran:
+        y.backward(grad := randn(9, 16))
+    assert ran == ["mylib::linear"]
+    torch.testing.assert_close(x.grad, grad @ w.T)
+
+
 def test_graph_break_inside_a_pattern():
     def model(x, w, b):
         h = F.linear(x, w, b)

@@ -52,7 +52,10 @@ def test_the_logits_of_transformers_own_expansion(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "kind", "ops"),
-    [("llama", "Q4_0", ["qkv_linear", "gated_linear"]), ("qwen3 moe", mixed_types, ["experts"])],
+    [
+        ("llama", "Q4_0", ["qkv_linear", "gated_linear"]),
+        pytest.param("qwen3 moe", mixed_types, ["experts"], marks=pytest.mark.slow),
+    ],
 )
 def test_compiled_generate(name, kind, ops, tmp_path, all_compiled):
     file = written(tmp_path, random_model(name, **WIDE, num_hidden_layers=1), kind)
