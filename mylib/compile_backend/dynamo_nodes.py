@@ -133,8 +133,43 @@ def as_dynamo_runs(node: fx.Node) -> Iterator[None]:
 def call_for(place: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node that comes from the same line and module as `place`."""
     new = place.graph.call_function(target, args, kwargs)
-    new.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+    inherit(new, place)
     return new
+
+
+def inherit(node: fx.Node, place: fx.Node) -> None:
+    node.meta.update({key: place.meta[key] for key in _INHERITED if key in place.meta})
+
+
+def add_call(graph: fx.Graph, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    """Of a function, or of a method by its name, with its example value."""
+    is_method = isinstance(target, str)
+    node = graph.create_node("call_method" if is_method else "call_function", target, args, kwargs)
+    (first, *others), named = fx.map_arg((args, kwargs), example)
+    with enable_python_dispatcher():  # under which ATen's functions take symbolic sizes
+        if is_method:
+            set_example(node, getattr(first, target)(*others, **named))
+        else:
+            set_example(node, target(first, *others, **named))
+    return node
+
+
+def memory_order(value: Tensor) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    plain = list(range(value.ndim))
+    strides = torch_private.hint(value.stride())
+    return plain if has_order(value, plain) else sorted(plain, key=lambda axis: -strides[axis])
+
+
+def has_order(value: Tensor, axes: list[int]) -> bool:
+    """For a dense tensor. The place of an axis of size 1 does not matter."""
+    sizes, strides = torch_private.hint(tuple(value.shape)), torch_private.hint(value.stride())
+    steps = [strides[axis] for axis in axes if sizes[axis] > 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def inverse(axes: list[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
 def has_subclass(node: fx.Node) -> bool:

@@ -23,6 +23,7 @@ from mylib.compile_backend.report.decisions import Place, Stage
 from mylib.compile_backend.select import builds
 from mylib.compile_backend.split import layers, whole
 from mylib.compile_backend.split.linking import Code
+from mylib.compile_backend.unpad import unpadding
 from mylib.registry.cpp import toolchain
 from mylib.registry.definition import live
 from mylib.registry.errors import BuildError, warn_once
@@ -71,12 +72,9 @@ class Backend:
             library.start_building()
         floats.settle(module)
         equal_sizes.unify(module.graph)
-        config = inductor.config
-        if _is_on_cpu(example_inputs) and not _has_symbols(example_inputs):
-            config = torch_private.with_short_loops_serial(config)
         backup = torch_private.Backup(module)
         try:
-            work = functools.partial(self._compile_graph, ours, module, example_inputs, config)
+            work = functools.partial(self._unpadded, ours, module, example_inputs, inductor.config)
             compiled = interpreter.tuned_for_compiling(work)
         except Exception:  # plain Inductor gets the module next
             backup.restore()
@@ -88,6 +86,25 @@ class Backend:
             torch_private.omit_pregraph_range()
         return overrides.switched_off(compiled, module, example_inputs)
 
+    def _unpadded(
+        self,
+        options: Options,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        config: dict[str, Any],
+    ) -> Callable[..., Any]:
+        is_wanted = options.unpad and _is_on_cpu(inputs) and bool(options.ops())
+        if is_wanted and (unpadded := unpadding.plan(module, inputs, config)):
+            notes = unpadded.notes()
+            try:
+                compiled = self._compile_graph(options, *unpadded.rewrite(), config)
+            finally:
+                is_general = unpadded.holds_for_any_count()
+            if is_general:
+                self.remark(notes)
+                return unpadded.around(compiled)
+        return self._compile_graph(options, module, inputs, config)
+
     def _compile_graph(
         self,
         options: Options,
@@ -95,6 +112,8 @@ class Backend:
         inputs: Sequence[Any],
         config: dict[str, Any],
     ) -> Callable[..., Any]:
+        if _is_on_cpu(inputs) and not _has_symbols(inputs):
+            config = torch_private.with_short_loops_serial(config)
         confirmed: defaultdict[Stage, Answers] = defaultdict(dict)
 
         def compile_part(part: fx.GraphModule, values: Sequence[Any]) -> Code:
@@ -134,6 +153,10 @@ class Backend:
         """Whether a compiled part may serve an equal one, whose nodes are at other places."""
         records.note(compilation.record, places)
         return True
+
+    def remark(self, notes: list[str]) -> None:
+        """About a whole graph that has just been compiled."""
+        records.remark(notes)
 
     def forget(self) -> None:
         """Makes Dynamo compile again whatever this backend compiled."""

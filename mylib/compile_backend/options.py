@@ -29,6 +29,7 @@ class Options(BaseModel):
     strict: bool = False
     mode: str | None = None
     activations: Literal["float", "int8"] = "float"
+    unpad: bool = True
 
     @field_validator("only")
     @classmethod

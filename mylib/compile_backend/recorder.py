@@ -26,6 +26,7 @@ class Recorder(Backend):
         self.graph_breaks: list[GraphBreak] = []
         self.without_plan: list[str] = []
         """Why graphs would run in Python between their kernels."""
+        self.notes: list[str] = []
 
     def __call__(self, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         compiled = super().__call__(module, *args, **kwargs)
@@ -54,6 +55,9 @@ class Recorder(Backend):
     def reuse(self, compilation: Compilation, places: dict[Place, Place]) -> bool:
         self.journals.append(compilation.journal.moved(places))
         return True
+
+    def remark(self, notes: list[str]) -> None:
+        self.notes += notes
 
     def report(self) -> Report:
         return Report(d for journal in self.journals for d in journal.decisions)

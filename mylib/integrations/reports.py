@@ -28,8 +28,11 @@ class Status:
         own = [method.function for method in methods]
         self.graphs = [_graph(function.name, x) for function in own for x in function.graphs]
         self.eager: list[GraphBreak] = [x for function in own for x in function.eager]
-        parts = (part for function in own for x in function.graphs for part in x.parts)
-        self._without_plan = [reason for part in parts for reason in part.record.without_plan]
+        records = [part.record for function in own for x in function.graphs for part in x.parts]
+        self._notes = [
+            *dict.fromkeys(note for record in records for note in record.notes),
+            *describe_python([reason for record in records for reason in record.without_plan]),
+        ]
 
     def counts(self) -> dict[str, int]:
         """How many sites each op took, in all graphs together."""
@@ -44,7 +47,7 @@ class Status:
         eager = [printable(f"In eager, at {x.where}: {x.reason}") for x in self.eager]
         if not rows:
             return "\n".join(eager) or "No graph is compiled yet. The first call compiles one."
-        notes = *(eager or ["No part has run in eager."]), *describe_python(self._without_plan)
+        notes = *(eager or ["No part has run in eager."]), *self._notes
         return "\n".join([graphs, "", *notes])
 
     __repr__ = __str__

@@ -6,6 +6,7 @@ No pass runs where Inductor's cache has the graph, so they are stored in that ca
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import uuid
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ class Record:
     ) -> None:
         self.without_plan = without_plan
         """Why its graphs run in Python. It is filled by their first call."""
+        self.notes: list[str] = []
         self._file = torch_private.inductor_cache_folder() / "mylib" / f"{key}.json"
         self._places, self._journal = places, journal
         self._earlier = self._load()
@@ -90,6 +92,14 @@ def collecting() -> Iterator[list[Use]]:
 
 def are_wanted() -> bool:
     return _collected.get() is not None
+
+
+def remark(notes: list[str]) -> None:
+    """About the graph of the part that was compiled last."""
+    for text in notes:
+        logging.getLogger("mylib").info(text)
+    if uses := _collected.get():
+        uses[-1].record.notes = notes
 
 
 def note(record: Record | None, moved: dict[Place, Place]) -> None:

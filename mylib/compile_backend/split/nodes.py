@@ -79,6 +79,11 @@ def may_have_been_written(value: Tensor) -> bool:
     return value.is_inference() or value._version > 0
 
 
+def count_of_writes(value: Tensor) -> int | None:
+    """By the calls of the graph. A tensor from inference mode keeps none."""
+    return None if value.is_inference() else value._version
+
+
 def written_without_a_trace(node: fx.Node) -> list[Any]:
     """The values to which a call may write in a way that neither a version nor its result shows."""
     operands = list(map(example, node.all_input_nodes))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from mylib.compile_backend import dynamo_nodes, torch_private
-from mylib.compile_backend.dynamo_nodes import example
+from mylib.compile_backend.dynamo_nodes import example, has_order, inverse, memory_order
 from mylib.compile_backend.report.decisions import places_in
 from mylib.compile_backend.split import nodes
 from mylib.compile_backend.split.dataflow import Dataflow
@@ -36,10 +35,10 @@ class Boundaries:
         first_cut = min(cut for cut in self.cuts if cut > self.flow.position[node])
         if storage in self.flow.exposed or self.flow.last_write.get(storage, -1) >= first_cut:
             # A copy would not do.
-            return _memory_order(value)
-        if self._convolves and value.ndim == 4 and _has_order(value, [0, 1, 2, 3]):
+            return memory_order(value)
+        if self._convolves and value.ndim == 4 and has_order(value, [0, 1, 2, 3]):
             return [0, 2, 3, 1]
-        return _memory_order(value) if self._convolves else list(range(value.ndim))
+        return memory_order(value) if self._convolves else list(range(value.ndim))
 
 
 class Part:
@@ -141,10 +140,10 @@ class Part:
             own, torch_private.empty_fake([value.shape[a] for a in axes], value)
         )
         self.numbers.require(value.shape)
-        own = self._permuted(own, _inverse(axes))
-        if not _has_order(value, axes):
-            eagers = _memory_order(value)
-            own = self._permuted(self._dense(own, eagers), _inverse(eagers))
+        own = self._permuted(own, inverse(axes))
+        if not has_order(value, axes):
+            eagers = memory_order(value)
+            own = self._permuted(self._dense(own, eagers), inverse(eagers))
         self._copies[node] = own
 
     def _placeholder(self, node: fx.Node) -> fx.Node:
@@ -179,29 +178,4 @@ class Part:
         return node if axes == sorted(axes) else self._call("permute", node, *axes)
 
     def _call(self, target: Any, *args: Any) -> fx.Node:
-        is_method = isinstance(target, str)
-        node = self.graph.create_node("call_method" if is_method else "call_function", target, args)
-        first, *others = fx.map_arg(args, example)
-        function = operator.methodcaller(target, *others) if is_method else None
-        with torch_private.on_symbolic_sizes():
-            value = function(first) if function else target(first, *others)
-        dynamo_nodes.set_example(node, value)
-        return node
-
-
-def _memory_order(value: Tensor) -> list[int]:
-    """The axes from the outermost to the innermost."""
-    plain = list(range(value.ndim))
-    strides = torch_private.hint(value.stride())
-    return plain if _has_order(value, plain) else sorted(plain, key=lambda axis: -strides[axis])
-
-
-def _has_order(value: Tensor, axes: list[int]) -> bool:
-    """For a dense tensor. The place of an axis of size 1 does not matter."""
-    sizes, strides = torch_private.hint(tuple(value.shape)), torch_private.hint(value.stride())
-    steps = [strides[axis] for axis in axes if sizes[axis] > 1]
-    return steps == sorted(steps, reverse=True)
-
-
-def _inverse(axes: list[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
+        return dynamo_nodes.add_call(self.graph, target, *args)

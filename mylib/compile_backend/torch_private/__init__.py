@@ -4,6 +4,7 @@
 
 from mylib.compile_backend.torch_private.assumptions import (
     Assumptions,
+    OwnSize,
     collecting_assumptions,
     has_sizes_from_data,
     were_replaced,
@@ -21,7 +22,7 @@ from mylib.compile_backend.torch_private.autograd import (
     sequence_number,
     source_calls,
 )
-from mylib.compile_backend.torch_private.backups import Backup, forget_traced_regions
+from mylib.compile_backend.torch_private.backups import Backup, copy_of_whole, forget_traced_regions
 from mylib.compile_backend.torch_private.dynamo import (
     code_being_compiled,
     forget_compiled,
@@ -79,7 +80,6 @@ from mylib.compile_backend.torch_private.parts import (
     empty_fake,
     is_dynamos_whole_graph,
     is_static_input,
-    on_symbolic_sizes,
     part_of,
     setting_that_needs_whole_graphs,
 )

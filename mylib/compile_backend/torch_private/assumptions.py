@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from mylib.compile_backend.torch_private.symbols import shape_environment
 
@@ -44,6 +46,25 @@ def collecting_assumptions(symbols: list[sympy.Symbol]) -> Iterator[Assumptions]
                 facts.append(relation(symbol, bound))
     own = (x for x in facts if x.free_symbols and x.free_symbols <= set(symbols))
     assumptions.facts = list(dict.fromkeys(own))
+
+
+class OwnSize:
+    """A size that no input of the frame has, so that Dynamo can keep no guard on it."""
+
+    def __init__(self, name: str, usual: int, least: int) -> None:
+        env, source = shape_environment(), ConstantSource(f"mylib_{name}")
+        self._symbol = env.create_symbol(usual, source, DimDynamic.DYNAMIC)
+        self._range = env.var_to_range[self._symbol]
+        assert self._range.lower == least
+        self.value = env.create_symintnode(self._symbol, hint=usual, source=source)
+
+    def drop_guards(self) -> bool:
+        """True if a compile has assumed anything about it."""
+        env = shape_environment()
+        others = [guard for guard in env.guards if self._symbol not in guard.expr.free_symbols]
+        is_narrowed = env.var_to_range[self._symbol] != self._range or were_replaced([self._symbol])
+        was_guarded, env.guards = len(others) < len(env.guards), others
+        return was_guarded or is_narrowed
 
 
 def has_sizes_from_data() -> bool:

@@ -11,6 +11,8 @@ import copy
 from torch import fx
 from torch._guards import HopDispatchSetCache, TracingContext
 
+from mylib.compile_backend.torch_private.parts import WHOLE, part_of
+
 
 class Backup:
     """The graphs of a module and of its submodules. Tensors are shared, and not copied."""
@@ -27,6 +29,13 @@ class Backup:
             vars(module).clear()
             vars(module).update(attributes)
             module.graph = graph
+
+
+def copy_of_whole(module: fx.GraphModule) -> fx.GraphModule:
+    """One that may get more inputs. Dynamo reads its own graph's again after the compile."""
+    copied = part_of(module, fx.GraphModule(module, _copied(module.graph)))
+    copied.meta[WHOLE] = True
+    return copied
 
 
 def forget_traced_regions() -> None:

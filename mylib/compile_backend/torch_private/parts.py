@@ -13,6 +13,7 @@ from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
+WHOLE = "mylib_whole_graph"
 _WHOLE_GRAPH_SETTINGS = (
     *("triton.cudagraphs", "freezing", "cpp_wrapper", "fx_wrapper"),
     *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),
@@ -23,7 +24,9 @@ _WHOLE_GRAPH_SETTINGS = (
 def is_dynamos_whole_graph(module: fx.GraphModule) -> bool:
     """And not a bucket of DDP's, or the graph of a direct caller."""
     try:
-        return module.graph is InstructionTranslator.current_tx().output.graph
+        return (
+            WHOLE in module.meta or module.graph is InstructionTranslator.current_tx().output.graph
+        )
     except AttributeError:  # called outside Dynamo
         return False
 
@@ -55,18 +58,13 @@ def is_static_input(placeholder: fx.Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def empty_fake(shape: Sequence[Any], like: Any, mode: Any = None) -> Tensor:
+def empty_fake(shape: Sequence[Any], like: Any, mode: Any = None, dtype: Any = None) -> Tensor:
     """A contiguous fake tensor, by default in the fake mode of `like`."""
     with mode or like.fake_mode, enable_python_dispatcher(), torch.inference_mode(False):
-        empty = torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
+        empty = torch.empty(tuple(shape), dtype=dtype or like.dtype, device=like.device)
         return empty.requires_grad_(like.requires_grad)
 
 
 def as_backend_input(example: Tensor) -> Tensor:
     """Dynamo gives the backend another fake mode than that of its own values."""
     return empty_fake(example.shape, example, TracingContext.get().fake_mode)
-
-
-def on_symbolic_sizes() -> Any:
-    """A context in which ATen's functions take them."""
-    return enable_python_dispatcher()

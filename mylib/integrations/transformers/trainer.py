@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mylib.integrations import torch_private
+from mylib.integrations import callers, torch_private
 
-_GO_BETWEENS = ("mylib.", "peft.", "accelerate.", "torch.amp.", "torch.nn.parallel.distributed")
 _HOOK = "make_inputs_require_grad"
-_CALLS_WITHOUT_HOOKS = ("_wrapped_call_impl", "_call_impl")
 
 
 class _RequiringGrad:
@@ -48,20 +45,12 @@ def has_head_of_trl(model: nn.Module) -> bool:
 
 
 def reads_loss_alone(kwargs: dict[str, Any]) -> bool:
-    """Whether the result goes straight to `Trainer`'s own `compute_loss`, which drops the logits.
-
-    Any code of the user's on the way there, even a hook, may read them.
-    """
-    frame = inspect.currentframe() if kwargs.get("labels") is not None else None
-    while frame is not None:
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if (module, name) == ("transformers.trainer", "compute_loss"):
-            return frame.f_locals.get("return_outputs") is False
-        is_plain_call = module == nn.Module.__module__ and name in _CALLS_WITHOUT_HOOKS
-        if not is_plain_call and not module.startswith(_GO_BETWEENS):
-            return False
-        frame = frame.f_back
-    return False
+    """Whether the result goes straight to `Trainer`'s `compute_loss`, which drops the logits."""
+    if kwargs.get("labels") is None:
+        return False
+    caller = callers.receiver()
+    is_trainer = caller[:2] == ("transformers.trainer", "compute_loss")
+    return is_trainer and caller.variables.get("return_outputs") is False
 
 
 def loss_alone(output: Any) -> Any:

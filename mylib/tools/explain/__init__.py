@@ -29,14 +29,14 @@ class Explanation(Report):
         self,
         journals: list[Journal],
         graph_breaks: Sequence[GraphBreak] = (),
-        without_plan: Sequence[str] = (),
+        notes: Sequence[str] = (),
     ) -> None:
         super().__init__(d for journal in journals for d in journal.decisions)
         self._snapshots = [snapshot for journal in journals for snapshot in journal.snapshots]
-        self.graph_breaks, self._without_plan = list(graph_breaks), without_plan
+        self.graph_breaks, self._notes = list(graph_breaks), notes
 
     def __str__(self) -> str:
-        notes = *describe_breaks(self.graph_breaks), *describe_python(self._without_plan)
+        notes = *describe_breaks(self.graph_breaks), *self._notes
         return "\n\n".join([super().__str__(), *notes])
 
     __repr__ = __str__
@@ -68,4 +68,5 @@ def explain(
         compiled(*args, **(kwargs or {}))
     if not recorder.journals:
         raise BadInput(calls.NO_GRAPH)
-    return Explanation(recorder.journals, recorder.graph_breaks, recorder.without_plan)
+    notes = [*recorder.notes, *describe_python(recorder.without_plan)]
+    return Explanation(recorder.journals, recorder.graph_breaks, notes)

@@ -1,0 +1,1 @@
+"""Leaves out the tokens that no result depends on: padding, and most of the last layer."""
