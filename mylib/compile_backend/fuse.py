@@ -10,7 +10,7 @@ from torch import fx
 
 from mylib.compile_backend import torch_private
 from mylib.compile_backend.confirm.confirmer import Answers, Confirmer
-from mylib.compile_backend.form.normalize import NormalForm
+from mylib.compile_backend.form.normalize import NormalForm, op_name
 from mylib.compile_backend.form.terms import Term
 from mylib.compile_backend.match import exactness, precedence, search, sites
 from mylib.compile_backend.match.near_misses import NearMiss
@@ -19,8 +19,12 @@ from mylib.compile_backend.report.decisions import JOINT, Decision, Stage, Statu
 from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry.declare.op import FusedOp
+from mylib.registry.definition import library_calls
+from mylib.registry.definition.library_calls import LibraryCall
 from mylib.registry.definition.op import Definition, Derived
 from mylib.registry.dispatch import deferred
+
+_NO_PATTERN = "no op has a pattern for this call, with its arguments and dtypes"
 
 
 def fuse(
@@ -49,7 +53,7 @@ def fuse(
         except Exception as problem:
             on_failure(f"matching {op.name}", problem)
 
-    log = _Log(stage)
+    log, calls = _Log(stage), _library_calls(form)
     if stage != JOINT:
         _log_deferred_calls(graph, ops, log)
     confirm = Confirmer(rewriter, {} if confirmed is None else confirmed)
@@ -102,7 +106,29 @@ def fuse(
         if root is not None and culprit is not None and root not in taken:
             nodes = frozenset([root, culprit])
             log.add(miss.op, nodes, "nearly matched", miss.reason, miss.differences)
+    if stage != JOINT:
+        _log_what_is_left(calls, form, ops, log)
     return log.in_graph_order()
+
+
+def _library_calls(form: NormalForm) -> list[tuple[fx.Node, LibraryCall]]:
+    """A softmax is several nodes, of which the last one stands for it."""
+    found = []
+    for node, term in form.term_of.items():
+        call = library_calls.named(op_name(node))
+        call = call if call.is_matmul or term.node is not node else library_calls.named(term.op)
+        found += [(node, call)] if call.is_matmul or call.why_left else []
+    return found
+
+
+def _log_what_is_left(
+    calls: list[tuple[fx.Node, LibraryCall]], form: NormalForm, ops: list[FusedOp], log: _Log
+) -> None:
+    named = {op.name: op for op in ops}
+    for node, call in calls:
+        if call.op in named and not log.has(node):
+            reason = call.why_left(form.term_of[node]) if call.why_left else _NO_PATTERN
+            log.add(named[call.op], frozenset([node]), "declined", reason)
 
 
 def _log_deferred_calls(graph: fx.Graph, ops: list[FusedOp], log: _Log) -> None:
@@ -164,6 +190,7 @@ class _Log:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._covered: set[tuple[str, fx.Node]] = set()
+        self._nodes: set[fx.Node] = set()
         self._entries: list[tuple[fx.Node, Decision]] = []
 
     def add(
@@ -191,6 +218,10 @@ class _Log:
             )
             self._entries.append((min(work), decision))
         self._covered |= places
+        self._nodes |= work
+
+    def has(self, node: fx.Node) -> bool:
+        return node in self._nodes
 
     def in_graph_order(self) -> list[Decision]:
         return [decision for _, decision in sorted(self._entries, key=lambda entry: entry[0])]

@@ -94,7 +94,7 @@ class Subgraph:
             return f"<{places[node]}>" if node in places else node.meta["val"]
 
         site = self.site
-        recipes = [*site.recipes.values(), *site.numbers.values(), *site.shapes.values()]
+        recipes = [*site.recipes.values(), *site.numbers.values(), *site.views.values()]
         parts = [
             site.op.name,
             [(x.meta["val"].shape, x.meta["val"].dtype, self.known(x)) for x in self.leaves],
@@ -246,8 +246,12 @@ class Subgraph:
         arguments |= {name: follow(recipe).item() for name, recipe in site.numbers.items()}
         arguments = {name: scene.resize.constant(x) for name, x in arguments.items()}
         outputs = list(as_tuple(invoke(site.op.reference, site.op.spec, arguments)))
-        for index, shape in site.shapes.items():
-            outputs[index] = outputs[index].reshape(list(map(scene.resize, follow(shape))))
+        for index, steps in site.views.items():
+            for view, numbers in follow(steps):
+                is_shape = view is torch.ops.aten.reshape.default
+                outputs[index] = view(
+                    outputs[index], [*map(scene.resize, numbers)] if is_shape else numbers
+                )
         return outputs[: len(site.outputs)]
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from mylib.compile_backend.cut.translation import Translation, Unknown, squeezed
 from mylib.compile_backend.form.normalize import VIEWS, NormalForm, op_name, reads_values
 from mylib.compile_backend.form.terms import Shape, Term
+from mylib.registry.definition.axes import by_axis, operand_of
 from mylib.registry.definition.kernel import dtype_name
 from mylib.registry.definition.matcher import Cut, holds
 from mylib.registry.steps import primitives
@@ -133,4 +134,7 @@ def _broadcasting_to(shape: Shape, operand: Term, earlier: Shape) -> Term | None
         return operand.reshape(squeezed(operand.shape))
     if kept and squeezed(operand.shape[:-kept]) == squeezed(earlier[:-kept]):
         return operand.reshape((*shape[:-kept], *operand.shape[-kept:]))
-    return None
+    # It varies along a part of an axis, as a mask for each window does along a batch of windows.
+    named = operand_of(operand, earlier, by_axis(shape)) if kept >= 2 else None
+    found = named and named.arranged(*by_axis(shape))
+    return found if found and found.shape != shape else None

@@ -140,6 +140,14 @@ def empty_like(term: Term, form: NormalForm) -> torch.Tensor:
     return torch.empty(shape, dtype=term.dtype, device=torch_private.device_of(stored.node))
 
 
+def undoing(view: Term, source: Term, form: NormalForm) -> list[Any]:
+    """The op that gives `source` from its view, and that op's list."""
+    if view.op != "permute":
+        return [aten.reshape.default, shape_recipe(source, form)]
+    dims = view.attrs["dims"]
+    return [aten.permute.default, sorted(range(len(dims)), key=dims.__getitem__)]
+
+
 def shape_recipe(term: Term, form: NormalForm) -> list[Any]:
     return [_size(size, form) for size in term.shape]
 
@@ -147,5 +155,8 @@ def shape_recipe(term: Term, form: NormalForm) -> list[Any]:
 def _size(size: Any, form: NormalForm) -> Any:
     if isinstance(size, int) or size.is_number:
         return int(size)
+    if size not in form.sizes and size.is_Mul:  # of axes that a matcher has merged
+        first, rest = size.as_two_terms()
+        return Step(operator.mul, (_size(first, form), _size(rest, form)))
     found = form.sizes[size]
     return found if isinstance(found, fx.Node) else Step(aten.sym_size.int, found)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,8 +39,8 @@ class Site:
     work: frozenset[fx.Node]
     """The nodes that the call makes needless. Not among them: views of operands, and constants."""
     size: float = 0
-    shapes: dict[int, list[Any]] = field(default_factory=dict)
-    """For outputs that the graph holds only in another shape: that shape."""
+    views: dict[int, list[Any]] = field(default_factory=dict)
+    """For outputs that the graph holds only as another view: each op on the way, with its list."""
     direct: bool = False
     """Whether the user called the op by name."""
     inside: frozenset[fx.Node] = frozenset()
@@ -69,7 +70,7 @@ class Site:
     def nodes_needed(self) -> list[fx.Node]:
         """What the call is computed from."""
         return operands.nodes_in(
-            [*self.recipes.values(), *self.shapes.values(), *self.numbers.values()]
+            [*self.recipes.values(), *self.views.values(), *self.numbers.values()]
         )
 
 
@@ -92,8 +93,8 @@ def approximated(site: Site, name: str) -> Site | None:
 
 def locate(match: Match, form: NormalForm, with_backward: bool = False) -> Site | None:
     """None if the graph does not hold the match's operands as values."""
-    stored = [term if term.node else term.source or term for term in match.outputs]
-    outputs = tuple(term.node for term in stored if term.node is not None)
+    ways = list(map(_way_to_a_node, match.outputs))
+    outputs = tuple(way[-1].node for way in ways if way[-1].node is not None)
     if not 0 < len(set(outputs)) == len(match.outputs) <= match.op.spec.outputs:
         return None
     given = spread(match.arguments)
@@ -120,10 +121,10 @@ def locate(match: Match, form: NormalForm, with_backward: bool = False) -> Site 
         for p in match.op.spec.parameters
         if p.kind == "float" and isinstance(match.arguments[p.name], Varying)
     }
-    shapes = {
-        index: operands.shape_recipe(term, form)
-        for index, term in enumerate(stored)
-        if term is not match.outputs[index]
+    steps = {
+        index: [operands.undoing(*pair, form) for pair in itertools.pairwise(way)]
+        for index, way in enumerate(ways)
+        if len(way) > 1
     }
     return Site(
         match.op,
@@ -131,12 +132,22 @@ def locate(match: Match, form: NormalForm, with_backward: bool = False) -> Site 
         gathered(recipes),
         frozenset(work),
         size,
-        shapes,
+        steps,
         inside=frozenset(inside),
         numbers=numbers,
         match=match,
         extent=sum(not is_view(x) and form.term_of[x].op != "cast" for x in inside),
     )
+
+
+def _way_to_a_node(output: Term) -> list[Term]:
+    """The output, what it is a view of, and so on to a value that the graph has."""
+    way = [output]
+    while way[-1].node is None:
+        if way[-1].source is None and way[-1].op not in ("permute", "reshape"):
+            break
+        way.append(way[-1].source or way[-1].args[0])
+    return way
 
 
 def _walk(

@@ -75,9 +75,9 @@ class Rewriter:
         position = max(min(site.outputs), last_input.next)
         call = functools.partial(insert, position, site.origin())
         results = call_op(call)
-        for index, shape in site.shapes.items():
-            sizes = operands.evaluate(shape, self.current, call)
-            results[index] = call(aten.reshape.default, results[index], sizes)
+        for index, steps in site.views.items():
+            for view, numbers in operands.evaluate(steps, self.current, call):
+                results[index] = call(view, results[index], numbers)
         own = results
         results = [self._like(old, new, call) for old, new in zip(site.outputs, own, strict=True)]
         self._has_other_layouts |= site.op.sets_layout or results != own

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._sympy.functions import FloorDiv
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -22,7 +23,16 @@ def expression(value: Any) -> Any:
     """A plain number, or a SymPy expression, which can be compared with no guard."""
     if not isinstance(value, _SYMBOLIC):
         return value
-    return hint(value) if value.node.expr.is_number else value.node.expr
+    found = value.node.expr
+    if not found.is_Atom and _divides_by_a_quotient(found):
+        found = value.node.shape_env.simplify(found)
+    return hint(value) if found.is_number else found
+
+
+@functools.lru_cache(4096)
+def _divides_by_a_quotient(size: Any) -> bool:
+    """A view in chunks of 8 may get the size `s // (s // 8)`."""
+    return any(isinstance(x.divisor, FloorDiv) for x in size.atoms(FloorDiv))
 
 
 def is_symbolic(value: Any) -> bool:

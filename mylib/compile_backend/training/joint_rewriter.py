@@ -98,7 +98,7 @@ class JointRewriter(Rewriter):
             outputs=tuple(map(original, site.outputs)),
             work=frozenset(map(original, site.work)),
             recipes=moved(site.recipes),
-            shapes=moved(site.shapes),
+            views=moved(site.views),
             numbers=moved(site.numbers),
         )
 

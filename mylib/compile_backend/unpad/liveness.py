@@ -77,7 +77,10 @@ def is_functional(graph: fx.Graph) -> bool:
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     if any(map(dynamo_nodes.needs_gradient, calls)) or dynamo_nodes.restyled(graph):
         return False
-    if any(dynamo_nodes.hides_writes(x.target) or nodes.written_without_a_trace(x) for x in calls):
+    uncounted = (x for x in calls if name_of(x) != "embedding")  # whose write is counted
+    if any(
+        dynamo_nodes.hides_writes(x.target) or nodes.written_without_a_trace(x) for x in uncounted
+    ):
         return False
     plain = Counter(own for x in calls if _writes_to_temporary(x) for own in storages(example(x)))
     values = torch_private.tensors_within(list(map(example, graph.nodes)))

@@ -178,3 +178,5 @@ for _forward, _backward, _examples_on_cuda in (
         examples=_examples_on_cuda,
     )
 library_calls.declare(*libraries.CALLS)
+
+from mylib.kernels.attention import sink  # noqa: E402, F401  (an overload follows its op)

@@ -100,6 +100,16 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
   return attend(query, in, nullptr);
 }
 
+at::Tensor attention_sink(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                          const at::Tensor& sink, const mylib::Optional& bias,
+                          const mylib::Optional& keep, bool causal, std::optional<double> scale,
+                          std::optional<double> softcap, std::optional<double> fill) {
+  using namespace mylib;
+  auto in = Operands::checked(query, key, value, bias, keep, causal, scale, softcap, fill);
+  in.add_sink(sink);
+  return attend(query, in, nullptr);
+}
+
 mylib::Tensors<2> attention_saving(const at::Tensor& query, const at::Tensor& key,
                                    const at::Tensor& value, const mylib::Optional& bias,
                                    const mylib::Optional& keep, bool causal,

@@ -85,7 +85,8 @@ class Decoding {
       }
     }
     for (const QueryRow& row : rows_) {
-      const Vec inverse = scoring_.inverse(Vec(weighing_of(results).total));
+      const auto [peak, total] = weighing_of(results);
+      const Vec inverse = scoring_.inverse(Vec(total + row.head.sunk(row.index, peak)));
       for (int64_t d = 0; d < value_.cols; d += kLanes)
         store_vec(results + d, load_vec(results + d) * inverse);
       row.head.write(row.index, 1, results, 0);

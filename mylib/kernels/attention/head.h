@@ -61,6 +61,15 @@ struct Head {
   float* statistics;        // each query's peak and the inverse of its total, or null
   const ScoreSteps* steps;  // or null
   int64_t item, index;
+  Matrix sink{};  // [queries, 1], or without data
+
+  // The sink's part of a query's total. An infinite one gives NaN, as in a softmax.
+  float sunk(int64_t query, float peak) const {
+    if (!sink.data) return 0;
+    float score;
+    sink.visit([&](auto* scores) { score = scores[query * sink.row_stride]; });
+    return score == kInfinity ? NAN : std::exp(score - peak);
+  }
 
   void write(int64_t top, int64_t rows, const float* values, int64_t stride) const {
     store_floats(values, stride, out.block(top, rows, 0, out.cols));

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mylib.kernels.attention import matchers
 from mylib.registry.definition.library_calls import LibraryCall, Named, Shape
 
+_OP = "mylib::attention"
 _MOST_SAVED = 8
 _SCORES_HELD = 8  # about how many tensors of the scores' size plain attention makes
 
@@ -43,6 +45,16 @@ def _scores(operands: Sequence[Shape], result: Shape) -> int:
 
 
 CALLS = (
-    LibraryCall("sdpa", stand_in=_forward, workspace=_scores),
-    LibraryCall("sdpa_backward", is_matmul=False, stand_in=_backward),
+    LibraryCall("sdpa", stand_in=_forward, workspace=_scores, op=_OP),
+    LibraryCall(
+        "sdpa_backward",
+        is_matmul=False,
+        stand_in=_backward,
+        op=_OP,
+        why_left=lambda _: "it is the backward pass of PyTorch's own kernel",
+    ),
+    *(
+        LibraryCall(x, is_matmul=False, op=_OP, why_left=matchers.why_left)
+        for x in matchers.SOFTMAXES
+    ),
 )

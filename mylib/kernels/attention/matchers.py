@@ -5,10 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from mylib.kernels.attention import dropout, readings
+from mylib.kernels.attention import dropout, readings, scores
+from mylib.kernels.attention.scores import Frame
+from mylib.registry.definition.axes import Named, broadcast
 from mylib.registry.definition.matcher import Found, Term, holds
 
 SOFTMAXES = ("softmax", "_safe_softmax")
+_NEARBY = 5  # terms
 
 
 def library_call(call: Term) -> Iterator[Found | str]:
@@ -53,42 +56,87 @@ def with_dropout(softmax: Term) -> Iterator[Found | str]:
 
 
 def _without_steps(softmax: Term) -> Iterator[Found | str]:
-    arguments = scoring_of(softmax)
-    if arguments is None or not _results_of(softmax):
-        return
-    if softmax.attrs["dim"] != len(softmax.shape) - 1:
-        yield f"its softmax is over axis {softmax.attrs['dim']}, not over the keys"
-        return
-    yield from with_values(softmax, arguments)
+    if found := scoring_of(softmax):
+        yield from with_values(softmax, *found)
 
 
-def scoring_of(softmax: Term) -> dict[str, Any] | None:
+def scoring_of(softmax: Term) -> tuple[Frame, dict[str, Any]] | None:
     """The arguments that give its scores without steps."""
-    arguments = _scores(softmax.args[0])
-    return readings.as_sdpa(arguments) if arguments and softmax.op != "softmax" else arguments
+    found = scores.scoring(softmax.args[0], softmax.attrs["dim"])
+    if found is None or softmax.op == "softmax":
+        return found
+    return (found[0], arguments) if (arguments := readings.as_sdpa(found[1])) else None
 
 
-def _results_of(softmax: Term) -> list[tuple[Term, Term]]:
-    dropped = dropout.after(softmax)
-    start = (dropped.out, dropped.dtypes) if dropped else (softmax, ())
-    return [
-        (out, value)
-        for weights, dtypes in readings.casts_of(*start)
-        for out, value in _products_with(weights)
-        if all(holds(dtype, out.dtype) for dtype in dtypes)
-    ]
+def with_a_sink(softmax: Term) -> Iterator[Found | str]:
+    """One more score takes part in the softmax, and its weight is dropped."""
+    joined, dim = softmax.args[0], softmax.attrs["dim"]
+    while joined.op == "cast" and holds(joined.dtype, joined.args[0].dtype):
+        joined = joined.args[0]
+    if joined.op != "cat" or joined.attrs["dim"] != dim or len(joined.args) != 2:
+        return
+    for start, (own, sink) in enumerate((joined.args, joined.args[::-1])):
+        if sink.shape[dim] != 1 or (found := scores.scoring(own, dim)) is None:
+            continue
+        frame, arguments = found
+        axes = [() if axis == dim else runs for axis, runs in enumerate(frame.axes)]
+        column = Named(sink, tuple(axes))
+        column = broadcast(sink.args[0], axes) if sink.op == "expand" else column
+        for weights, dtypes in readings.casts_of(softmax, (joined.dtype,)):
+            for kept in (user for user in weights.users if user.op == "slice"):
+                if (
+                    kept.shape == own.shape
+                    and (kept.attrs["start"], kept.attrs["step"]) == (start, 1)
+                    and (sinks := frame.mask(column))
+                ):
+                    yield from _completed(kept, dtypes, frame, arguments | {"sink": sinks})
 
 
-def with_values(softmax: Term, arguments: dict[str, Any]) -> Iterator[Found]:
+def with_values(softmax: Term, frame: Frame, arguments: dict[str, Any]) -> Iterator[Found | str]:
     """Each way to complete the arguments that give its scores."""
-    if dropped := dropout.after(softmax):
+    if not (dropped := dropout.after(softmax)):
+        yield from _completed(softmax, (), frame, arguments)
+    elif frame == Frame.plain(softmax):  # the seeds are for the last axis but one
         arguments = arguments | {"seeds": dropped.seeds, "dropout": dropped.rate}
-    outs = _results_of(softmax)
+        yield from _completed(dropped.out, dropped.dtypes, frame, arguments)
+
+
+def _completed(
+    start: Term, earlier: tuple[Any, ...], frame: Frame, arguments: dict[str, Any]
+) -> Iterator[Found | str]:
+    results = [
+        (product, value)
+        for weights, dtypes in readings.casts_of(start, earlier)
+        for product, value in scores.products_with(weights, frame)
+        if all(holds(dtype, product.dtype) for dtype in dtypes)
+    ]
+    if results and not any(value for _, value in results):
+        yield "its softmax is over axis {}, not over the keys".format(*frame.keys)
+    outs = [(product, value) for product, value in dict.fromkeys(results) if value]
     for (product, value), scaled in itertools.product(outs, readings.unscaled(arguments)):
         for out, reading in readings.unwidened(product, scaled | {"value": value}):
             if out.dtype == reading["key"].dtype:
                 yield Found(out, **reading | _ungrouped(reading["key"], reading["value"]))
                 yield Found(out, **reading)
+
+
+def why_left(softmax: Term) -> str:
+    """For a softmax at which no matcher has found anything."""
+    if not any(x.op == "matmul" for x in _upstream(softmax)):
+        return "its softmax is not of a product of queries and keys"
+    later = {softmax}
+    for _ in range(_NEARBY):
+        later |= {user for term in later for user in term.users}
+    if not any(term.op == "matmul" for term in later):
+        return "the result of its softmax is not multiplied with values"
+    return "what lies between its softmax and the two products is more than masks and steps"
+
+
+def _upstream(term: Term) -> set[Term]:
+    found = {term}
+    for _ in range(4 * _NEARBY):
+        found |= {x for y in found if y.op != "matmul" for x in y.args if isinstance(x, Term)}
+    return found
 
 
 def before_alignment(mask: Term) -> Term:
@@ -101,95 +149,6 @@ def before_alignment(mask: Term) -> Term:
         only_at_the_end = len(pad) == 2 and pad[0] == 0 and mask.attrs["dim"] == len(mask.shape) - 1
         return source if source.shape == mask.shape and only_at_the_end else mask
     return mask
-
-
-def _products_with(weights: Term) -> Iterator[tuple[Term, Term]]:
-    """Each product of the weights with values, in the weights' own batch shape."""
-    for view in [weights, *(user for user in weights.users if user.op == "reshape")]:
-        for product in list(view.users):
-            if (
-                product.op == "matmul"
-                and product.args[0] is view
-                and view.shape[-1:] == weights.shape[-1:]
-            ):
-                out = product.reshape(weights.shape[:-1] + product.shape[-1:])
-                if out.op == "matmul" and out.args[0] is weights:
-                    yield out, out.args[1]
-
-
-def _scores(term: Term) -> dict[str, Any] | None:
-    """Walks back from the softmax: fill, biases, soft cap, scale, product."""
-    arguments: dict[str, Any] = {"fill": -math.inf}
-    dtypes, shape = [term.dtype], term.shape
-
-    def uncast(term: Term) -> Term:
-        while _keeps_the_scores(term):
-            term = term.args[0]
-            dtypes.append(term.dtype)
-        return term
-
-    def unscaled(term: Term) -> tuple[Term, float]:
-        factor = 1.0
-        while (term := uncast(term)).op == "mul" and not isinstance(term.args[1], Term):
-            term, factor = term.args[0], factor * term.args[1]
-        return term, factor
-
-    term = uncast(term)
-    if term.op == "where" and sum(isinstance(arg, Term) for arg in term.args) == 2:
-        condition, chosen, otherwise = term.args
-        kept = isinstance(chosen, Term)
-        arguments |= {
-            "keep": _in_batch(condition if kept else ~condition, term, shape),
-            "fill": 1.0 * (otherwise if kept else chosen),
-        }
-        term = uncast(chosen if kept else otherwise)
-        if arguments["keep"] is None:
-            return None
-    while term.op == "add" and isinstance(term.args[1], Term):
-        scores = next((arg for arg in term.args if _leads_to_product(arg)), None)
-        if scores is None or (bias := _in_batch(term.other(scores), term, shape)) is None:
-            return None
-        arguments["bias"] = bias + arguments["bias"] if "bias" in arguments else bias
-        term = uncast(scores)
-    term, scale = unscaled(term)
-    if term.op == "tanh" and scale:
-        arguments["softcap"] = scale
-        term, inner = unscaled(term.args[0])
-        scale *= inner
-    if term.op == "matmul" and len(term.shape) != len(shape):
-        if math.prod(term.shape) != math.prod(shape):
-            return None
-        term = term.reshape(shape)
-    if term.op != "matmul" or not all(holds(dtype, term.dtype) for dtype in dtypes):
-        return None
-    return arguments | {"query": term.args[0], "key": term.args[1].mT, "scale": scale}
-
-
-def _keeps_the_scores(term: Term) -> bool:
-    """A cast between floats, or a reshape of the batch axes, as between bmm and a mask."""
-    if term.op == "reshape":
-        return term.args[0].shape[-2:] == term.shape[-2:]
-    return term.op == "cast" and term.args[0].dtype.is_floating_point
-
-
-def _in_batch(mask: Term, masked: Term, shape: tuple[Any, ...]) -> Term | None:
-    """The mask for `masked`, once that has the softmax's shape."""
-    if masked.shape == shape or len(mask.shape) <= 2:
-        return mask
-    fits = mask.shape[:-2] == masked.shape[:-2] and math.prod(masked.shape) == math.prod(shape)
-    return mask.reshape(shape[:-2] + mask.shape[-2:]) if fits else None
-
-
-def _leads_to_product(term: Term, sums: int = 2) -> bool:
-    while (
-        term.op == "tanh"
-        or _keeps_the_scores(term)
-        or (term.op == "mul" and not isinstance(term.args[1], Term))
-    ):
-        term = term.args[0]
-    if term.op == "add" and sums and isinstance(term.args[1], Term):
-        return any(_leads_to_product(arg, sums - 1) for arg in term.args)
-    return term.op == "matmul"
 
 
 def _ungrouped(key: Term, value: Term) -> dict[str, Term]:

@@ -9,6 +9,7 @@ struct Operands {
   Stacked query, key, value, bias, keep, seeds;
   Scoring scoring;
   std::optional<ScoreSteps> steps;
+  Stacked sink{std::nullopt};
 
   // With `softcap`, the steps are the soft cap's.
   static Operands checked(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -66,7 +67,14 @@ struct Operands {
             statistics ? statistics + (item * heads() + index) * queries() * 2 : nullptr,
             steps ? &*steps : nullptr,
             item,
-            index};
+            index,
+            sink.at(item, index)};
+  }
+
+  void add_sink(const at::Tensor& scores) {
+    sink = Stacked(scores);
+    TORCH_CHECK(is_float(scores.scalar_type()) && sink.broadcasts_to({batch(), heads(), queries(), 1}),
+                "the sink must be one float for each query");
   }
 
  private:

@@ -44,6 +44,7 @@ class Panel {
     sweep(band);
     if (band.size() < end && !(scoring_.band_suffices(least_peak()) && can_skip()))
       sweep({0, band.begin}), sweep({band.end, end});
+    if (head_.sink.data) add_sinks();
     write();
   }
 
@@ -239,6 +240,13 @@ class Panel {
         store_vec(sums + d * kWidth + v * kLanes, load_vec(sums + d * kWidth + v * kLanes) * decay);
       }
     }
+  }
+
+  void add_sinks() {
+    float terms[kTileRows];
+    for (int64_t v = 0; v < vectors_; ++v) store_vec(terms + v * kLanes, peak_[v]);
+    for (int64_t q = 0; q < rows_; ++q) terms[q] = head_.sunk(top_ + q, terms[q]);
+    for (int64_t v = 0; v < vectors_; ++v) total_[v] = total_[v] + load_vec(terms + v * kLanes);
   }
 
   void write() const {

@@ -7,6 +7,7 @@ import torch
 
 from mylib.kernels.attention import dropout, matchers
 from mylib.kernels.attention.peeling import is_as_fast_as_masks, peeled
+from mylib.kernels.attention.scores import Frame
 from mylib.kernels.kit import steps as kit
 from mylib.registry.definition.matcher import Cut, Found, Term
 from mylib.registry.steps.expression import step
@@ -58,10 +59,13 @@ def _around(softmax: Term, product: Term, cut: Cut) -> Iterator[Found]:
         return
     gains = kit.has_positions(cut.steps) and is_as_fast_as_masks(scoring["steps"])
     plain = None if gains else matchers.scoring_of(softmax)
-    if plain is not None and ("softcap" not in plain or dropout.after(softmax) is None):
+    if plain is not None and ("softcap" not in plain[1] or dropout.after(softmax) is None):
         return  # the matchers without steps find this as well
     scoring |= {"query": query, "key": key, "scale": scoring.get("scale", 1.0)}
-    yield from matchers.with_values(softmax, scoring)
+    if frame := Frame.plain(softmax):
+        yield from (
+            x for x in matchers.with_values(softmax, frame, scoring) if isinstance(x, Found)
+        )
 
 
 def _by_distance(cut: Cut, query: Term) -> Cut:

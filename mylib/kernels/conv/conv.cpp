@@ -1,21 +1,26 @@
 // Convolutions along one or two axes, and their gradients.
+#include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
-#include "input_gradient.h"
+#include "mean.h"
+#include "transposed.h"
 #include "weight_gradient.h"
 
 namespace mylib {
 namespace {
 
-// One number stands for all axes. `padding` may also have two for each, before and after.
+// One number stands for all axes.
+int64_t number_for(at::IntArrayRef values, int64_t axis, size_t axes) {
+  TORCH_CHECK(values.size() == 1 || values.size() == axes, "expected a number for each axis");
+  return values[values.size() == 1 ? 0 : axis];
+}
+
+// `padding` may also have two for each, before and after.
 Axis axis_of(const at::Tensor& x, at::IntArrayRef weight, int64_t axis, at::IntArrayRef stride,
              at::IntArrayRef padding, at::IntArrayRef dilation) {
   if (axis < 0) return {};
   const size_t axes = x.dim() - 2;
-  const auto own = [&](at::IntArrayRef values) {
-    TORCH_CHECK(values.size() == 1 || values.size() == axes, "expected a number for each axis");
-    return values[values.size() == 1 ? 0 : axis];
-  };
+  const auto own = [&](at::IntArrayRef values) { return number_for(values, axis, axes); };
   const bool is_pairs = padding.size() == 2 * axes;
   Axis found{x.size(2 + axis), weight[2 + axis], own(stride), own(dilation),
              is_pairs ? padding[2 * axis] : own(padding)};
@@ -64,8 +69,7 @@ at::Tensor conv(const at::Tensor& x, const at::Tensor& weight, const mylib::Opti
                 at::TensorList operands) {
   using namespace mylib;
   const auto [rows, cols] = axes_of(x, like(x, weight).sizes(), stride, padding, dilation, groups);
-  Result result(shape_of(x, weight.size(0), rows, cols), x.scalar_type(), Steps::parse(steps),
-                operands);
+  Result result(shape_of(x, weight.size(0), rows, cols), x.scalar_type(), steps, operands);
   result.normalise(bias, norm, eps);
   if (x.size(0) > 0) {
     const Image image(x);
@@ -75,16 +79,73 @@ at::Tensor conv(const at::Tensor& x, const at::Tensor& weight, const mylib::Opti
   return result.tensor();
 }
 
+at::Tensor conv_pointwise(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
+                          const mylib::Optional& gate, bool mean, at::TensorList norm, double eps,
+                          std::string_view steps, at::TensorList operands) {
+  using namespace mylib;
+  auto [rows, cols] = axes_of(x, like(x, weight).sizes(), {1}, {0}, {1}, 1);
+  TORCH_CHECK(rows.taps * cols.taps == 1, "the window must be one pixel");
+  if (mean) rows = cols = {};
+  Result result(shape_of(x, weight.size(0), rows, cols), x.scalar_type(), steps, operands);
+  result.normalise(bias, norm, eps);
+  if (x.size(0) == 0) return result.tensor();
+  const at::Tensor source = mean ? mean_over_pixels(x) : x;
+  const Image image(source);
+  Convolution conv{image, rows, cols, x.size(0), 1, weight.size(1), weight.size(0)};
+  std::vector<float> factors;
+  if (gate) {
+    TORCH_CHECK(like(x, *gate).sizes() == at::IntArrayRef(sizes_like(x, x.size(0), x.size(1), 1, 1)),
+                "the gate must have a factor for each channel of each image");
+    factors.resize(x.size(0) * Block::stride_for(x.size(1)));
+    conv.gate = {factors.data(), Block::stride_for(x.size(1))};
+    conv.gate.load({gate->const_data_ptr(), gate->scalar_type(), x.size(0), x.size(1),
+                    gate->stride(0), gate->stride(1)});
+  }
+  convolve(conv, Filter(weight), result);
+  return result.tensor();
+}
+
+at::Tensor conv_transposed(const at::Tensor& x, const at::Tensor& weight,
+                           const mylib::Optional& bias, at::IntArrayRef stride,
+                           at::IntArrayRef padding, at::IntArrayRef output_padding,
+                           at::IntArrayRef dilation, at::TensorList norm, double eps,
+                           std::string_view steps, at::TensorList operands) {
+  using namespace mylib;
+  TORCH_CHECK((x.dim() == 3 || x.dim() == 4) && is_float(x.scalar_type()) &&
+                  like(x, weight).size(0) == x.size(1) && weight.numel() > 0,
+              "the input must hold floats on three axes or four, and have the weight's channels");
+  const auto axis_at = [&](int64_t axis) -> Axis {
+    if (axis < 0) return {};
+    const auto own = [&](at::IntArrayRef values) { return number_for(values, axis, x.dim() - 2); };
+    Axis found{0, weight.size(2 + axis), own(stride), own(dilation), own(padding), x.size(2 + axis)};
+    found.size = found.span(found.outputs) - 2 * found.before + own(output_padding);
+    TORCH_CHECK(std::min({found.size, found.outputs, found.stride, found.dilation}) > 0 &&
+                    std::min(found.before, own(output_padding)) >= 0,
+                "the padding leaves no result");
+    return found;
+  };
+  const Axis rows = axis_at(x.dim() - 4), cols = axis_at(x.dim() - 3);
+  Result result(sizes_like(x, x.size(0), weight.size(1), rows.size, cols.size), x.scalar_type(),
+                steps, operands);
+  result.normalise(bias, norm, eps);
+  TransposedConvolution(x, weight, rows, cols).run(result, [&] {
+    return at::convolution(x, weight, {}, stride, padding, dilation, true, output_padding, 1);
+  });
+  return result.tensor();
+}
+
 at::Tensor conv_input_gradient(const at::Tensor& grad, const at::Tensor& x,
                                const at::Tensor& weight, at::IntArrayRef stride,
                                at::IntArrayRef padding, at::IntArrayRef dilation) {
   using namespace mylib;
   const auto [rows, cols] = axes_of(x, like(x, weight).sizes(), stride, padding, dilation, 1);
   check_gradient(like(x, grad), shape_of(x, weight.size(0), rows, cols));
-  return InputGradient(grad, weight, rows, cols).run([&] {
+  const Result result(x.sizes(), x.scalar_type(), "x", {});
+  TransposedConvolution(grad, weight, rows, cols).run(result, [&] {
     return std::get<0>(at::convolution_backward(grad, x, weight, {}, stride, padding, dilation,
                                                 false, {0}, 1, {true, false, false}));
   });
+  return result.tensor();
 }
 
 at::Tensor conv_weight_gradient(const at::Tensor& grad, const at::Tensor& x, at::IntArrayRef taps,

@@ -1,133 +1,148 @@
 // Convolutions in which each channel has a filter of its own. Vectors run along the channels.
+//
+// A table points to each tap of a few pixels, or to zeros for the padding. So the image is read in
+// place, at any stride and dilation.
 #pragma once
 
+#include "convolution.h"
 #include "result.h"
-#include "windows.h"
 
 namespace mylib {
 
 class DepthwiseConvolution {
  public:
-  // Its copy of a piece holds all that the windows span, so they must not be mostly gaps.
   static bool suits(const Convolution& conv) {
-    return conv.inputs == 1 && conv.outputs == 1 && conv.rows.stride * conv.cols.stride <= 16 &&
-           conv.rows.span() * conv.cols.span() <= 1 << 13;
+    return conv.inputs == 1 && conv.outputs == 1 && conv.taps() <= 1 << 12;
   }
 
   DepthwiseConvolution(const Convolution& conv, const Filter& filter, const Result& result)
       : conv_(conv),
         filter_(filter),
         result_(result),
-        threads_(threads_for(conv.work() / kLanes)),
-        across_(ceil_div(conv.cols.outputs, kLongestRow)),
-        width_(ceil_div(conv.cols.outputs, across_)),
-        deep_(ceil_div(conv.groups, kChannels)) {
-    const int64_t to_share = ceil_div(2 * threads_, conv.batch * across_ * deep_);
-    const int64_t down = std::max(ceil_div(conv.rows.outputs, kPixels / width_), to_share);
-    height_ = ceil_div(conv.rows.outputs, down);
-    down_ = ceil_div(conv.rows.outputs, height_);
+        threads_(threads_for(conv.work() / 4)),
+        across_(ceil_div(conv.groups, conv.taps() > 9 ? kChannels / 2 : kChannels)),
+        width_(round_up(ceil_div(conv.groups, across_), kVectors * kLanes)) {
+    across_ = ceil_div(conv.groups, width_);
+    const int64_t down = threads_ > 1 ? ceil_div(4 * threads_, across_) : 1;
+    height_ = round_up(ceil_div(conv.pixels(), down), kPixels);
+    down_ = ceil_div(conv.pixels(), height_);
   }
 
   void run() const {
-    run_tasks(conv_.batch * down_ * across_ * deep_, threads_,
-              [&](int64_t task) { run_piece(task); });
+    run_tasks(down_ * across_, threads_, [&](int64_t task) { run_block(task); });
   }
 
  private:
-  static constexpr int64_t kPixels = 448, kLongestRow = 128, kChannels = 64;
-  static constexpr int kSums = 8;
+  static constexpr int kPixels = 8, kVectors = kManyRegisters ? 2 : 1;
+  static constexpr int64_t kChannels = 256;
 
-  // Of the outputs.
-  struct Piece {
-    int64_t image, top, height, left, width;
-  };
+  using Taps = const float* [kPixels];
 
-  void run_piece(int64_t task) const {
-    const Axis rows = conv_.rows, cols = conv_.cols;
-    const int64_t first = task % deep_ * kChannels,
-                  count = std::min(kChannels, conv_.groups - first);
-    const int64_t top = task / deep_ / across_ % down_ * height_;
-    const int64_t left = task / deep_ % across_ * width_;
-    const Piece piece{task / deep_ / across_ / down_, top, std::min(height_, rows.outputs - top),
-                      left, std::min(width_, cols.outputs - left)};
-    const int64_t line = cols.span(piece.width) * kLanes, stride = round_up(count, kLanes);
-    const int64_t plane_floats = rows.span(piece.height) * line;
+  void run_block(int64_t task) const {
+    const int64_t first = task % across_ * width_, width = std::min(width_, conv_.groups - first);
+    const int64_t top = task / across_ * height_, rows = std::min(height_, conv_.pixels() - top);
+    const int64_t stride = round_up(width, kLanes), taps = conv_.taps();
+    const int64_t at_once = std::max<int64_t>(Result::kBatch / stride / kPixels, 1) * kPixels;
     thread_local Scratch scratch;
-    float* const weights = scratch.get(conv_.taps() * kLanes + plane_floats + kPixels * stride);
-    const Block plane{weights + conv_.taps() * kLanes, line};
-    const Block sums{plane.data + plane_floats, stride};
+    const int64_t table_floats = taps * sizeof(Taps) / sizeof(float);
+    const Block weights{scratch.get((taps + at_once) * stride + table_floats), stride};
+    const Block sums = weights.from(taps);
+    Taps* const table = reinterpret_cast<Taps*>(sums[at_once]);
+    for (int64_t c = 0; c < width; c += kLanes)
+      filter_.pack(first + c, std::min(kLanes, width - c), {0, taps, 0, 1}, weights.from(0, c));
 
-    for (int64_t c = 0; c < count; c += kLanes) {
-      const int64_t lanes = std::min(kLanes, count - c);
-      filter_.pack(first + c, lanes, {0, conv_.taps(), 0, 1}, {weights, kLanes});
-      copy_plane(piece, first + c, lanes, plane, c == 0);
-      for (int64_t r = 0; r < piece.height; ++r) {
-        for (int64_t done = 0, parts = ceil_div(piece.width, kSums); parts > 0; --parts) {
-          with_constant<kSums>(ceil_div(piece.width - done, parts), [&](auto pixels) {
-            sum_windows<pixels.value>(plane.from(r * rows.stride, done * cols.stride * kLanes),
-                                      weights, sums.from(r * piece.width + done, c));
-            done += pixels.value;
-          });
+    Cursor cursor(conv_, top);
+    for (int64_t done = 0; done < rows; done += at_once) {
+      const int64_t batch = std::min(at_once, rows - done);
+      int64_t written = 0;  // pixels, straight to the output
+      for (int64_t r = 0; r < batch; r += kPixels) {
+        const int64_t pixel = top + done + r, count = std::min<int64_t>(kPixels, batch - r);
+        find_taps(cursor, count, first, table);
+        const bool writes = count == kPixels && result_.is_all_in_tail(width);
+        written += writes ? count : 0;
+        for (int64_t c = 0; c < width;) {
+          const Tail tail = writes ? result_.whole_tail(pixel, first + c) : result_.affine_tail(first + c);
+          const Block out = writes ? result_.output(pixel, first + c) : sums.from(r, c);
+          if (width - c >= kVectors * kLanes) {
+            sum_taps<kVectors, true>(table, c, kLanes, weights, tail, out), c += kVectors * kLanes;
+          } else {
+            sum_taps<1, false>(table, c, width - c, weights, tail, out), c += kLanes;
+          }
+        }
+      }
+      if (written < batch)
+        result_.run_steps(top + done + written, batch - written, first, width, sums.from(written));
+    }
+  }
+
+  void find_taps(Cursor& cursor, int64_t count, int64_t first, Taps* table) const {
+    alignas(kCacheLine) static constexpr float kZeros[kChannels] = {};
+    const Axis rows = conv_.rows, cols = conv_.cols;
+    const int64_t step = conv_.x.offset(0, cols.stride), gap = conv_.x.offset(0, cols.dilation);
+    const int64_t line = conv_.x.offset(rows.dilation, 0);
+    if (count == kPixels && cursor.is_inside(count)) {
+      const float* const corner = cursor.corner() + first;
+      for (int64_t r = 0; r < rows.taps; ++r) {
+        for (int64_t c = 0; c < cols.taps; ++c, ++table) {
+          for (int p = 0; p < kPixels; ++p) (*table)[p] = corner + r * line + c * gap + p * step;
+        }
+      }
+      return cursor.advance(count);
+    }
+    // The pixels may lie in several lines. Those past the end see only padding.
+    int64_t tops[kPixels], lefts[kPixels] = {};
+    const float* corners[kPixels] = {};
+    std::fill_n(tops, kPixels, rows.size);
+    for (int64_t p = 0; p < count; ++p, cursor.advance())
+      tops[p] = cursor.top(), lefts[p] = cursor.left(), corners[p] = cursor.corner() + first;
+    for (int64_t r = 0; r < rows.taps; ++r) {
+      for (int64_t c = 0; c < cols.taps; ++c, ++table) {
+#pragma omp simd
+        for (int p = 0; p < kPixels; ++p) {
+          const bool inside = (uint64_t(tops[p] + r * rows.dilation) < uint64_t(rows.size)) &
+                              (uint64_t(lefts[p] + c * cols.dilation) < uint64_t(cols.size));
+          const uintptr_t tap = uintptr_t(corners[p]) + (r * line + c * gap) * sizeof(float);
+          (*table)[p] = reinterpret_cast<const float*>(inside ? tap : uintptr_t(kZeros));
         }
       }
     }
-    // The pixels of whole rows follow one another in the output.
-    const int64_t lines = across_ == 1 ? 1 : piece.height,
-                  length = piece.height * piece.width / lines;
-    const int64_t at_once = Result::kBatch / stride;
-    for (int64_t r = 0; r < lines; ++r) {
-      const int64_t pixel = (piece.image * rows.outputs + top + r) * cols.outputs + left;
-      for (int64_t done = 0; done < length; done += at_once) {
-        result_.finish(pixel + done, std::min(at_once, length - done), first, count,
-                       sums.from(r * length + done));
-      }
-    }
   }
 
-  // One vector of channels, with the padding written out. That stays for the next vector.
-  void copy_plane(const Piece& piece, int64_t channel, int64_t lanes, Block to, bool pad) const {
-    const Axis rows = conv_.rows, cols = conv_.cols;
-    const int64_t left = cols.start(piece.left), length = cols.span(piece.width);
-    const int64_t begin = std::clamp<int64_t>(-left, 0, length);
-    const int64_t end = std::clamp(cols.size - left, begin, length), step = conv_.x.offset(0, 1);
-    for (int64_t r = 0, row = rows.start(piece.top); r < rows.span(piece.height); ++r, ++row) {
-      const int64_t filled = rows.holds(row) ? end : begin;
-      if (pad) {
-        std::fill(to[r], to[r] + begin * kLanes, 0.f);
-        std::fill(to[r] + filled * kLanes, to[r] + length * kLanes, 0.f);
-      }
-      const float* from = conv_.x.at(piece.image, row, left + begin) + channel;
-      for (int64_t i = begin; i < filled; ++i, from += step) {
-        __builtin_prefetch(from + kCacheLine / sizeof(float), 0, 2);
-        store_vec(to[r] + i * kLanes, load_vec(from, lanes));
-      }
-    }
-  }
-
-  template <int Pixels>
-  MYLIB_INLINE void sum_windows(Block plane, const float* weights, Block to) const {
-    const Axis& cols = conv_.cols;
-    const int64_t step = cols.stride * kLanes, gap = cols.dilation * kLanes, across = cols.taps;
-    Register sums[Pixels];
+  template <int Vectors, bool IsWhole>
+  MYLIB_INLINE void sum_taps(const Taps* table, int64_t channel, int64_t lanes, Block weights,
+                             const Tail& tail, Block out) const {
+    Register sums[kPixels][Vectors];
     MYLIB_UNROLL
-    for (int p = 0; p < Pixels; ++p) sums[p] = Vec(0.f);
-    for (int64_t r = 0; r < conv_.rows.taps; ++r) {
-      const float* from = plane[r * conv_.rows.dilation];
-      for (int64_t c = 0; c < across; ++c, from += gap, weights += kLanes) {
-        const Vec weight = in_register(load_vec(weights));
+    for (int i = 0; i < kPixels * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec(0.f);
+    const auto add_all = [&](const auto& load) MYLIB_ALWAYS {
+      for (int64_t tap = 0, taps = conv_.taps(); tap < taps; ++tap) {
+        Register own[Vectors];
         MYLIB_UNROLL
-        for (int p = 0; p < Pixels; ++p)
-          sums[p] = add_product(sums[p], weight, load_vec(from + p * step));
+        for (int v = 0; v < Vectors; ++v) own[v] = load_vec(weights[tap] + channel + v * kLanes);
+        MYLIB_UNROLL
+        for (int i = 0; i < kPixels * Vectors; ++i) {
+          const int p = i / Vectors, v = i % Vectors;
+          sums[p][v] = add_product(sums[p][v], own[v], load(table[tap][p] + channel + v * kLanes));
+        }
       }
+    };
+    if (IsWhole || lanes >= kLanes) {
+      add_all([](const float* from) MYLIB_ALWAYS { return load_vec(from); });
+    } else {
+      add_all([=](const float* from) MYLIB_ALWAYS { return load_vec(from, lanes); });
     }
+    tail.apply(sums);
     MYLIB_UNROLL
-    for (int p = 0; p < Pixels; ++p) store_vec(to[p], sums[p]);
+    for (int i = 0; i < kPixels * Vectors; ++i)
+      store_vec(out[i / Vectors] + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
   }
 
   const Convolution& conv_;
   const Filter& filter_;
   const Result& result_;
-  const int64_t threads_, across_, width_, deep_;
+  const int64_t threads_;
+  int64_t across_;
+  const int64_t width_;
   int64_t height_, down_;
 };
 

@@ -1,10 +1,9 @@
 // Any convolution, as a product of its windows with its weight.
 //
-// A task is a block of pixels by a block of output channels. Only as many windows as one tile takes
-// exist at a time, and those of a 1 x 1 convolution are the image itself.
+// A task is a block of pixels by a block of output channels. Windows are read in the image, unless
+// they reach into the padding: then one tile's are copied.
 #pragma once
 
-#include "result.h"
 #include "windows.h"
 
 namespace mylib {
@@ -17,17 +16,19 @@ class DirectConvolution {
         result_(result),
         slices_(conv.taps(), conv.inputs),
         threads_(threads_for(conv.work() / 2)) {
-    if (conv.is_pointwise()) in_place_ = conv.x.as_matrix(conv.inputs);
-    // Each block of pixels packs the weight again, which costs more than copying windows again.
+    // Each block of pixels may pack the weight again, which costs more than reading windows again.
     const int64_t wanted = threads_ > 1 ? ceil_div(4 * threads_, conv.groups) : 1;
     const int64_t fewest = ceil_div(conv.pixels(), kBlockPixels);
     const int64_t widest = std::min(kWidest, kPanelFloats / slices_.deepest());
     const int64_t across = std::max(ceil_div(conv.outputs, widest), ceil_div(wanted, fewest));
     width_ = std::max(kNarrowest, round_up(ceil_div(conv.outputs, across), kTileRows));
     across_ = ceil_div(conv.outputs, width_);
+    width_ = std::min(width_, round_up(conv.outputs, kLanes));
     const int64_t down = std::max(fewest, ceil_div(std::min(wanted, 2 * threads_), across_));
-    height_ = round_up(ceil_div(conv.pixels(), down), kTileCols);
+    height_ = round_up(ceil_div(conv.pixels(), down), kMostPixels);
     down_ = ceil_div(conv.pixels(), height_);
+    const int64_t bytes = slices_.count() * slices_.deepest() * width_ * sizeof(float);
+    holds_all_ = slices_.count() == 1 || (down_ > 2 && bytes <= second_level_cache_bytes() / 2);
   }
 
   void run() const {
@@ -36,15 +37,21 @@ class DirectConvolution {
 
  private:
   static constexpr int64_t kBlockPixels = 252, kNarrowest = std::max<int64_t>(kTileRows, 32);
-  static constexpr int64_t kWidest = 256, kPanelFloats = 32 << 10, kLongestRun = 128;
+  static constexpr int64_t kWidest = 256, kPanelFloats = 32 << 10;
 
   struct Columns {
     int64_t group, first, width;  // `first` counts the channels of all groups
   };
 
+  // What a thread has packed serves its next task too, if it is held whole.
   Columns columns_of(int64_t task) const {
-    const int64_t group = task / (down_ * across_) % conv_.groups, col = task % across_ * width_;
+    const int64_t index = holds_all_ && slices_.count() > 1 ? task / down_ : task;
+    const int64_t group = task / (down_ * across_) % conv_.groups, col = index % across_ * width_;
     return {group, group * conv_.outputs + col, std::min(width_, conv_.outputs - col)};
+  }
+
+  int64_t top_of(int64_t task) const {
+    return (holds_all_ && slices_.count() > 1 ? task : task / across_) % down_ * height_;
   }
 
   Matrix upcoming(int64_t task, int64_t slice) const {
@@ -53,57 +60,89 @@ class DirectConvolution {
     return filter_.memory_of(next.first, next.width, slices_[is_last ? 0 : slice + 1]);
   }
 
-  // In short runs, which keeps the error near that of a dot product with vectors along the sum.
-  static void add_products(const Matrix& band, const Panels& weight, Block sums, bool accumulate,
-                           Prefetcher& prefetcher) {
-    const int64_t run = round_up(ceil_div(band.cols, ceil_div(band.cols, kLongestRun)), 8);
-    for (int64_t col = 0; col < weight.cols; col += kTileRows) {
-      for (int64_t k = 0; k < band.cols; k += run) {
-        multiply(band.block(0, band.rows, k, std::min(run, band.cols - k)), weight.at(col).from(k),
-                 std::min(kTileRows, weight.cols - col), sums.from(0, col), accumulate || k > 0,
-                 prefetcher);
-      }
-    }
-  }
+  // One slice of a block.
+  struct Pass {
+    Columns columns;
+    Panels weight;
+    Block sums;
+    int64_t top, rows;
+    bool is_first, is_last, holds_sums;
+  };
 
   void run_block(int64_t task) const {
-    const auto [group, first, width] = columns_of(task);
-    const int64_t top = task / across_ % down_ * height_;
-    const int64_t rows = std::min(height_, conv_.pixels() - top);
-    const int64_t stride = Block::stride_for(width), count = slices_.count();
-    const int64_t at_once = std::max<int64_t>(Result::kBatch / stride / kTileCols, 1) * kTileCols;
-    constexpr int64_t kWindowStride = Block::stride_for(Slices::kDeepest + kLanes);
-    alignas(kCacheLine) float copies[kTileCols * kWindowStride];
+    const Columns columns = columns_of(task);
+    const int64_t top = top_of(task), rows = std::min(height_, conv_.pixels() - top);
+    const int64_t stride = Block::stride_for(columns.width), count = slices_.count();
+    const int64_t floats = slices_.deepest() * width_;
     thread_local Scratch packed, scratch;
     thread_local std::pair<int64_t, int64_t> held;
-    float* const panels = packed.get(slices_.deepest() * width_);
-    const Block sums{scratch.get((count > 1 ? rows : at_once) * stride), stride};
+    float* const panels = packed.get((holds_all_ ? count : 1) * floats);
+    const Block sums{scratch.get(std::max(count > 1 ? height_ : 0, batch_for(stride)) * stride), stride};
+    const std::pair own(call_, columns.first);
+    const bool is_packed = std::exchange(held, own) == own && holds_all_;
 
     for (int64_t index = 0; index < count; ++index) {
       const Slice slice = slices_[index];
-      const Panels weight{panels, slice.depth(), width};
-      const bool is_packed = std::exchange(held, {call_, first}) == std::pair(call_, first);
-      if (!is_packed || count > 1) filter_.pack(first, slice, weight);
+      const Panels weight{panels + (holds_all_ ? index * floats : 0), slice.depth(), columns.width};
+      if (!is_packed) filter_.pack(columns.first, slice, weight);
       Prefetcher prefetcher;
-      if (count * across_ * conv_.groups > 1)
-        prefetcher = upcoming(task, index)
-                         .prefetcher(prefetch_steps(sums.matrix(rows, slice.depth()), width));
-      Windows windows(conv_, group, slice, top);
-      for (int64_t done = 0; done < rows; done += at_once) {
-        const int64_t batch = std::min(at_once, rows - done);
-        const Block own = sums.from(count > 1 ? done : 0);
-        for (int64_t r = 0; r < batch; r += kTileCols) {
-          const int64_t pixel = top + done + r, height = std::min<int64_t>(kTileCols, batch - r);
-          const Block copy{copies, kWindowStride};
-          if (!in_place_) windows.copy_next(height, copy);
-          const int64_t channel = group * conv_.inputs + slice.channel;
-          const Matrix band = in_place_ ? in_place_->block(pixel, height, channel, slice.channels)
-                                        : copy.matrix(height, slice.depth());
-          if (index + 1 == count) result_.prefetch(pixel, height, first, width);
-          add_products(band, weight, own.from(r), index > 0, prefetcher);
-        }
-        if (index + 1 == count) result_.finish(top + done, batch, first, width, own);
+      if (!is_packed && count * across_ * conv_.groups > 1) {
+        const int64_t steps = prefetch_steps(sums.matrix(rows, slice.depth()), columns.width);
+        prefetcher = upcoming(task, index).prefetcher(steps);
       }
+      Windows windows(conv_, columns.group, slice, top);
+      run_pass({columns, weight, sums, top, rows, index == 0, index + 1 == count, count > 1}, windows,
+               prefetcher);
+    }
+  }
+
+  // So many pixels go through the steps together.
+  static int64_t batch_for(int64_t stride) {
+    return std::max<int64_t>(Result::kBatch / stride / kMostPixels, 1) * kMostPixels;
+  }
+
+  void run_pass(const Pass& pass, Windows& windows, Prefetcher& prefetcher) const {
+    const auto [group, first, width] = pass.columns;
+    constexpr int64_t kCopyStride = Block::stride_for(Slices::kDeepest + kLanes);
+    alignas(kCacheLine) float copies[kMostPixels * kCopyStride];
+    const Run whole{0, pass.weight.rows};
+    const Parts in_place(windows.runs(), whole.length), copied({&whole, 1}, whole.length);
+    const int64_t usual = width <= kNarrowVectors * kLanes ? kMostPixels : kTileCols;
+    const int64_t at_once = batch_for(pass.sums.stride);
+
+    for (int64_t done = 0; done < pass.rows; done += at_once) {
+      const int64_t batch = std::min(at_once, pass.rows - done);
+      const Block sums = pass.sums.from(pass.holds_sums ? done : 0);
+      int64_t written = 0;  // pixels, straight to the output
+      for (int64_t r = 0; r < batch; r += usual) {
+        const int64_t pixel = pass.top + done + r, count = std::min(usual, batch - r);
+        const int64_t pixels = tile_pixels(count);
+        const float* corners[kMostPixels];
+        const bool is_in_place = windows.find_next(count, corners);
+        if (!is_in_place) {
+          windows.copy_next(count, {copies, kCopyStride});
+          for (int64_t i = 0; i < count; ++i) corners[i] = copies + i * kCopyStride;
+        }
+        std::fill(corners + count, corners + pixels, corners[0]);
+        const bool writes = pass.is_last && count == pixels && result_.is_all_in_tail(width);
+        written += writes ? count : 0;
+        if (pass.is_last) result_.prefetch(pixel, count, first, width);
+        const Parts& parts = is_in_place ? in_place : copied;
+        for (int64_t col = 0; col < width; col += kTileRows) {
+          const Block own = sums.from(r, col), panel = pass.weight.at(col);
+          for (int64_t part = 0; part < parts.count(); ++part) {
+            const Block earlier = pass.is_first && part == 0 ? Block{} : own;
+            WindowTile tile{panel[parts.depth_before(part)], corners, parts[part], earlier, own};
+            if (pass.is_last && part + 1 == parts.count()) {
+              tile.tail = writes ? result_.whole_tail(pixel, first + col) : result_.affine_tail(first + col);
+              if (writes) tile.out = result_.output(pixel, first + col);
+            }
+            multiply_windows(tile, panel.stride / kLanes, pixels, prefetcher);
+          }
+        }
+      }
+      if (pass.is_last && written < batch)
+        result_.run_steps(pass.top + done + written, batch - written, first, width, sums.from(written));
     }
   }
 
@@ -112,8 +151,8 @@ class DirectConvolution {
   const Result& result_;
   const Slices slices_;
   const int64_t threads_, call_ = new_call_number();
-  std::optional<Matrix> in_place_;
   int64_t width_, across_, height_, down_;
+  bool holds_all_;  // whether all slices of a block's weight are packed side by side
 };
 
 }  // namespace mylib

@@ -18,10 +18,11 @@ def _windows_in_backward(operands: Sequence[Shape], result: Shape) -> int:
 
 
 CALLS = (
-    LibraryCall("convolution", channels_last=["input"], workspace=_windows),
+    LibraryCall("convolution", channels_last=["input"], workspace=_windows, op="mylib::conv"),
     LibraryCall(
         "convolution_backward",
         channels_last=["grad_output", "input"],
         workspace=_windows_in_backward,
+        op="mylib::conv",
     ),
 )

@@ -22,6 +22,11 @@ inline bool convolve_few(const Convolution& conv, const Filter& filter, const Re
     thread_local Scratch scratch;
     const Block rows{scratch.get(x->rows * Block::stride_for(x->cols)), Block::stride_for(x->cols)};
     rows.load(*x);
+    for (int64_t r = 0; conv.gate.data && r < x->rows; ++r) {
+      const float* const factors = conv.gate[r / (x->rows / conv.batch)];
+      for (int64_t c = 0; c < x->cols; c += kLanes)
+        store_vec(rows[r] + c, load_vec(rows[r] + c) * load_vec(factors + c));
+    }
     alignas(kCacheLine) float sums[kRowsAtOnce * kWidth] = {};
     dot_rows<float>({rows.data, x->rows, rows.stride}, weight.block(first, width, 0, x->cols), sums,
                     kWidth);
@@ -32,7 +37,7 @@ inline bool convolve_few(const Convolution& conv, const Filter& filter, const Re
 
 inline void convolve(const Convolution& conv, const Filter& filter, const Result& result) {
   if (convolve_few(conv, filter, result)) return;
-  if (DepthwiseConvolution::suits(conv)) return DepthwiseConvolution(conv, filter, result).run();
+  if (DepthwiseConvolution::suits(conv) && !conv.gate.data) return DepthwiseConvolution(conv, filter, result).run();
   if (WinogradConvolution::suits(conv) && WinogradConvolution(conv, filter, result).run()) return;
   DirectConvolution(conv, filter, result).run();
 }

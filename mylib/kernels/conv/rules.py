@@ -18,3 +18,7 @@ def profitable(x: Tensor, weight: Tensor, groups: int) -> bool | str:
         return "its groups are too narrow for the tile"
     is_large = x.numel() // x.shape[1] * weight.numel() >= _LEAST_WORK
     return is_large or "it is too small to gain from"
+
+
+def profitable_transposed(x: Tensor, weight: Tensor) -> bool | str:
+    return profitable(x, weight, 1)

@@ -5,9 +5,9 @@
 // A task does all of that for a block of patches and of output channels, within the second cache.
 #pragma once
 
+#include "convolution.h"
 #include "direct_taps.h"
 #include "result.h"
-#include "windows.h"
 
 namespace mylib {
 

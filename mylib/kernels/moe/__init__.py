@@ -144,6 +144,8 @@ experts.approximations["int8 activations"] = _in_integers
 experts.extensions = formats.added
 for _anchor in ("sum", "matmul"):
     experts.matcher(anchor=_anchor)(matchers.from_the_sum)
+for _anchor in ("scatter_add", "index_add", "index_put"):
+    experts.matcher(anchor=_anchor)(matchers.from_the_scatter)
 for _anchor in libraries.GROUPED_MATMULS:
     experts.matcher(anchor=_anchor)(lambda _: matchers.NO_WHOLE_LAYER)
 for _op in (experts, experts_saving):

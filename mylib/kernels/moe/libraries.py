@@ -29,8 +29,8 @@ def _a_bin_for_each_index(given: Named, resize: Callable[[int], int]) -> Named:
 
 
 CALLS = (
-    LibraryCall("_grouped_mm", is_grouped=True, stand_in=_grouped_mm),
-    LibraryCall("transformers::grouped_mm_fallback", is_grouped=True),
+    LibraryCall("_grouped_mm", is_grouped=True, stand_in=_grouped_mm, op="mylib::experts"),
+    LibraryCall("transformers::grouped_mm_fallback", is_grouped=True, op="mylib::experts"),
     LibraryCall("histc", is_matmul=False, stand_in=_histc, resized=_a_bin_for_each_index),
 )
 GROUPED_MATMULS = tuple(call.name for call in CALLS if call.is_grouped)

@@ -16,8 +16,8 @@ import torch
 from mylib.kernels.kit import steps as kit
 from mylib.kernels.matmul import formats
 from mylib.kernels.matmul.formats.reading import without
-from mylib.kernels.moe.axes import Named, named
 from mylib.kernels.moe.libraries import GROUPED_MATMULS
+from mylib.registry.definition.axes import Named, named
 from mylib.registry.definition.matcher import Found, Term
 
 NO_WHOLE_LAYER = (
@@ -51,7 +51,7 @@ def from_the_sum(anchor: Term) -> Iterator[Found | str]:
         t, width = math.prod(out.shape[:-1]), out.shape[-1]
         for rows, factors, k in _weighted(named(anchor, t=t, o=width)):
             shares = factors.in_order(casts=True, t=t, k=k)
-            layer = shares and _layer(rows.source(casts=True), t, k, width)
+            layer = shares and _unsorted_layer(rows.source(casts=True), t, k, width)
             if isinstance(layer, str):
                 yield layer
             elif shares and layer:
@@ -60,6 +60,64 @@ def from_the_sum(anchor: Term) -> Iterator[Found | str]:
                 layer["chosen"] = layer["chosen"].reshape(slots)
                 results = [out, *(user for user in out.users if user.op == "cast")]
                 yield from (Found(y, **layer) for y in results if y.dtype == layer["x"].dtype)
+
+
+def from_the_scatter(anchor: Term) -> Iterator[Found | str]:
+    """Each sorted slot's row, times its share, is added to its token's."""
+    if (added := _added_rows(anchor)) is None or not _is_full_of(anchor.args[0], 0):
+        return
+    (token, rows), (t, width) = added, anchor.shape
+    k, sort = token.attrs.get("other"), _sort_behind(token.args[0]) if token.args else None
+    if sort is None or type(k) is not int or not _is_token_of(token, _Slots(t, k, sort)):
+        return
+    slots, total = _Slots(t, k, sort), named(without(rows, "cast"), t=t, k=k, o=width)
+    pair = total.operands() if total and total.term.op == "mul" else []
+    for results, factors in (pair, pair[::-1]) if len(pair) == 2 else ():
+        shares = _rows_picked(without(factors.in_order(casts=True, t=t, k=k) or rows, "cast"))
+        if not shares or not _is_result(shares[1], sort, 1) or math.prod(shares[0].shape) != t * k:
+            continue
+        layer = _layer(results.source(casts=True), slots, width)
+        if isinstance(layer, str):
+            yield layer
+        elif layer:
+            outs = [anchor, *(user for user in anchor.users if user.op == "cast")]
+            layer["shares"] = shares[0].reshape((t, k))
+            yield from (Found(y, **layer) for y in outs if y.dtype == layer["x"].dtype)
+
+
+def _added_rows(call: Term) -> tuple[Term, Term] | None:
+    """The indices and the rows, for `scatter_add` or `index_add` along a matrix's first axis."""
+    if len(call.args) != 3 or len(call.shape) != 2 or call.args[2].shape[1:] != call.shape[1:]:
+        return None
+    if call.op == "index_put":
+        is_plain = call.attrs["accumulate"] and call.attrs["indices"] == (torch.Tensor,)
+    else:
+        is_plain = call.attrs["dim"] == 0 and call.attrs.get("alpha", 1) == 1
+    index, rows = call.args[1:]
+    index = _one_for_each_row(index, rows.shape) if call.op == "scatter_add" else index
+    return (index, rows) if is_plain and index and index.shape == rows.shape[:1] else None
+
+
+def _one_for_each_row(index: Term, shape: tuple[Any, ...]) -> Term | None:
+    """The vector that was expanded to the indices of `gather` or `scatter_add`."""
+    column = without(index, "expand")
+    fits = index.shape == shape and column.shape == (shape[0], *[1] * (len(shape) - 1))
+    return column.reshape(shape[:1]) if fits else None
+
+
+def _rows_picked(term: Term) -> tuple[Term, Term] | None:
+    """The table and a vector of indices, however its rows are picked."""
+    if _picks_rows(term):
+        table, index = term.args
+        return (table, index.reshape(index.shape[:1])) if set(index.shape[1:]) <= {1} else None
+    if term.op != "gather" or term.attrs["dim"] != 0 or term.shape[1:] != term.args[0].shape[1:]:
+        return None
+    index = _one_for_each_row(term.args[1], term.shape)
+    return index and (term.args[0], index)
+
+
+def _is_full_of(term: Term, value: int) -> bool:
+    return term.op == "full" and term.attrs["fill_value"] == value
 
 
 def _weighted(total: Named | None) -> Iterator[tuple[Named, Named, Any]]:
@@ -76,15 +134,19 @@ def _weighted(total: Named | None) -> Iterator[tuple[Named, Named, Any]]:
         yield from ((pair[0], pair[1], k), (pair[1], pair[0], k))
 
 
-def _layer(rows: Named, t: Any, k: Any, width: Any) -> dict[str, Any] | str | None:
-    """The op's arguments, but for the shares."""
+def _unsorted_layer(rows: Named, t: Any, k: Any, width: Any) -> dict[str, Any] | str | None:
     slots, results = _Slots(t, k, None), rows
     if rows.term.op == "index_put" and rows.is_in_order(t=t, k=k, o=width):
         slots = _Slots(t, k, _unsorted_by(rows.term))
         if slots.order is None or rows.term.shape != (t * k, width):
             return None
         results = Named(rows.term.args[2], rows.axes)
-    down = _product(results, slots, width)
+    return _layer(results, slots, width)
+
+
+def _layer(results: Named, slots: _Slots, width: Any) -> dict[str, Any] | str | None:
+    """The op's arguments, but for the shares."""
+    (t, k), down = slots[:2], _product(results, slots, width)
     if down is None or not (hidden := down.x.in_order(t=t, k=k, i=down.depth)):
         return None
     gate = _gate(hidden, down.depth)
@@ -187,13 +249,19 @@ def _tokens(value: Named, slots: _Slots, width: Any) -> Term | None:
     if slots.order is None:
         return value.in_order(t=slots.t, i=width)
     rows = value.term.args[0] if value.term.op == "cast" else value.term
-    if not _picks_rows(rows) or rows.args[0].shape != (slots.t, width):
-        return None
-    x, token = rows.args
-    is_floor = token.op == "floor_divide" or token.attrs.get("rounding_mode") in ("floor", "trunc")
-    if is_floor and token.attrs["other"] == slots.k and _is_result(token.args[0], slots.order, 1):
+    x, token = _rows_picked(rows) or (None, None)
+    if x and token and x.shape == (slots.t, width) and _is_token_of(token, slots):
         return x.cast(value.term.dtype)
     return None
+
+
+def _is_token_of(token: Term, slots: _Slots) -> bool:
+    """Whether it is `order // k`."""
+    assert slots.order is not None
+    is_floor = token.op == "floor_divide" or token.attrs.get("rounding_mode") in ("floor", "trunc")
+    return (
+        is_floor and token.attrs["other"] == slots.k and _is_result(token.args[0], slots.order, 1)
+    )
 
 
 # Sorted slots
@@ -204,12 +272,21 @@ def _unsorted_by(scatter: Term) -> Term | None:
     if scatter.attrs["indices"] != (torch.Tensor,) or scatter.attrs["accumulate"]:
         return None
     _, order, rows = scatter.args
+    sort = _sort_behind(order)
+    return (
+        sort
+        if sort and sort.args[0].shape == scatter.shape[:1] and rows.shape == scatter.shape
+        else None
+    )
+
+
+def _sort_behind(order: Term) -> Term | None:
+    """The ascending sort of a vector of integers, of which these are the indices."""
     sort = order.args[0] if order.op == "getitem" else order
     if sort.op != "sort" or sort.attrs["descending"] or not _is_result(order, sort, 1):
         return None
     ids = sort.args[0]
-    fits = ids.shape == scatter.shape[:1] and rows.shape == scatter.shape
-    return sort if fits and ids.dtype in (torch.int32, torch.int64) else None
+    return sort if len(ids.shape) == 1 and ids.dtype in (torch.int32, torch.int64) else None
 
 
 def _is_result(term: Term, sort: Term, index: int) -> bool:
@@ -230,10 +307,27 @@ def _grouped(call: Term, slots: _Slots) -> _Product | None:
 def _counts(ends: Term, sort: Term, experts: Any) -> bool:
     """Whether it tells where each expert's slots end."""
     counts = _uncast(_uncast(ends).args[0]) if _uncast(ends).op == "cumsum" else ends
-    if counts.op != "histc" or experts == 1:  # one bin would take its range from the data
+    if counts.op == "scatter_add" and counts.shape == (experts,):
+        blank, ids, ones = counts.args
+        fits = _is_full_of(blank, 0) and _is_full_of(ones, 1) and counts.dtype.itemsize >= 4
+    elif counts.op == "histc" and experts != 1:  # one bin would take its range from the data
+        ids, bins = counts.args[0], [counts.attrs[key] for key in ("bins", "min", "max")]
+        # With the higher limit, the last expert would also get an index that is past it.
+        is_in_range = bins[2] == experts and _picks_among(sort.args[0], experts)
+        fits = bins[:2] == [experts, 0] and (bins[2] == experts - 1 or is_in_range)
+    else:
         return False
-    ids, bins = _uncast(counts.args[0]), [counts.attrs[key] for key in ("bins", "min", "max")]
-    return bins == [experts, 0, experts - 1] and (ids is sort.args[0] or _is_result(ids, sort, 0))
+    return fits and (_uncast(ids) is sort.args[0] or _is_result(_uncast(ids), sort, 0))
+
+
+def _picks_among(ids: Term, experts: Any) -> bool:
+    ids = without(ids, "reshape", "cast")
+    choice = ids.args[0] if ids.op == "getitem" else ids
+    return (
+        choice.op == "topk"
+        and _is_result(ids, choice, 1)
+        and choice.args[0].shape[choice.attrs["dim"]] == experts
+    )
 
 
 def _uncast(term: Term) -> Term:

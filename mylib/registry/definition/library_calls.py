@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from mylib.registry.definition.matcher import Term
+
 Shape: TypeAlias = Sequence[int]
 Named: TypeAlias = Mapping[str, Any]
 """A call's arguments, by the names in its schema."""
@@ -36,6 +38,10 @@ class LibraryCall:
     """For a library that checks none, and would read past the end of a tensor."""
     tile_axes: Callable[[Tensor], int] = lambda value: 0
     """If a value may be its packed weight, how many last axes form a tile of fixed size."""
+    op: str = "mylib::linear"
+    """The one under whose name a report lists such a call, if no matcher says anything of it."""
+    why_left: Callable[[Term], str] | None = None
+    """The reason there. A matmul has a general one, and any other call is listed only with this."""
 
 
 _declared: dict[str, LibraryCall] = {}

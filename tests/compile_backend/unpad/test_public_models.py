@@ -38,7 +38,9 @@ def test_classifiers(name, attention):
         inputs["attention_mask"] = keep.long()
         torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
     counts = [int(note.split()[0]) for note in recorder.notes]
-    assert sum(counts) >= (8 if name == "modernbert" else 12) and "skip the padding" in " ".join(recorder.notes)
+    assert sum(counts) >= (8 if name == "modernbert" else 12) and "skip the padding" in " ".join(
+        recorder.notes
+    )
 
 
 @pytest.mark.usefixtures("no_codegen")

@@ -34,4 +34,8 @@ declare(
         is_by_row=True,
     )
 )
-library_calls.declare(*map(LibraryCall, ("mm", "addmm", "bmm", "baddbmm")))
+_BATCHED = "both factors are batches of matrices, and it is no part of a layer that an op has taken"
+library_calls.declare(
+    *map(LibraryCall, ("mm", "addmm")),
+    *(LibraryCall(name, why_left=lambda _: _BATCHED) for name in ("bmm", "baddbmm")),
+)

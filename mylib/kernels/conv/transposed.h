@@ -1,5 +1,6 @@
-// The gradient of a convolution's input: the result's gradient, convolved with the weight turned
-// round. Under a stride, each residue of a place meets only some taps, and is a convolution apart.
+// A transposed convolution, which is also the gradient of a convolution's input: a convolution with
+// the weight turned round. Under a stride, each residue of a place meets only some taps, and is a
+// convolution apart.
 #pragma once
 
 #include <numeric>
@@ -8,10 +9,11 @@
 
 namespace mylib {
 
-class InputGradient {
+// Its axes are those of the convolution that it transposes: `size` is the result's.
+class TransposedConvolution {
  public:
-  InputGradient(const at::Tensor& grad, const at::Tensor& weight, Axis rows, Axis cols)
-      : grad_(grad),
+  TransposedConvolution(const at::Tensor& x, const at::Tensor& weight, Axis rows, Axis cols)
+      : x_(x),
         weight_(weight.is_non_overlapping_and_dense() && weight.stride(0) == weight[0].numel()
                     ? weight
                     : weight.contiguous()),
@@ -20,40 +22,49 @@ class InputGradient {
         pitch_(Block::stride_for(weight.size(0))) {}
 
   // A weight's NaN or infinity would meet zeros that stand for no term. ATen serves then.
-  at::Tensor run(c10::function_ref<at::Tensor()> by_library) const {
-    const Steps identity = Steps::parse("x");
-    const auto result_for = [&](int64_t height, int64_t width) {
-      return Result(sizes_like(grad_, grad_.size(0), weight_.size(1), height, width),
-                    grad_.scalar_type(), identity, {});
-    };
-    const Result whole = result_for(rows_.size, cols_.size);
-    if (grad_.size(0) == 0) return whole.tensor();
-    const Image image(grad_);
+  void run(const Result& result, c10::function_ref<at::Tensor()> by_library) const {
+    if (x_.size(0) == 0) return;
     const at::Tensor turned = transposed_weight();
-    if (!turned.defined()) return whole.tensor().copy_(by_library());
+    if (!turned.defined()) {
+      const at::Tensor sums = by_library().movedim(1, -1).contiguous();
+      return finish(result, sums.numel() / weight_.size(1), sums);
+    }
+    const Image image(x_);
     for (int64_t row = 0; row < std::min(rows_.stride, rows_.size); ++row) {
       for (int64_t col = 0; col < std::min(cols_.stride, cols_.size); ++col) {
         const Phase down = phase(rows_, row), across = phase(cols_, col);
-        if (rows_.stride * cols_.stride == 1) {
-          convolve_phase(image, turned, down, across, whole);
-          continue;
-        }
-        at::Tensor part = whole.tensor().slice(-1, col, std::nullopt, cols_.stride);
-        if (grad_.dim() == 4) part = part.slice(2, row, std::nullopt, rows_.stride);
-        if (down.axis.taps * across.axis.taps == 0) {
-          part.zero_();
+        const Result part = result.part({row, rows_.stride, down.axis.outputs},
+                                        {col, cols_.stride, across.axis.outputs});
+        if (down.axis.taps * across.axis.taps > 0) {
+          convolve_phase(image, turned, down, across, part);
         } else {
-          const Result own = result_for(down.axis.outputs, across.axis.outputs);
-          convolve_phase(image, turned, down, across, own);
-          part.copy_(own.tensor());
+          finish(part, x_.size(0) * down.axis.outputs * across.axis.outputs, {});
         }
       }
     }
-    return whole.tensor();
   }
 
  private:
-  // The window over the gradient. Its taps are the weight's from `last` down, `step` apart.
+  // From sums with their channels last, or from zeros.
+  void finish(const Result& result, int64_t pixels, const Optional& sums) const {
+    constexpr int64_t kAtOnce = 16;
+    const int64_t width = weight_.size(1), stride = Block::stride_for(width);
+    run_ranges(pixels, width, [&](int64_t begin, int64_t end) {
+      thread_local Scratch scratch;
+      const Block block{scratch.get(kAtOnce * stride), stride};
+      for (int64_t pixel = begin; pixel < end; pixel += kAtOnce) {
+        const int64_t count = std::min(kAtOnce, end - pixel);
+        std::fill(block.data, block[count], 0.f);
+        if (sums) {
+          const Matrix all{sums->const_data_ptr(), sums->scalar_type(), pixels, width, width, 1};
+          block.load(all.block(pixel, count, 0, width));
+        }
+        result.finish(pixel, count, 0, width, block);
+      }
+    });
+  }
+
+  // The window over the input. Its taps are the weight's from `last` down, `step` apart.
   struct Phase {
     Axis axis;
     int64_t last, step;
@@ -96,11 +107,11 @@ class InputGradient {
     const Filter filter(turned.const_data_ptr<float>() + down.last * row + across.last * col,
                         {given.channel * pitch_, -down.step * row, -across.step * col}, filters,
                         down.axis.taps, across.axis.taps);
-    convolve({image, down.axis, across.axis, grad_.size(0), 1, filters, weight_.size(1)}, filter,
+    convolve({image, down.axis, across.axis, x_.size(0), 1, filters, weight_.size(1)}, filter,
              result);
   }
 
-  const at::Tensor &grad_, weight_;
+  const at::Tensor &x_, weight_;
   const Axis rows_, cols_;
   const int64_t pitch_;
 };
