@@ -61,12 +61,14 @@ class DepthwiseConvolution {
         const bool writes = count == kPixels && result_.is_all_in_tail(width);
         written += writes ? count : 0;
         for (int64_t c = 0; c < width;) {
-          const Tail tail = writes ? result_.whole_tail(pixel, first + c) : result_.affine_tail(first + c);
           const Block out = writes ? result_.output(pixel, first + c) : sums.from(r, c);
+          const auto finish = [&](auto& own) MYLIB_ALWAYS {
+            result_.tail(writes).apply(own, pixel, first + c);
+          };
           if (width - c >= kVectors * kLanes) {
-            sum_taps<kVectors, true>(table, c, kLanes, weights, tail, out), c += kVectors * kLanes;
+            sum_taps<kVectors, true>(table, c, kLanes, weights, finish, out), c += kVectors * kLanes;
           } else {
-            sum_taps<1, false>(table, c, width - c, weights, tail, out), c += kLanes;
+            sum_taps<1, false>(table, c, width - c, weights, finish, out), c += kLanes;
           }
         }
       }
@@ -110,7 +112,7 @@ class DepthwiseConvolution {
 
   template <int Vectors, bool IsWhole>
   MYLIB_INLINE void sum_taps(const Taps* table, int64_t channel, int64_t lanes, Block weights,
-                             const Tail& tail, Block out) const {
+                             const auto& finish, Block out) const {
     Register sums[kPixels][Vectors];
     MYLIB_UNROLL
     for (int i = 0; i < kPixels * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec(0.f);
@@ -131,7 +133,7 @@ class DepthwiseConvolution {
     } else {
       add_all([=](const float* from) MYLIB_ALWAYS { return load_vec(from, lanes); });
     }
-    tail.apply(sums);
+    finish(sums);
     MYLIB_UNROLL
     for (int i = 0; i < kPixels * Vectors; ++i)
       store_vec(out[i / Vectors] + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);

@@ -132,11 +132,10 @@ class DirectConvolution {
           const Block own = sums.from(r, col), panel = pass.weight.at(col);
           for (int64_t part = 0; part < parts.count(); ++part) {
             const Block earlier = pass.is_first && part == 0 ? Block{} : own;
-            WindowTile tile{panel[parts.depth_before(part)], corners, parts[part], earlier, own};
-            if (pass.is_last && part + 1 == parts.count()) {
-              tile.tail = writes ? result_.whole_tail(pixel, first + col) : result_.affine_tail(first + col);
-              if (writes) tile.out = result_.output(pixel, first + col);
-            }
+            const bool ends = pass.is_last && part + 1 == parts.count();
+            const WindowTile tile{panel[parts.depth_before(part)], corners, parts[part], earlier,
+                                  ends && writes ? result_.output(pixel, first + col) : own,
+                                  ends ? &result_.tail(writes) : nullptr, pixel, first + col};
             multiply_windows(tile, panel.stride / kLanes, pixels, prefetcher);
           }
         }

@@ -19,20 +19,20 @@ struct Tail {
   bool relu = false;
 
   template <int Pixels, int Vectors>
-  MYLIB_INLINE void apply(Register (&sums)[Pixels][Vectors]) const {
+  MYLIB_INLINE void apply(Register (&sums)[Pixels][Vectors], int64_t top, int64_t channel) const {
     const auto each = [&](const auto& function) MYLIB_ALWAYS {
       MYLIB_UNROLL
       for (int i = 0; i < Pixels * Vectors; ++i) {
         Register& sum = sums[i % Pixels][i / Pixels];
-        sum = function(Vec(sum), i % Pixels, i / Pixels * kLanes);
+        sum = function(Vec(sum), top + i % Pixels, channel + i / Pixels * kLanes);
       }
     };
-    if (affine.data) each([&](Vec sum, int, int c) MYLIB_ALWAYS { return scaled(sum, c); });
+    if (affine.data) each([&](Vec sum, int64_t, int64_t c) MYLIB_ALWAYS { return scaled(sum, c); });
     if (residual) {
-      each([&](Vec sum, int pixel, int c)
+      each([&](Vec sum, int64_t pixel, int64_t c)
                MYLIB_ALWAYS { return sum + load_vec(residual + pixel * residual_stride + c); });
     }
-    if (relu) each([&](Vec sum, int, int) MYLIB_ALWAYS { return clamp_min(sum, Vec(0.f)); });
+    if (relu) each([&](Vec sum, int64_t, int64_t) MYLIB_ALWAYS { return clamp_min(sum, Vec(0.f)); });
   }
 
   MYLIB_INLINE Vec scaled(Vec sum, int64_t c) const {
@@ -78,7 +78,7 @@ class Result {
     enum { kMean = Tail::kShift + 1, kVariance };
     const int64_t padded = round_up(channels_, kLanes) + kLanes;
     floats_ = std::make_shared<std::vector<float>>(5 * padded);
-    const Block rows = tail_.affine = {floats_->data(), padded};
+    const Block rows = affine_.affine = tail_.affine = {floats_->data(), padded};
     std::fill_n(rows[Tail::kScale], padded, 1.f);
     if (bias) load(*bias, Tail::kOffset);
     constexpr int kRows[] = {kMean, kVariance, Tail::kScale, Tail::kShift};
@@ -106,23 +106,15 @@ class Result {
     return Block{static_cast<float*>(epilogue_.outputs[0].data), channels_}.from(pixel, channel);
   }
 
-  // For a tile that writes to `output`.
-  Tail whole_tail(int64_t pixel, int64_t channel) const {
-    Tail tail = tail_;
-    if (tail.affine.data) tail.affine.data += channel;
-    if (tail.residual) tail.residual += pixel * tail.residual_stride + channel;
-    return tail;
-  }
-
-  // For a tile whose sums go on to `run_steps`.
-  Tail affine_tail(int64_t channel) const { return {whole_tail(0, channel).affine}; }
+  // For a tile that writes to `output`, or else one whose sums go on to `run_steps`.
+  const Tail& tail(bool is_whole) const { return is_whole ? tail_ : affine_; }
 
   // For `count` pixels that follow one another. It overwrites `sums`.
   void finish(int64_t pixel, int64_t count, int64_t channel, int64_t width, Block sums) const {
-    const Tail tail = affine_tail(channel);
+    const Tail tail = affine_;
     for (int64_t c = 0; tail.affine.data && c < width; c += kLanes) {
       for (float *at = sums.data + c, *end = sums[count]; at < end; at += sums.stride)
-        store_vec(at, tail.scaled(load_vec(at), c));
+        store_vec(at, tail.scaled(load_vec(at), channel + c));
     }
     run_steps(pixel, count, channel, width, sums);
   }
@@ -201,7 +193,7 @@ class Result {
   const int64_t channels_;
   at::Tensor tensor_;
   std::shared_ptr<std::vector<float>> floats_;
-  Tail tail_;
+  Tail tail_, affine_;
   bool is_all_in_tail_ = false;
   std::optional<std::pair<Comb, Comb>> combs_;
 };

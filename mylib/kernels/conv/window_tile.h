@@ -22,7 +22,8 @@ struct WindowTile {
   std::span<const Run> runs;
   Block earlier;  // sums to add, or no data
   Block out;
-  Tail tail;
+  const Tail* tail;  // or null
+  int64_t pixel, channel;
 };
 
 template <int Vectors, int Pixels>
@@ -71,7 +72,7 @@ __attribute__((noinline)) void multiply_windows(const WindowTile& tile, Prefetch
   }
   if (const Block earlier = tile.earlier; earlier.data)
     each([&](Register& sum, int p, int c) MYLIB_ALWAYS { sum = Vec(sum) + load_vec(earlier[p] + c); });
-  tile.tail.apply(sums);
+  if (tile.tail) tile.tail->apply(sums, tile.pixel, tile.channel);
   const Block out = tile.out;
   each([&](Register& sum, int p, int c) MYLIB_ALWAYS { store_vec(out[p] + c, sum); });
 }

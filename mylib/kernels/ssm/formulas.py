@@ -65,7 +65,7 @@ def state_space(
     within = torch.einsum("bclsh,bcshp->bclhp", scores, written)
 
     added = torch.einsum("bclhn,bclhp->bchpn", B * by_step(so_far[..., -1:] - so_far), written)
-    start = added.new_zeros(len(x), 1, *added.shape[2:])
+    start = added.new_zeros(x.shape[0], 1, *added.shape[2:])
     added = torch.cat([start if initial is None else initial[:, None].to(added.dtype), added], 1)
     across = _decays(F.pad(so_far[..., -1], (1, 0))).transpose(1, 3)
     states = torch.einsum("bzch,bzhpn->bchpn", across, added)
