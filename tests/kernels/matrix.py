@@ -57,6 +57,29 @@ def convolution(x, filters, channels, *window, padding):
     }
 
 
+def pointwise(rows, width, mean):
+    x = images(rows, min(width, 2100))
+    given = convolution(x, 37, x.shape[1], 1, 1, padding=())
+    given = {
+        key: given[key] for key in given.keys() - {"x", "stride", "padding", "dilation", "groups"}
+    }
+    own = (
+        {"gate": None, "operands[0]": randn(37, 1, 1)}
+        if mean
+        else {"gate": randn(*x.shape[:2], 1, 1)}
+    )
+    return {"x": x, **dict(sorted(given.items())), "mean": mean, **own}
+
+
+def transposed_convolution(rows, width):
+    x = images(rows, min(width, 300))
+    window = {"stride": (2, 1), "padding": (1, 0), "output_padding": (1, 0), "dilation": (1, 1)}
+    filters = randn(x.shape[1], 37, 3, 2) / math.sqrt(3 * x.shape[1])
+    residual = randn(len(x), 37, 2 * x.shape[2], x.shape[3] + 1)
+    steps = {"norm": (), "eps": 1e-3, "steps": "silu(x) + a0", "operands[0]": residual}
+    return {"x": x, "weight": filters, "bias": randn(37), **window, **steps}
+
+
 def conv_gradient(rows, width, of_input):
     x = images(rows, min(width, 300), 2)
     window = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 1)}
@@ -213,12 +236,19 @@ MAKERS = {
         "seeds": torch.rand(*(rows or (1,)), 2),
         "dropout": 0.3,
     },
+    "attention.sink": lambda rows, width: {
+        **MAKERS["attention"](rows, width),
+        "sink": 2 + randn(*rows[-2:-1], 1, 1) if len(rows) > 1 else 2 + randn(1),
+    },
     "conv/dense": lambda rows, width: convolution(
         images(rows, min(width, 2100)), 37, min(width, 2100), 3, 3, padding=(1, 1)
     ),
     "conv/causal": lambda rows, width: convolution(
         images(rows, min(width, 2100)).flatten(2), min(width, 2100), 1, 4, padding=(3, 0)
     ),
+    "conv.pointwise/gate": functools.partial(pointwise, mean=False),
+    "conv.pointwise/mean": functools.partial(pointwise, mean=True),
+    "conv.transposed": transposed_convolution,
     "conv.input_gradient": functools.partial(conv_gradient, of_input=True),
     "conv.weight_gradient": functools.partial(conv_gradient, of_input=False),
     "experts": experts,
@@ -279,7 +309,8 @@ MAKERS = {
     ),
 }
 
-NOT_IN_TRITON = ("conv/dense", "conv.input_gradient", "conv.weight_gradient")
+NOT_IN_TRITON = [name for name in MAKERS if name.startswith(("conv.", "conv/dense"))]
+NOT_IN_TRITON += ["attention.sink"]
 _WIDEST = {"attention": 256, "rope": 2048, "norm": 16384}
 WIDEST_ON_CUDA = {name: _WIDEST[kind] for name in MAKERS for kind in _WIDEST if kind in name}
 

@@ -235,6 +235,9 @@ OPS = {
             "gain": weights("N 1 1"),
             "r": floats("B N T S"),
             "taps": weights("N D 4"),
+            "spread": weights("4 N 3 2"),
+            "widen": weights("N 4 1 1"),
+            "lines": weights("D N 4"),
             "xi": whole("B 4 T S"),
             "wi": whole("N 4 3 3"),
             "counts": counts("B 1 T S"),
@@ -261,6 +264,12 @@ OPS = {
             "F.avg_pool2d(F.conv2d(x, halves, None, (1, 2), 2, groups=2), 2).permute(0, 2, 3, 1)",
             "h = F.conv1d(line.mT, each, shift, padding=3, groups=len(each));"
             "h = h[..., : line.shape[1]]; ACTIVATED.mT",
+            "h = F.conv1d(line.mT, each, shift, padding=3, groups=len(each));"
+            "h = h.mT[:, : line.shape[1]]; STEPS(h, line, shift)",
+            "h = F.conv_transpose2d(x, spread, b, (2, 3), (1, 0), (1, 2)); STEPS(h, gain)",
+            "h = F.conv_transpose1d(line.mT, lines, b, 2, 1); ACTIVATED",
+            "h = F.conv2d(r.mean((2, 3), True), pointwise); h = F.conv2d(ACTIVATED, widen, b);"
+            "F.conv2d(r * h.sigmoid(), pointwise) + x",
             "h = F.conv2d(xi, wi, padding=1); gain * TIES(h, counts, squares)",
             "F.conv2d(x, w, b, padding=1) * TIES(counts, counts, squares)",
             "F.conv2d(filled, causal, padding=1)[..., :-1, :]",
@@ -323,6 +332,17 @@ OPS = {
             "s = q @ k.mT SCALED; h = STEPS(s, bias).softmax(-1); (h * KEPT * (1 / 0.75)) @ v",
             "torch.where(keep, q[0, 0] @ k[0, 0].T SCALED, FILL).softmax(1) @ v[0, 0]",
             "(q @ k.mT SCALED + TIES(counts, squares, squares)).softmax(-1) @ v",
+            "v.mT @ (q @ k.mT SCALED + bias).softmax(-1).mT",
+            "v.mT @ (k @ q.mT SCALED).masked_fill(~keep.mT, FILL).softmax(-2)",
+            "s = torch.einsum('bhid,bhjd->bijh', q, k) SCALED + bias[..., None];"
+            "torch.einsum('bijh,bhjd->bihd', s.softmax(2), v)",
+            "s = (q @ k.mT).unflatten(1, (2, 2)) + slopes[:2, None] * bias;"
+            "s.flatten(1, 2).softmax(-1) @ v",
+            "s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).masked_fill(~keep, -1e4);"
+            "s = s.unflatten(0, (-1, 4)).masked_fill(biases > 1, -1e4).flatten(0, 1);"
+            "torch.bmm(s.softmax(-1), v.flatten(0, 1))",
+            "s = (q @ k.mT SCALED).masked_fill(~keep, FILL);"
+            "torch.cat([s, slopes.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v",
         ),
         weight=11,
     ),
@@ -419,6 +439,12 @@ OPS = {
             "rows = GROUPED(F.silu(h) * u, down.mT, ends);"
             "back = torch.empty_like(rows).index_copy(0, perm, rows);"
             "(back.view(-1, 3, x.shape[-1]) * shares.unsqueeze(-1)).sum(1)",
+            "perm = ids.flatten().argsort(stable=True);"
+            "ends = ids.flatten().float().histc(7, 0, 6).cumsum(0, dtype=torch.int32);"
+            "places = (perm // 3)[:, None].expand(-1, x.shape[1]);"
+            "h = GROUPED(x.gather(0, places), one.mT, ends);"
+            "rows = GROUPED(ACTIVATED, down.mT, ends);"
+            "torch.zeros_like(x).scatter_add(0, places, rows * shares.flatten()[perm, None])",
         ),
         weight=3,
     ),

@@ -137,4 +137,4 @@ def _broadcasting_to(shape: Shape, operand: Term, earlier: Shape) -> Term | None
     # It varies along a part of an axis, as a mask for each window does along a batch of windows.
     named = operand_of(operand, earlier, by_axis(shape)) if kept >= 2 else None
     found = named and named.arranged(*by_axis(shape))
-    return found if found and found.shape != shape else None
+    return found if found and (found.shape != shape or found.dtype == torch.bool) else None

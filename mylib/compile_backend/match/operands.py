@@ -67,7 +67,12 @@ def derived_from(term: Term) -> list[Term]:
         term.op in ("cast", "slice", "select", "view_as_real") and not term.node
     ):
         return term.operands
-    return term.operands if is_inside_addmm(term) else []
+    return term.operands if is_inside_addmm(term) or _is_unstored_multiple(term) else []
+
+
+def _is_unstored_multiple(term: Term) -> bool:
+    """As the negated bias in `scores - bias`."""
+    return term.op == "mul" and term.node is None and len(term.operands) == 1
 
 
 def is_inside_addmm(term: Term) -> bool:
@@ -107,8 +112,8 @@ def recipe_for(term: Term, entries: Mapping[Term, fx.Node], form: NormalForm) ->
         return Step(prims.convert_element_type.default, (*sources, term.dtype))
     if term.op == "not":
         return Step(aten.logical_not.default, tuple(sources))
-    if term.op == "new mul":
-        factor = term.attrs["factor"]
+    if term.op in ("new mul", "mul"):
+        factor = term.attrs.get("factor", term.args[-1])
         factor = number_recipe(factor) if isinstance(factor, Varying) else factor
         return Step(aten.mul.Tensor, (*sources, factor))
     return Step(aten.add.Tensor if term.op == "new add" else aten.mm.default, tuple(sources))

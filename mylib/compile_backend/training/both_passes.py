@@ -20,12 +20,12 @@ from mylib.registry.schema.signature import as_tuple
 
 
 def inputs_of(backward: Backward) -> list[list[fx.Node]]:
-    """The operands, the dynamic numbers, the outgoing gradients, and each incoming one's terms.
+    """The operands, the dynamic numbers and sizes, the outgoing gradients, and each incoming one's terms.
 
     Of the outgoing gradients, the trace reads only shapes and dtypes.
     """
     site = backward.site
-    numbers = operands.nodes_in(list(site.numbers.values()))
+    numbers = operands.nodes_in([*site.numbers.values(), *site.views.values()])
     return [site.reads(), numbers, backward.outgoing, *map(list, backward.incoming)]
 
 
@@ -64,10 +64,10 @@ def trace(
 def _forward(
     site: Site, values: Sequence[Any], kernel: str, copied: Collection[str | int]
 ) -> list[Tensor]:
-    """`values` has one for each node in the site's recipes and numbers, in their order."""
+    """`values` has one for each node in the site's recipes, numbers and views, in their order."""
     rest = iter(values)
 
-    def evaluated(recipes: dict[str, Any]) -> dict[str, Any]:
+    def evaluated(recipes: dict[Any, Any]) -> dict[Any, Any]:
         return {k: operands.evaluate(x, lambda _: next(rest), _call) for k, x in recipes.items()}
 
     entries = spread(evaluated(site.recipes))
@@ -77,8 +77,11 @@ def _forward(
         outputs = deferred.overload(*deferred.pack(site.op, kernel, arguments))
     else:
         outputs = as_tuple(site.op.registration.overload(*arguments.values()))
-    outputs = outputs[: len(site.outputs)]
-    return [snapshot(y) if index in copied else y for index, y in enumerate(outputs)]
+    results = [snapshot(y) if index in copied else y for index, y in enumerate(outputs)]
+    for index, steps in evaluated(site.views).items():
+        for view, numbers in steps:
+            results[index] = view(results[index], numbers)
+    return results[: len(site.outputs)]
 
 
 def _call(target: Any, *args: Any, **kwargs: Any) -> Any:

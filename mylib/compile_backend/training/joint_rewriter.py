@@ -98,7 +98,7 @@ class JointRewriter(Rewriter):
             outputs=tuple(map(original, site.outputs)),
             work=frozenset(map(original, site.work)),
             recipes=moved(site.recipes),
-            views=moved(site.views),
+            views={},  # the trace has them
             numbers=moved(site.numbers),
         )
 

@@ -1,7 +1,7 @@
 // Convolutions in which each channel has a filter of its own. Vectors run along the channels.
 //
-// A table points to each tap of a few pixels, or to zeros for the padding. So the image is read in
-// place, at any stride and dilation.
+// The image is read in place, at any stride and dilation. For pixels near the border, a table points
+// to each tap, or to zeros for the padding.
 #pragma once
 
 #include "convolution.h"
@@ -57,20 +57,30 @@ class DepthwiseConvolution {
       int64_t written = 0;  // pixels, straight to the output
       for (int64_t r = 0; r < batch; r += kPixels) {
         const int64_t pixel = top + done + r, count = std::min<int64_t>(kPixels, batch - r);
-        find_taps(cursor, count, first, table);
-        const bool writes = count == kPixels && result_.is_all_in_tail(width);
+        const bool is_inside = count == kPixels && width >= kLanes && cursor.is_inside(count);
+        const float* const corner = cursor.corner() + first;
+        is_inside ? cursor.advance(count) : find_taps(cursor, count, first, table);
+        const bool writes = count == kPixels && width >= kLanes && result_.is_all_in_tail(kLanes);
         written += writes ? count : 0;
-        for (int64_t c = 0; c < width;) {
-          const Block out = writes ? result_.output(pixel, first + c) : sums.from(r, c);
-          const auto finish = [&](auto& own) MYLIB_ALWAYS {
-            result_.tail(writes).apply(own, pixel, first + c);
-          };
-          if (width - c >= kVectors * kLanes) {
-            sum_taps<kVectors, true>(table, c, kLanes, weights, finish, out), c += kVectors * kLanes;
+        if (done + r + 3 * kPixels <= rows) result_.prefetch(pixel + 2 * kPixels, kPixels, first, width);
+        const auto run = [&]<int Vectors>(int64_t c) MYLIB_ALWAYS {
+          Register own[kPixels][Vectors];
+          each(own, [](Register& sum, int, int) MYLIB_ALWAYS { sum = Vec(0.f); });
+          if (width < kLanes) {
+            add_taps(own, table, weights, [=](auto* at) MYLIB_ALWAYS { return load_vec(at, width); });
+          } else if (is_inside) {
+            add_windows(own, corner + c, weights.from(0, c));
           } else {
-            sum_taps<1, false>(table, c, width - c, weights, finish, out), c += kLanes;
+            add_taps(own, table, weights.from(0, c), [=](auto* at) MYLIB_ALWAYS { return load_vec(at + c); });
           }
-        }
+          result_.tail(writes).apply(own, pixel, first + c);
+          const Block out = writes ? result_.output(pixel, first + c) : sums.from(r, c);
+          each(own, [=](Register& sum, int p, int at) MYLIB_ALWAYS { store_vec(out[p] + at, sum); });
+        };
+        int64_t c = 0;
+        for (; c + kVectors * kLanes <= width; c += kVectors * kLanes) run.template operator()<kVectors>(c);
+        // The last vector overlaps the one before it, which is faster than masked loads.
+        for (; c < width; c += kLanes) run.template operator()<1>(std::clamp<int64_t>(width - kLanes, 0, c));
       }
       if (written < batch)
         result_.run_steps(top + done + written, batch - written, first, width, sums.from(written));
@@ -80,17 +90,7 @@ class DepthwiseConvolution {
   void find_taps(Cursor& cursor, int64_t count, int64_t first, Taps* table) const {
     alignas(kCacheLine) static constexpr float kZeros[kChannels] = {};
     const Axis rows = conv_.rows, cols = conv_.cols;
-    const int64_t step = conv_.x.offset(0, cols.stride), gap = conv_.x.offset(0, cols.dilation);
-    const int64_t line = conv_.x.offset(rows.dilation, 0);
-    if (count == kPixels && cursor.is_inside(count)) {
-      const float* const corner = cursor.corner() + first;
-      for (int64_t r = 0; r < rows.taps; ++r) {
-        for (int64_t c = 0; c < cols.taps; ++c, ++table) {
-          for (int p = 0; p < kPixels; ++p) (*table)[p] = corner + r * line + c * gap + p * step;
-        }
-      }
-      return cursor.advance(count);
-    }
+    const int64_t gap = conv_.x.offset(0, cols.dilation), line = conv_.x.offset(rows.dilation, 0);
     // The pixels may lie in several lines. Those past the end see only padding.
     int64_t tops[kPixels], lefts[kPixels] = {};
     const float* corners[kPixels] = {};
@@ -110,33 +110,65 @@ class DepthwiseConvolution {
     }
   }
 
-  template <int Vectors, bool IsWhole>
-  MYLIB_INLINE void sum_taps(const Taps* table, int64_t channel, int64_t lanes, Block weights,
-                             const auto& finish, Block out) const {
-    Register sums[kPixels][Vectors];
-    MYLIB_UNROLL
-    for (int i = 0; i < kPixels * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec(0.f);
-    const auto add_all = [&](const auto& load) MYLIB_ALWAYS {
-      for (int64_t tap = 0, taps = conv_.taps(); tap < taps; ++tap) {
-        Register own[Vectors];
-        MYLIB_UNROLL
-        for (int v = 0; v < Vectors; ++v) own[v] = load_vec(weights[tap] + channel + v * kLanes);
-        MYLIB_UNROLL
-        for (int i = 0; i < kPixels * Vectors; ++i) {
-          const int p = i / Vectors, v = i % Vectors;
-          sums[p][v] = add_product(sums[p][v], own[v], load(table[tap][p] + channel + v * kLanes));
-        }
-      }
-    };
-    if (IsWhole || lanes >= kLanes) {
-      add_all([](const float* from) MYLIB_ALWAYS { return load_vec(from); });
-    } else {
-      add_all([=](const float* from) MYLIB_ALWAYS { return load_vec(from, lanes); });
-    }
-    finish(sums);
+  template <int Vectors>
+  static MYLIB_INLINE void each(Register (&sums)[kPixels][Vectors], const auto& function) {
     MYLIB_UNROLL
     for (int i = 0; i < kPixels * Vectors; ++i)
-      store_vec(out[i / Vectors] + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+      function(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * kLanes);
+  }
+
+  template <int Vectors>
+  static MYLIB_INLINE void add_tap(Register (&sums)[kPixels][Vectors], const float* weights,
+                                   const auto& load) {
+    Register own[Vectors];
+    MYLIB_UNROLL
+    for (int v = 0; v < Vectors; ++v) own[v] = load_vec(weights + v * kLanes);
+    each(sums, [&](Register& sum, int p, int at)
+                   MYLIB_ALWAYS { sum = add_product(sum, own[at / kLanes], load(p, at)); });
+  }
+
+  template <int Vectors>
+  MYLIB_INLINE void add_taps(Register (&sums)[kPixels][Vectors], const Taps* table, Block weights,
+                             const auto& load) const {
+    for (int64_t tap = 0, taps = conv_.taps(); tap < taps; ++tap)
+      add_tap(sums, weights[tap], [&](int p, int at) MYLIB_ALWAYS { return load(table[tap][p] + at); });
+  }
+
+  // Where one pixel's next tap is the next pixel's own, three taps share their loads.
+  template <int Vectors>
+  MYLIB_INLINE void add_windows(Register (&sums)[kPixels][Vectors], const float* corner,
+                                Block weights) const {
+    constexpr int kShared = 3;
+    const Axis rows = conv_.rows, cols = conv_.cols;
+    const int64_t step = conv_.x.offset(0, cols.stride), gap = conv_.x.offset(0, cols.dilation);
+    for (int64_t r = 0; r < rows.taps; ++r, weights = weights.from(cols.taps)) {
+      const float* const line = corner + conv_.x.offset(r * rows.dilation, 0);
+      if (r + rows.stride >= rows.taps) {  // a line that no earlier output has read
+        const float* const ahead = line + (cols.taps - 1) * gap + 2 * kPixels * step;
+        each(sums, [&](Register&, int p, int at) MYLIB_ALWAYS { __builtin_prefetch(ahead + p * step + at); });
+      }
+      int64_t c = 0;
+      for (; step == gap && c + kShared <= cols.taps; c += kShared) {
+        MYLIB_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          Register own[kShared];
+          MYLIB_UNROLL
+          for (int t = 0; t < kShared; ++t) own[t] = load_vec(weights[c + t] + v * kLanes);
+          MYLIB_UNROLL
+          for (int i = 0; i < kPixels + kShared - 1; ++i) {
+            const Vec input = in_register(load_vec(line + (c + i) * step + v * kLanes));
+            MYLIB_UNROLL
+            for (int t = 0; t < kShared; ++t) {
+              if (i >= t && i - t < kPixels) sums[i - t][v] = add_product(sums[i - t][v], own[t], input);
+            }
+          }
+        }
+      }
+      for (; c < cols.taps; ++c) {
+        add_tap(sums, weights[c],
+                [&](int p, int at) MYLIB_ALWAYS { return load_vec(line + c * gap + p * step + at); });
+      }
+    }
   }
 
   const Convolution& conv_;

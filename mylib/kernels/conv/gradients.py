@@ -60,6 +60,13 @@ def _supports(*arguments: Any) -> bool | str:
     return geometry.why_unfit(x, weight, 1, axes) or unlike or True
 
 
+def _profitable(wanted: Sequence[bool], grad: Tensor, x: Tensor, *others: Any) -> bool | str:
+    weight, (stride, padding, dilation) = _weight_for(grad, x, others[0]), others[1:]
+    if wanted == _OF_INPUT:
+        return rules.profitable_transposed(grad, weight, stride, padding, dilation)
+    return rules.profitable(x, weight, stride, padding, dilation, 1)
+
+
 def _walk(anchor: Term, wanted: Sequence[bool]) -> Iterator[Found | str]:
     attrs, (grad, x, weight) = anchor.attrs, anchor.args
     if attrs["output_mask"] != wanted:
@@ -91,7 +98,7 @@ def _declare(op: Any, wanted: Sequence[bool]) -> None:
         "conv.cpp",
         dtypes=FLOATS,
         supports=_supports,
-        profitable=lambda *given: rules.profitable(given[1], _weight_for(*given[:3]), 1),
+        profitable=lambda *given: _profitable(wanted, *given),
     )
 
 

@@ -72,5 +72,5 @@ def _prologue(x: Term) -> dict[str, Any] | None:
     return None
 
 
-epilogue.declare(pointwise, _shape, lambda x, weight: rules.profitable(x, weight, 1))
+epilogue.declare(pointwise, _shape, lambda x, weight: rules.profitable(x, weight, [1], [0], [1], 1))
 pointwise.matcher(anchor="convolution", yields=True)(_walk)

@@ -21,6 +21,10 @@ def profitable(*arguments: Any) -> bool | str:
         and x.numel() > 8 * x.shape[-1]
     ):
         return "oneDNN has AMX for this"
+    if weight.dtype == torch.bfloat16 and machine.has_feature("avx512_bf16"):
+        is_row = x.numel() == x.shape[-1]
+        if not is_row and (weight.stride(-1) != 1 or min(weight.shape) <= 128):
+            return "oneDNN is faster in bfloat16 on a weight that is thin or input-major"
     if weight.numel() < _LEAST_WEIGHT or min(weight.shape) < _FEWEST_FEATURES:
         return "the weight is too small to gain from"
     return True

@@ -161,7 +161,7 @@ def test_a_lossy_cast_is_a_step_or_ends_the_site(name, own, narrow):
         return
     report = mylib.explain(function, args, options=ALWAYS)
     assert not report.counts().keys() & {"mylib::attention", "mylib::linear_cross_entropy"}
-    for site in (d for d in report.decisions if d.op == "mylib::linear"):
+    for site in (d for d in report.decisions if (d.op, d.status) == ("mylib::linear", "fused")):
         assert site.nodes == ("mm",)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch._inductor import metrics
 
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.rewrite.rewriter import Rewriter
@@ -133,7 +134,55 @@ def test_only_zeros_beside_the_image_are_padding(pad, padding, graphs):
     assert list(graphs[0][0][0].args[4]) == padding
 
 
-@pytest.mark.parametrize("axes, function", [(2, F.conv_transpose2d), (3, F.conv3d)])
+def causal(x, w):
+    return F.conv1d(x.mT, w, padding=3, groups=len(w))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.silu(causal(x, w).mT[:, :11]),
+        lambda x, w: causal(x, w).transpose(1, 2)[:, :-3].relu() * x,
+    ],
+)
+def test_a_crop_after_a_transpose(function, graphs):
+    assert fused(function, randn(2, 11, 16), randn(16, 1, 4)).counts() == {"mylib::conv": 1}
+    [([call], others)] = graphs
+    assert list(call.args[4]) == [3, 0] and set(others) <= {"permute", "clone"}
+
+
+def upsampling(x, w, depthwise, down, up, out):
+    h = F.conv_transpose2d(x, w, stride=2, padding=1, output_padding=1).relu()
+    h = F.hardswish(F.conv2d(h, depthwise, padding=1, groups=48))
+    gate = F.hardsigmoid(F.conv2d(F.conv2d(h.mean((2, 3), keepdim=True), down).relu(), up))
+    return F.conv2d(h * gate, out)
+
+
+def upsampling_args():
+    shapes = (8, 48, 3, 3), (48, 1, 3, 3), (12, 48, 1, 1), (48, 12, 1, 1), (24, 48, 1, 1)
+    x = randn(2, 8, 5, 7).contiguous(memory_format=torch.channels_last)
+    return x, *(randn(shape) / 3 for shape in shapes)
+
+
+def test_a_transposed_convolution_and_a_squeeze_and_excite_need_no_loop():
+    args = upsampling_args()
+    compiled = torch.compile(
+        upsampling, backend="mylib", options=ALWAYS | {"fx_graph_cache": False}
+    )
+    metrics.reset()
+    with torch.no_grad(), kernels_that_run() as ran:
+        got = compiled(*args)
+    assert ran.count("mylib::conv") >= 5 and metrics.generated_kernel_count == 0
+    assert_accurate(got, upsampling(*args), upsampling(*widened(args)))
+
+
+def test_the_same_in_training():
+    assert trained(upsampling, *upsampling_args()).counts()["mylib::conv"] >= 5
+
+
+@pytest.mark.parametrize(
+    "axes, function", [(2, lambda x, w: F.conv_transpose2d(x, w, groups=2)), (3, F.conv3d)]
+)
 def test_what_is_left_to_inductor(axes, function):
     report = fused(function, randn(2, 4, *[5] * axes), randn(4, 4, *[3] * axes))
     assert not report.counts() and "left to Inductor" in report.decisions[0].reason

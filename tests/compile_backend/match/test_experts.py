@@ -249,3 +249,60 @@ def test_the_report_says_why_a_grouped_product_stays():
     report = fused(layer, *routed(5), *weights)
     assert "is not steps of the first alone" in str(report)
     assert "mylib::experts" not in report.counts()
+
+
+def scattered(pick, count, add):
+    """The slots are sorted by `argsort`, and their rows are added to their tokens'."""
+    pytest.importorskip("transformers.integrations.moe")
+    grouped = torch.ops.transformers.grouped_mm_fallback.default
+
+    def layer(x, logits, up, down):
+        shares, chosen = logits.sigmoid().topk(2)
+        order, ends = (
+            chosen.flatten().argsort(stable=True),
+            count(chosen.flatten()).cumsum(0, dtype=torch.int32),
+        )
+        rows = grouped(swiglu(grouped(pick(x, order // 2), up.mT, ends)), down.mT, ends)
+        return add(x, order // 2, rows * shares.flatten()[order, None])
+
+    weights = stacks((2 * INNER, WIDTH), (WIDTH, INNER))
+    return layer, randn(9, WIDTH), randn(9, EXPERTS), *weights
+
+
+def wide(tokens):
+    return tokens[:, None].expand(-1, WIDTH)
+
+
+SCATTERED = {
+    "pick": lambda x, tokens: x.gather(0, wide(tokens)),
+    "count": lambda ids: ids.float().histc(EXPERTS, 0, EXPERTS),
+    "add": lambda x, tokens, rows: torch.zeros_like(x).scatter_add(0, wide(tokens), rows),
+}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {},
+        {
+            "pick": lambda x, tokens: x.index_select(0, tokens),
+            "count": lambda ids: ids.new_zeros(EXPERTS).scatter_add(0, ids, torch.ones_like(ids)),
+            "add": lambda x, tokens, rows: torch.zeros_like(x).index_add(0, tokens, rows),
+        },
+    ],
+)
+def test_slots_that_are_added_to_their_tokens(steps):
+    assert fused(*scattered(**SCATTERED | steps)).counts() == WHOLE
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"pick": lambda x, tokens: x.gather(0, wide(tokens.flip(0)))},
+        {"add": lambda x, tokens, rows: x.scatter_add(0, wide(tokens), rows)},
+        {"add": lambda x, tokens, rows: torch.zeros_like(x).index_add(0, tokens // 2, rows)},
+        {"add": lambda x, tokens, rows: torch.zeros_like(x).index_add(0, tokens, rows, alpha=2)},
+    ],
+)
+def test_lookalikes_of_those(steps):
+    assert "mylib::experts" not in fused(*scattered(**SCATTERED | steps)).counts()

@@ -236,7 +236,7 @@ SQUARE = [(16, 16), (16,), (16,)]
 NOTHING = "No registered op was found."
 # name: (function, shapes, words in the report)
 LOOKALIKES = {
-    "alpha": (lambda x, w, b: torch.addmm(w, x, x, alpha=0.5), SQUARE, NOTHING),
+    "alpha": (lambda x, w, b: torch.addmm(w, x, x, alpha=0.5), SQUARE, "no op has a pattern"),
     "scan of another axis": (
         lambda x, w, b: x.flip(0).cumsum(1).flip(0),
         SQUARE,

@@ -81,6 +81,14 @@ def test_mamba2s_scan_at_any_length(lengths):
     assert fused(function, *calls, dynamic=None) == SPACE
 
 
+@pytest.mark.slow
+def test_mamba2_with_a_dynamic_batch():
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 12, "n_groups": 2}
+    config = mamba().Mamba2Config(num_hidden_layers=1, chunk_size=8, **sizes)
+    mixer = mamba().Mamba2Mixer(config, 0).eval()
+    assert fused(mixer, (randn(2, 19, 32),), (randn(3, 21, 32),), dynamic=True) == SPACE
+
+
 @pytest.mark.parametrize(
     "sizes", [(2, 1), (1, 1, 1), (3, 1, 4), (2, 1, 2, torch.bfloat16)], ids=str
 )

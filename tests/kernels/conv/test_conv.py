@@ -11,7 +11,7 @@ from torch import randn
 import mylib
 from tests.helpers import kernels_that_run
 from tests.kernels.checks import check
-from tests.kernels.matrix import DTYPES
+from tests.kernels.matrix import DTYPES, Spread
 
 # For each path: the groups, each one's input and output channels, and the taps along an axis.
 PATHS = {
@@ -58,6 +58,30 @@ def test_sizes_of_windows(path, seven_threads):
         norm = {f"norm[{i}]": torch.rand(plain.shape[1]) + 0.5 for i in range(rng.randint(2, 4))}
         steps = {"steps": "hardswish(x + a0)", "operands[0]": randn(plain.shape)}
         check("conv", arguments | norm | steps)
+        # A tile applies these by itself, if the residual has its channels last.
+        residual = randn(plain.movedim(1, -1).shape).movedim(-1, 1)
+        check("conv", arguments | norm | {"steps": "relu(x + a0)", "operands[0]": residual})
+
+
+@pytest.mark.parametrize("path", ["direct", "pointwise", "winograd"])
+def test_sizes_of_transposed_windows(path, seven_threads):
+    rng = random.Random(2)
+    for _ in range(10):
+        given = drawn(rng, path, grouped=False)
+        given["x"] = torch.randn_like(mylib.ops.conv.reference(**given))
+        given["output_padding"] = [rng.randrange(step) for step in given["stride"]]
+        plain = check("conv.transposed", given)
+        steps = {"steps": "relu(x + a0)", "operands[0]": randn(plain.shape[rng.choice([0, 2]) :])}
+        check("conv.transposed", given | steps | {"bias": randn(plain.shape[1]).to(plain.dtype)})
+
+
+def test_a_transposed_weight_that_is_not_finite():
+    given = {"x": randn(2, 8, 5, 6), "weight": randn(8, 19, 3, 3), "bias": randn(19), "stride": [2]}
+    given["weight"][1, 2, 0, 0] = math.inf
+    op = Spread("conv.transposed")
+    got = op(**given, steps="x * 2")
+    torch.testing.assert_close(got, op.reference(**given, steps="x * 2"), equal_nan=True)
+    assert got[:, 3:].isfinite().all() and not got.isfinite().all()
 
 
 @pytest.mark.parametrize("path", [path for path in PATHS if path != "depthwise"])
