@@ -14,10 +14,10 @@ from benchmarks.case import Case
 Function = Callable[..., Any]
 
 
-def frozen(case: Case, mode: str | None = None) -> Function:
+def frozen(case: Case, mode: str | None = None, backend: str = "inductor") -> Function:
     # The option is there to give this entry a place of its own in Dynamo's cache.
     options = {"freezing": True, **torch._inductor.list_mode_options(mode or "default")}
-    compiled = torch.compile(case.function, options=options, dynamic=False)
+    compiled = torch.compile(case.function, backend=backend, options=options, dynamic=False)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         inductor_config.freezing = True  # Dynamo reads the global flag
@@ -90,6 +90,7 @@ def _exported(case: Case) -> str:
 PEERS: dict[str, Callable[[Case], Function]] = {
     "frozen": frozen,
     "frozen-autotuned": lambda case: frozen(case, "max-autotune"),
+    "mylib-frozen": lambda case: frozen(case, backend="mylib"),
     "onnxruntime": onnx_runtime,
     "openvino": openvino,
     "zentorch": zentorch,

@@ -119,7 +119,7 @@ def _beside_inductor(axes: Any, rows: Rows) -> None:
     for place, row in enumerate(rows.values()):
         ours = axes.barh(place - 0.2, row["speedup"], 0.4, color="#1f6feb")
         axes.bar_label(ours, fmt="%.2fx", padding=2, fontsize=8)
-        if peers := [who for who in row["timings"] if who in PEERS]:
+        if peers := [who for who in row["timings"] if who in PEERS and "mylib" not in who]:
             best = min(peers, key=lambda who: milliseconds(row, who))
             ratio = milliseconds(row, "inductor") / milliseconds(row, best)
             theirs = axes.barh(place + 0.2, ratio, 0.4, color="#b0b8c1")

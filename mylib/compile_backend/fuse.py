@@ -16,7 +16,7 @@ from mylib.compile_backend.match import exactness, precedence, search, sites
 from mylib.compile_backend.match.near_misses import NearMiss
 from mylib.compile_backend.match.sites import Site
 from mylib.compile_backend.report.decisions import JOINT, Decision, Stage, Status, source_line
-from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter
+from mylib.compile_backend.rewrite.rewriter import REMARK, Rewriter, frozen_operands
 from mylib.compile_backend.select.selector import Choice
 from mylib.registry.declare.op import FusedOp
 from mylib.registry.definition import library_calls
@@ -96,7 +96,8 @@ def fuse(
                 rewriter.replace(placed, choice)
                 taken |= site.work
                 gone |= site.work.difference(site.outputs)
-                notes = choice.reason, choice.remark or max(site.work).meta.get(REMARK)
+                frozen = "its weight is packed once" if frozen_operands(placed) else ""
+                notes = choice.reason, frozen, choice.remark or max(site.work).meta.get(REMARK)
                 log.add(site.op, site.work, "fused", "; ".join(filter(None, notes)))
 
     for (op, work), reason in refused.items():

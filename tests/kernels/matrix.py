@@ -60,15 +60,18 @@ def convolution(x, filters, channels, *window, padding):
 def pointwise(rows, width, mean):
     x = images(rows, min(width, 2100))
     given = convolution(x, 37, x.shape[1], 1, 1, padding=())
-    given = {
-        key: given[key] for key in given.keys() - {"x", "stride", "padding", "dilation", "groups"}
-    }
-    own = (
-        {"gate": None, "operands[0]": randn(37, 1, 1)}
-        if mean
-        else {"gate": randn(*x.shape[:2], 1, 1)}
-    )
-    return {"x": x, **dict(sorted(given.items())), "mean": mean, **own}
+    for key in ("stride", "padding", "dilation", "groups"):
+        del given[key]
+    gate = None if mean else randn(*x.shape[:2], 1, 1)
+    return given | {"gate": gate, "mean": mean, "operands[0]": randn(len(x), 37, 1, 1)}
+
+
+def pooled_convolution(rows, width):
+    x = images(rows, min(width, 300), 2)
+    given = convolution(x, 37, x.shape[1], 2, 2, padding=(1, 1))
+    del given["operands[0]"]
+    pooling = {"pool": "max", "pool_window": (3, 2), "pool_stride": (2,), "pool_padding": (1, 0)}
+    return given | pooling | {"steps": "silu(x)", "operands": ()}
 
 
 def transposed_convolution(rows, width):
@@ -248,6 +251,8 @@ MAKERS = {
     ),
     "conv.pointwise/gate": functools.partial(pointwise, mean=False),
     "conv.pointwise/mean": functools.partial(pointwise, mean=True),
+    "conv.pooled": pooled_convolution,
+    "conv.frozen_weight": lambda rows, width: {"weight": randn(*rows, width)},
     "conv.transposed": transposed_convolution,
     "conv.input_gradient": functools.partial(conv_gradient, of_input=True),
     "conv.weight_gradient": functools.partial(conv_gradient, of_input=False),

@@ -267,6 +267,7 @@ OPS = {
             "h = F.conv1d(line.mT, each, shift, padding=3, groups=len(each));"
             "h = h.mT[:, : line.shape[1]]; STEPS(h, line, shift)",
             "h = F.conv_transpose2d(x, spread, b, (2, 3), (1, 0), (1, 2)); STEPS(h, gain)",
+            "h = F.conv2d(x, w, b, padding=1); F.max_pool2d(ACTIVATED, 3, 2, 1)",
             "h = F.conv_transpose1d(line.mT, lines, b, 2, 1); ACTIVATED",
             "h = F.conv2d(r.mean((2, 3), True), pointwise); h = F.conv2d(ACTIVATED, widen, b);"
             "F.conv2d(r * h.sigmoid(), pointwise) + x",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -136,5 +137,5 @@ def _broadcasting_to(shape: Shape, operand: Term, earlier: Shape) -> Term | None
         return operand.reshape((*shape[:-kept], *operand.shape[-kept:]))
     # It varies along a part of an axis, as a mask for each window does along a batch of windows.
     named = operand_of(operand, earlier, by_axis(shape)) if kept >= 2 else None
-    found = named and named.arranged(*by_axis(shape))
+    found: Any = named and named.arranged(*by_axis(shape))
     return found if found and (found.shape != shape or found.dtype == torch.bool) else None

@@ -17,6 +17,7 @@ from mylib.compile_backend.match.patterns import normal_form
 from mylib.compile_backend.match.sites import Site, early_users
 from mylib.compile_backend.rewrite import layouts
 from mylib.compile_backend.select.selector import Choice
+from mylib.registry.definition.kernel import Kernel
 from mylib.registry.dispatch import deferred
 from mylib.registry.lists import gathered, spread
 from mylib.registry.schema.signature import as_tuple, invoke
@@ -117,6 +118,9 @@ class Rewriter:
         assert choice.kernel is not None
         recipes = site.recipes | site.numbers
         args = operands.evaluate(list(recipes.values()), self.current, call)
+        for name, preparing in frozen_operands(site).items():
+            place = [*recipes].index(name)
+            args[place] = call(preparing.overload, args[place])
         count = site.op.spec.outputs
         is_deferred = site.numbers or choice.deferred
         if is_deferred:
@@ -170,6 +174,18 @@ class Rewriter:
 
     def _inputs(self, site: Site) -> list[fx.Node]:
         return [self.current(node) for node in site.nodes_needed()]
+
+
+def frozen_operands(site: Site) -> dict[str, Kernel]:
+    """Those that freezing will compute once, with the kernel through which each should pass."""
+    if not site.op.when_frozen or not torch_private.is_freezing():
+        return {}
+    device, found = torch_private.device_of(site.outputs[0]), {}
+    for name, op in site.op.when_frozen.items():
+        kernel = next((kernel for kernel in op.kernels if kernel.serves(device)), None)
+        if kernel and all(map(torch_private.will_be_frozen, operands.nodes_in(site.recipes[name]))):
+            found[name] = kernel
+    return found
 
 
 def has_visible_gaps(node: fx.Node) -> bool:

@@ -102,7 +102,7 @@ def _token(node: fx.Node) -> object:
     results = torch_private.tensors_within(dynamo_nodes.example(node))
     sizes = [torch_private.expression(size) for x in results for size in x.shape]
     arguments = fx.node.map_aggregate(
-        (node.args, node.kwargs), lambda x: type(x) if isinstance(x, fx.Node | str) else x
+        (node.args, node.kwargs), lambda x: type(x).__name__ if isinstance(x, fx.Node | str) else x
     )
     return node.target, repr(arguments), *(x if isinstance(x, int) else ... for x in sizes)
 

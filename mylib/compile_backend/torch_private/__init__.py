@@ -50,6 +50,7 @@ from mylib.compile_backend.torch_private.graphs import (
     makes_number_from_data,
     module_path,
     saved_results,
+    will_be_frozen,
     written_by_forward_alone,
 )
 from mylib.compile_backend.torch_private.inductor import (

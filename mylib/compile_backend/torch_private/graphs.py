@@ -91,6 +91,17 @@ def input_position(placeholder: fx.Node) -> int | None:
     return origin.idx if isinstance(origin, descriptors.PlainAOTInput) else None
 
 
+def will_be_frozen(node: fx.Node) -> bool:
+    """Under freezing, whether it is computed from parameters and buffers alone."""
+    if is_joint(node.graph):
+        return False
+    needed = [node]
+    for each in needed:
+        needed += [source for source in each.all_input_nodes if source not in needed]
+    kinds = descriptors.ParamAOTInput, descriptors.BufferAOTInput
+    return all(isinstance(x.meta.get("desc"), kinds) for x in needed if x.op == "placeholder")
+
+
 def _whole(descriptor: Any) -> Any:
     """For an inner tensor of a subclass, the descriptor of the subclass's instance."""
     while isinstance(descriptor, _OF_SUBCLASS):

@@ -23,9 +23,10 @@ def expression(value: Any) -> Any:
     """A plain number, or a SymPy expression, which can be compared with no guard."""
     if not isinstance(value, _SYMBOLIC):
         return value
-    found = value.node.expr
+    node: Any = value.node
+    found = node.expr
     if not found.is_Atom and _divides_by_a_quotient(found):
-        found = value.node.shape_env.simplify(found)
+        found = node.shape_env.simplify(found)
     return hint(value) if found.is_number else found
 
 

@@ -20,7 +20,7 @@ from mylib.registry.schema.signature import as_tuple
 
 
 def inputs_of(backward: Backward) -> list[list[fx.Node]]:
-    """The operands, the dynamic numbers and sizes, the outgoing gradients, and each incoming one's terms.
+    """The operands, the dynamic numbers, the outgoing gradients, and each incoming one's terms.
 
     Of the outgoing gradients, the trace reads only shapes and dtypes.
     """

@@ -137,7 +137,7 @@ def _origins(node: fx.Node) -> dict[Key, Origins]:
 
 def is_random(node: fx.Node) -> bool:
     packet: Any = getattr(torch.ops.aten, name_of(node), None)
-    overloads = getattr(packet, "overloads", list)()
+    overloads: Any = getattr(packet, "overloads", list)()
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, x).tags for x in overloads)
 
 
@@ -168,7 +168,9 @@ def _along(position: int, default: int | None = None) -> Rule:
         if dims is None or len(ranks := {value_of(x).ndim for x in first}) != 1:
             return None
         origins = _all_but(ranks.pop(), *dims)
-        kept = origins if len(origins) == rank else [axis for axis in origins if axis is not None]
+        kept: Origins = (
+            origins if len(origins) == rank else [axis for axis in origins if axis is not None]
+        )
         return kept if len(kept) == rank else None
 
     return rule

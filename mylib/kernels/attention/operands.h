@@ -73,8 +73,9 @@ struct Operands {
 
   void add_sink(const at::Tensor& scores) {
     sink = Stacked(scores);
-    TORCH_CHECK(is_float(scores.scalar_type()) && sink.broadcasts_to({batch(), heads(), queries(), 1}),
-                "the sink must be one float for each query");
+    TORCH_CHECK(
+        is_float(scores.scalar_type()) && sink.broadcasts_to({batch(), heads(), queries(), 1}),
+        "the sink must be one float for each query");
   }
 
  private:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, rand, randn
 
 from mylib.kernels.conv import epilogue, geometry, gradients, libraries, matchers, rules
@@ -47,11 +46,7 @@ def conv(
     `padding` may have two numbers for each axis: before and after. `norm` is empty, or has the mean
     and the variance, and perhaps a weight and then a bias.
     """
-    axes = weight.ndim - 2
-    if len(padding) == 2 * axes:
-        x = F.pad(x, [side for i in range(axes)[::-1] for side in padding[2 * i : 2 * i + 2]])
-        padding = [0]
-    y = (F.conv1d if axes == 1 else F.conv2d)(x, weight, bias, stride, padding, dilation, groups)
+    y = geometry.convolved(x, weight, bias, stride, padding, dilation, groups)
     return epilogue.apply(y, norm, eps, steps, operands)
 
 
@@ -76,4 +71,8 @@ triton_kernel(
 )
 library_calls.declare(*libraries.CALLS)
 
-from mylib.kernels.conv import pointwise, transposed  # noqa: E402, F401  (they follow their op)
+# An overload is declared after its op.
+from mylib.kernels.conv import frozen, pointwise, pooled, transposed  # noqa: E402, F401
+
+for _op in (conv, pointwise.pointwise, pooled.pooled):
+    _op.when_frozen["weight"] = frozen.frozen_weight

@@ -3,6 +3,7 @@
 #include <ATen/ops/convolution_backward.h>
 
 #include "mean.h"
+#include "pooling.h"
 #include "transposed.h"
 #include "weight_gradient.h"
 
@@ -79,9 +80,46 @@ at::Tensor conv(const at::Tensor& x, const at::Tensor& weight, const mylib::Opti
   return result.tensor();
 }
 
-at::Tensor conv_pointwise(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
-                          const mylib::Optional& gate, bool mean, at::TensorList norm, double eps,
-                          std::string_view steps, at::TensorList operands) {
+at::Tensor conv_frozen_weight(const at::Tensor& weight) { return mylib::Frozen::copy_of(weight); }
+
+at::Tensor conv_pooled(const at::Tensor& x, const at::Tensor& weight, const mylib::Optional& bias,
+                       at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                       int64_t groups, std::string_view pool, at::IntArrayRef pool_window,
+                       at::IntArrayRef pool_stride, at::IntArrayRef pool_padding,
+                       at::TensorList norm, double eps, std::string_view steps,
+                       at::TensorList operands) {
+  using namespace mylib;
+  TORCH_CHECK(x.dim() == 4 && operands.empty(),
+              "pooling takes an image, and steps without operands");
+  const auto [rows, cols] = axes_of(x, like(x, weight).sizes(), stride, padding, dilation, groups);
+  const auto pooling = [&](int64_t axis, int64_t size) {
+    const auto own = [&](at::IntArrayRef values) { return number_for(values, axis, 2); };
+    Axis found{size, own(pool_window), own(pool_stride), 1, own(pool_padding)};
+    const int64_t room = size + 2 * found.before - found.taps;
+    TORCH_CHECK(found.stride > 0 && std::min(room, found.before) >= 0 && found.taps > 0 &&
+                    2 * found.before <= found.taps,
+                "the pooling's window does not fit");
+    found.outputs = room / found.stride + 1;
+    return found;
+  };
+  const Axis down = pooling(0, rows.outputs), across = pooling(1, cols.outputs);
+  Result sums({0, weight.size(0), 1, 1}, x.scalar_type(), steps, {});
+  sums.normalise(bias, norm, eps);
+  const Result result(shape_of(x, weight.size(0), down, across), sums.tensor().scalar_type(), "x",
+                      {});
+  if (x.size(0) > 0) {
+    const Image image(x);
+    const Convolution conv{
+        image, rows, cols, x.size(0), groups, weight.size(1), weight.size(0) / groups};
+    PooledConvolution(conv, Filter(weight), sums, down, across, pool == "max").run(result);
+  }
+  return result.tensor();
+}
+
+at::Tensor conv_pointwise(const at::Tensor& x, const at::Tensor& weight,
+                          const mylib::Optional& bias, const mylib::Optional& gate, bool mean,
+                          at::TensorList norm, double eps, std::string_view steps,
+                          at::TensorList operands) {
   using namespace mylib;
   auto [rows, cols] = axes_of(x, like(x, weight).sizes(), {1}, {0}, {1}, 1);
   TORCH_CHECK(rows.taps * cols.taps == 1, "the window must be one pixel");
@@ -94,8 +132,9 @@ at::Tensor conv_pointwise(const at::Tensor& x, const at::Tensor& weight, const m
   Convolution conv{image, rows, cols, x.size(0), 1, weight.size(1), weight.size(0)};
   std::vector<float> factors;
   if (gate) {
-    TORCH_CHECK(like(x, *gate).sizes() == at::IntArrayRef(sizes_like(x, x.size(0), x.size(1), 1, 1)),
-                "the gate must have a factor for each channel of each image");
+    TORCH_CHECK(
+        like(x, *gate).sizes() == at::IntArrayRef(sizes_like(x, x.size(0), x.size(1), 1, 1)),
+        "the gate must have a factor for each channel of each image");
     factors.resize(x.size(0) * Block::stride_for(x.size(1)));
     conv.gate = {factors.data(), Block::stride_for(x.size(1))};
     conv.gate.load({gate->const_data_ptr(), gate->scalar_type(), x.size(0), x.size(1),
@@ -117,7 +156,8 @@ at::Tensor conv_transposed(const at::Tensor& x, const at::Tensor& weight,
   const auto axis_at = [&](int64_t axis) -> Axis {
     if (axis < 0) return {};
     const auto own = [&](at::IntArrayRef values) { return number_for(values, axis, x.dim() - 2); };
-    Axis found{0, weight.size(2 + axis), own(stride), own(dilation), own(padding), x.size(2 + axis)};
+    Axis found{
+        0, weight.size(2 + axis), own(stride), own(dilation), own(padding), x.size(2 + axis)};
     found.size = found.span(found.outputs) - 2 * found.before + own(output_padding);
     TORCH_CHECK(std::min({found.size, found.outputs, found.stride, found.dilation}) > 0 &&
                     std::min(found.before, own(output_padding)) >= 0,

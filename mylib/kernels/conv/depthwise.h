@@ -1,7 +1,7 @@
 // Convolutions in which each channel has a filter of its own. Vectors run along the channels.
 //
-// The image is read in place, at any stride and dilation. For pixels near the border, a table points
-// to each tap, or to zeros for the padding.
+// The image is read in place, at any stride and dilation. For pixels near the border, a table
+// points to each tap, or to zeros for the padding.
 #pragma once
 
 #include "convolution.h"
@@ -62,25 +62,31 @@ class DepthwiseConvolution {
         is_inside ? cursor.advance(count) : find_taps(cursor, count, first, table);
         const bool writes = count == kPixels && width >= kLanes && result_.is_all_in_tail(kLanes);
         written += writes ? count : 0;
-        if (done + r + 3 * kPixels <= rows) result_.prefetch(pixel + 2 * kPixels, kPixels, first, width);
+        if (done + r + 3 * kPixels <= rows)
+          result_.prefetch(pixel + 2 * kPixels, kPixels, first, width);
         const auto run = [&]<int Vectors>(int64_t c) MYLIB_ALWAYS {
           Register own[kPixels][Vectors];
           each(own, [](Register& sum, int, int) MYLIB_ALWAYS { sum = Vec(0.f); });
           if (width < kLanes) {
-            add_taps(own, table, weights, [=](auto* at) MYLIB_ALWAYS { return load_vec(at, width); });
+            add_taps(own, table, weights,
+                     [=](auto* at) MYLIB_ALWAYS { return load_vec(at, width); });
           } else if (is_inside) {
             add_windows(own, corner + c, weights.from(0, c));
           } else {
-            add_taps(own, table, weights.from(0, c), [=](auto* at) MYLIB_ALWAYS { return load_vec(at + c); });
+            add_taps(own, table, weights.from(0, c),
+                     [=](auto* at) MYLIB_ALWAYS { return load_vec(at + c); });
           }
           result_.tail(writes).apply(own, pixel, first + c);
           const Block out = writes ? result_.output(pixel, first + c) : sums.from(r, c);
-          each(own, [=](Register& sum, int p, int at) MYLIB_ALWAYS { store_vec(out[p] + at, sum); });
+          each(own,
+               [=](Register& sum, int p, int at) MYLIB_ALWAYS { store_vec(out[p] + at, sum); });
         };
         int64_t c = 0;
-        for (; c + kVectors * kLanes <= width; c += kVectors * kLanes) run.template operator()<kVectors>(c);
+        for (; c + kVectors * kLanes <= width; c += kVectors * kLanes)
+          run.template operator()<kVectors>(c);
         // The last vector overlaps the one before it, which is faster than masked loads.
-        for (; c < width; c += kLanes) run.template operator()<1>(std::clamp<int64_t>(width - kLanes, 0, c));
+        for (; c < width; c += kLanes)
+          run.template operator()<1>(std::clamp<int64_t>(width - kLanes, 0, c));
       }
       if (written < batch)
         result_.run_steps(top + done + written, batch - written, first, width, sums.from(written));
@@ -131,7 +137,8 @@ class DepthwiseConvolution {
   MYLIB_INLINE void add_taps(Register (&sums)[kPixels][Vectors], const Taps* table, Block weights,
                              const auto& load) const {
     for (int64_t tap = 0, taps = conv_.taps(); tap < taps; ++tap)
-      add_tap(sums, weights[tap], [&](int p, int at) MYLIB_ALWAYS { return load(table[tap][p] + at); });
+      add_tap(sums, weights[tap],
+              [&](int p, int at) MYLIB_ALWAYS { return load(table[tap][p] + at); });
   }
 
   // Where one pixel's next tap is the next pixel's own, three taps share their loads.
@@ -145,7 +152,8 @@ class DepthwiseConvolution {
       const float* const line = corner + conv_.x.offset(r * rows.dilation, 0);
       if (r + rows.stride >= rows.taps) {  // a line that no earlier output has read
         const float* const ahead = line + (cols.taps - 1) * gap + 2 * kPixels * step;
-        each(sums, [&](Register&, int p, int at) MYLIB_ALWAYS { __builtin_prefetch(ahead + p * step + at); });
+        each(sums, [&](Register&, int p, int at)
+                       MYLIB_ALWAYS { __builtin_prefetch(ahead + p * step + at); });
       }
       int64_t c = 0;
       for (; step == gap && c + kShared <= cols.taps; c += kShared) {
@@ -159,14 +167,16 @@ class DepthwiseConvolution {
             const Vec input = in_register(load_vec(line + (c + i) * step + v * kLanes));
             MYLIB_UNROLL
             for (int t = 0; t < kShared; ++t) {
-              if (i >= t && i - t < kPixels) sums[i - t][v] = add_product(sums[i - t][v], own[t], input);
+              if (i >= t && i - t < kPixels)
+                sums[i - t][v] = add_product(sums[i - t][v], own[t], input);
             }
           }
         }
       }
       for (; c < cols.taps; ++c) {
-        add_tap(sums, weights[c],
-                [&](int p, int at) MYLIB_ALWAYS { return load_vec(line + c * gap + p * step + at); });
+        add_tap(sums, weights[c], [&](int p, int at) MYLIB_ALWAYS {
+          return load_vec(line + c * gap + p * step + at);
+        });
       }
     }
   }

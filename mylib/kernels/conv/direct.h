@@ -54,10 +54,35 @@ class DirectConvolution {
     return (holds_all_ && slices_.count() > 1 ? task : task / across_) % down_ * height_;
   }
 
+  struct Packed {
+    Scratch memory;
+    float* data;
+  };
+
+  Frozen::Key key_of(Columns columns, int64_t slice) const {
+    return {0, columns.first, columns.width, slice};
+  }
+
   Matrix upcoming(int64_t task, int64_t slice) const {
     const bool is_last = slice + 1 == slices_.count();
     const Columns next = columns_of(task + is_last);
-    return filter_.memory_of(next.first, next.width, slices_[is_last ? 0 : slice + 1]);
+    const int64_t index = is_last ? 0 : slice + 1, floats = slices_[index].depth() * next.width;
+    if (const Packed* own =
+            filter_.frozen() ? filter_.frozen()->find<Packed>(key_of(next, index)) : nullptr)
+      return {own->data, at::kFloat, 1, floats, floats, 1};
+    return filter_.memory_of(next.first, next.width, slices_[index]);
+  }
+
+  // Null unless the weight is frozen.
+  float* packed_ahead(Columns columns, int64_t index) const {
+    if (!filter_.frozen()) return nullptr;
+    const Slice slice = slices_[index];
+    const auto pack = [&](Packed& to) {
+      filter_.pack(columns.first, slice, {to.data, slice.depth(), columns.width});
+    };
+    const int64_t floats = slice.depth() * round_up(columns.width, kLanes);
+    const Packed* own = filter_.frozen()->get<Packed>(key_of(columns, index), floats, pack);
+    return own ? own->data : nullptr;
   }
 
   // One slice of a block.
@@ -77,22 +102,25 @@ class DirectConvolution {
     thread_local Scratch packed, scratch;
     thread_local std::pair<int64_t, int64_t> held;
     float* const panels = packed.get((holds_all_ ? count : 1) * floats);
-    const Block sums{scratch.get(std::max(count > 1 ? height_ : 0, batch_for(stride)) * stride), stride};
+    const Block sums{scratch.get(std::max(count > 1 ? height_ : 0, batch_for(stride)) * stride),
+                     stride};
     const std::pair own(call_, columns.first);
     const bool is_packed = std::exchange(held, own) == own && holds_all_;
 
     for (int64_t index = 0; index < count; ++index) {
       const Slice slice = slices_[index];
-      const Panels weight{panels + (holds_all_ ? index * floats : 0), slice.depth(), columns.width};
-      if (!is_packed) filter_.pack(columns.first, slice, weight);
+      float* const ahead = packed_ahead(columns, index);
+      const Panels weight{ahead ? ahead : panels + (holds_all_ ? index * floats : 0), slice.depth(),
+                          columns.width};
+      if (!ahead && (!is_packed || filter_.frozen())) filter_.pack(columns.first, slice, weight);
       Prefetcher prefetcher;
       if (!is_packed && count * across_ * conv_.groups > 1) {
         const int64_t steps = prefetch_steps(sums.matrix(rows, slice.depth()), columns.width);
         prefetcher = upcoming(task, index).prefetcher(steps);
       }
       Windows windows(conv_, columns.group, slice, top);
-      run_pass({columns, weight, sums, top, rows, index == 0, index + 1 == count, count > 1}, windows,
-               prefetcher);
+      run_pass({columns, weight, sums, top, rows, index == 0, index + 1 == count, count > 1},
+               windows, prefetcher);
     }
   }
 
@@ -133,15 +161,21 @@ class DirectConvolution {
           for (int64_t part = 0; part < parts.count(); ++part) {
             const Block earlier = pass.is_first && part == 0 ? Block{} : own;
             const bool ends = pass.is_last && part + 1 == parts.count();
-            const WindowTile tile{panel[parts.depth_before(part)], corners, parts[part], earlier,
+            const WindowTile tile{panel[parts.depth_before(part)],
+                                  corners,
+                                  parts[part],
+                                  earlier,
                                   ends && writes ? result_.output(pixel, first + col) : own,
-                                  ends ? &result_.tail(writes) : nullptr, pixel, first + col};
+                                  ends ? &result_.tail(writes) : nullptr,
+                                  pixel,
+                                  first + col};
             multiply_windows(tile, panel.stride / kLanes, pixels, prefetcher);
           }
         }
       }
       if (pass.is_last && written < batch)
-        result_.run_steps(pass.top + done + written, batch - written, first, width, sums.from(written));
+        result_.run_steps(pass.top + done + written, batch - written, first, width,
+                          sums.from(written));
     }
   }
 

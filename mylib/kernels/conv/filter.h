@@ -4,6 +4,7 @@
 
 #include <mylib/blocks.h>
 
+#include "frozen.h"
 #include "image.h"
 
 namespace mylib {
@@ -54,6 +55,8 @@ class Filter {
         taps_(height * width),
         whole_{data, at::kFloat, 0, 0, strides.outer, 1} {}
 
+  Frozen* frozen() const { return frozen_; }
+
   // Writes `slice.depth()` vectors, for at most kLanes output channels.
   void pack(int64_t first, int64_t count, const Slice& slice, Block to) const {
     const auto transposed = [&](int64_t offset, int64_t length, Block place) {
@@ -98,6 +101,7 @@ class Filter {
         taps_(height_of(weight) * width_),
         has_taps_inside_(has_taps_inside(weight)),
         whole_{weight.const_data_ptr(), weight.scalar_type(), 0, 0, strides_.outer, 1},
+        frozen_(Frozen::of(weight)),
         tensor_(std::move(weight)) {}
 
   // Whether the taps of each pair of channels are one run.
@@ -144,6 +148,7 @@ class Filter {
   const int64_t channels_, width_, taps_;
   const bool has_taps_inside_ = false;
   const Matrix whole_;
+  Frozen* const frozen_ = nullptr;
   const at::Tensor tensor_;
 };
 

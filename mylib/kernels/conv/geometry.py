@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 NO_BATCH = "the input is no batch with one or two spatial axes, and numbers for each"
@@ -45,6 +46,17 @@ def axes_of(
     if count not in (1, 2) or any(len(column) != count for column in columns):
         return None
     return [Axis(*values) for values in zip(*columns, strict=True)]
+
+
+def convolved(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, *others: Any
+) -> Tensor:
+    """`padding` may have two numbers for each axis: before and after."""
+    axes = weight.ndim - 2
+    if len(padding) == 2 * axes:
+        x = F.pad(x, [side for i in range(axes)[::-1] for side in padding[2 * i : 2 * i + 2]])
+        padding = [0]
+    return (F.conv1d if axes == 1 else F.conv2d)(x, weight, bias, stride, padding, *others)
 
 
 def shape_of(x: Tensor, weight: Tensor, axes: Sequence[Axis]) -> tuple[Any, ...]:

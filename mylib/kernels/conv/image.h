@@ -58,6 +58,12 @@ class Image {
     return data_ + image * strides_.outer + offset(row, col);
   }
 
+  Image only(int64_t image) const {
+    Image one = *this;
+    one.data_ += image * strides_.outer, one.batch_ = 1;
+    return one;
+  }
+
   // A row for each pixel, if all of them lie at one stride.
   std::optional<Matrix> as_matrix(int64_t channels) const {
     const int64_t step = width_ > 1 ? strides_.col : height_ > 1 ? strides_.row : strides_.outer;
@@ -103,7 +109,7 @@ class Image {
   }
 
   Strides strides_;
-  const int64_t batch_, height_, width_;
+  int64_t batch_, height_, width_;
   const float* data_;
   at::Tensor copy_;
 };

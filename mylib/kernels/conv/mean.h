@@ -30,7 +30,8 @@ inline at::Tensor mean_over_pixels(const at::Tensor& x) {
         for (int64_t col = left; col < std::min(left + kAtOnce, width); ++col) {
           const float* const from = image.at(task / across, row, col) + first;
           MYLIB_UNROLL
-          for (int v = 0; v < kVectors; ++v) part[v] = part[v] + load_vec(from + v * kLanes, lanes(v));
+          for (int v = 0; v < kVectors; ++v)
+            part[v] = part[v] + load_vec(from + v * kLanes, lanes(v));
         }
         for (int v = 0; v < kVectors; ++v) line[v] = line[v] + part[v];
       }

@@ -35,11 +35,17 @@ inline bool convolve_few(const Convolution& conv, const Filter& filter, const Re
   return true;
 }
 
+// The bits of a pixel do not depend on which others are computed with it.
+inline void convolve_directly(const Convolution& conv, const Filter& filter, const Result& result) {
+  if (DepthwiseConvolution::suits(conv) && !conv.gate.data)
+    return DepthwiseConvolution(conv, filter, result).run();
+  DirectConvolution(conv, filter, result).run();
+}
+
 inline void convolve(const Convolution& conv, const Filter& filter, const Result& result) {
   if (convolve_few(conv, filter, result)) return;
-  if (DepthwiseConvolution::suits(conv) && !conv.gate.data) return DepthwiseConvolution(conv, filter, result).run();
   if (WinogradConvolution::suits(conv) && WinogradConvolution(conv, filter, result).run()) return;
-  DirectConvolution(conv, filter, result).run();
+  convolve_directly(conv, filter, result);
 }
 
 }  // namespace mylib

@@ -32,7 +32,8 @@ struct Tail {
       each([&](Vec sum, int64_t pixel, int64_t c)
                MYLIB_ALWAYS { return sum + load_vec(residual + pixel * residual_stride + c); });
     }
-    if (relu) each([&](Vec sum, int64_t, int64_t) MYLIB_ALWAYS { return clamp_min(sum, Vec(0.f)); });
+    if (relu)
+      each([&](Vec sum, int64_t, int64_t) MYLIB_ALWAYS { return clamp_min(sum, Vec(0.f)); });
   }
 
   MYLIB_INLINE Vec scaled(Vec sum, int64_t c) const {
@@ -68,7 +69,7 @@ class Result {
     Sizes strides(tensor_.strides());
     std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
     tensor_.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
-    if (tensor_.scalar_type() == at::kFloat && tensor_.numel() > 0) find_tail(text);
+    find_tail(text);
   }
 
   // `norm` is empty, or has the mean and the variance, and perhaps a weight and then a bias.
@@ -99,8 +100,17 @@ class Result {
     return part;
   }
 
+  // The same epilogue, with other memory.
+  Result into(float* floats) const {
+    Result other = *this;
+    other.epilogue_.outputs[0] = {floats, at::kFloat, channels_};
+    return other;
+  }
+
   // Whether a tile can write these channels to the tensor by itself.
-  bool is_all_in_tail(int64_t width) const { return is_all_in_tail_ && width % kLanes == 0; }
+  bool is_all_in_tail(int64_t width) const {
+    return is_all_in_tail_ && epilogue_.outputs[0].dtype == at::kFloat && width % kLanes == 0;
+  }
 
   Block output(int64_t pixel, int64_t channel) const {
     return Block{static_cast<float*>(epilogue_.outputs[0].data), channels_}.from(pixel, channel);
@@ -124,11 +134,11 @@ class Result {
     const auto [rows, cols] = *combs_;
     for (int64_t done = 0, run; done < count; done += run) {
       const int64_t line = (pixel + done) / cols.count, col = (pixel + done) % cols.count;
-      const int64_t row = line / rows.count * height_of(tensor_) + rows.first +
-                          line % rows.count * rows.stride;
+      const int64_t row =
+          line / rows.count * height_of(tensor_) + rows.first + line % rows.count * rows.stride;
       run = std::min(count - done, cols.count - col);
-      run_strided(row * tensor_.size(-1) + cols.first + col * cols.stride, cols.stride, run, channel,
-                  width, sums.from(done));
+      run_strided(row * tensor_.size(-1) + cols.first + col * cols.stride, cols.stride, run,
+                  channel, width, sums.from(done));
     }
   }
 
@@ -155,7 +165,7 @@ class Result {
   void find_tail(std::string_view text) {
     const bool has_relu = text.starts_with("relu(") && text.ends_with(")");
     const std::string_view inner = has_relu ? text.substr(5, text.size() - 6) : text;
-    if (inner == "x + a0" || inner == "a0 + x") {
+    if ((inner == "x + a0" || inner == "a0 + x") && tensor_.numel() > 0) {
       const Operand& operand = epilogue_.operands[0];
       const Source source = operand.at(0, 0);
       const bool is_even = operand.rows_from(0) == tensor_.numel() / channels_;

@@ -52,7 +52,8 @@ __attribute__((noinline)) void multiply_windows(const WindowTile& tile, Prefetch
         for (int p = 0; p < Pixels; ++p) {
           const Vec element(corners[p][k + ahead]);
           MYLIB_UNROLL
-          for (int v = 0; v < Vectors; ++v) sums[p][v] = add_product(sums[p][v], weights[v], element);
+          for (int v = 0; v < Vectors; ++v)
+            sums[p][v] = add_product(sums[p][v], weights[v], element);
         }
         if constexpr (kLanes * sizeof(float) == kCacheLine && Vectors > 1) {  // as in tile.h
           MYLIB_UNROLL
@@ -71,7 +72,8 @@ __attribute__((noinline)) void multiply_windows(const WindowTile& tile, Prefetch
     }
   }
   if (const Block earlier = tile.earlier; earlier.data)
-    each([&](Register& sum, int p, int c) MYLIB_ALWAYS { sum = Vec(sum) + load_vec(earlier[p] + c); });
+    each([&](Register& sum, int p, int c)
+             MYLIB_ALWAYS { sum = Vec(sum) + load_vec(earlier[p] + c); });
   if (tile.tail) tile.tail->apply(sums, tile.pixel, tile.channel);
   const Block out = tile.out;
   each([&](Register& sum, int p, int c) MYLIB_ALWAYS { store_vec(out[p] + c, sum); });
@@ -88,8 +90,9 @@ inline void multiply_windows(const WindowTile& tile, int64_t vectors, int64_t pi
     if constexpr (v.value <= kNarrowVectors) {
       if (pixels == kMostPixels) return multiply_windows<v.value, kMostPixels>(tile, prefetcher);
     }
-    with_constant<kTileCols / 2>(
-        pixels / 2, [&](auto pairs) { multiply_windows<v.value, 2 * pairs.value>(tile, prefetcher); });
+    with_constant<kTileCols / 2>(pixels / 2, [&](auto pairs) {
+      multiply_windows<v.value, 2 * pairs.value>(tile, prefetcher);
+    });
   });
 }
 

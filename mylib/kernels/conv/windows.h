@@ -60,7 +60,8 @@ class Windows {
         for (const Run run : runs_) at = copy(corner + run.offset, run.length, at);
       } else {
         for (const Tap tap : taps_) {
-          const bool inside = conv_.rows.holds(top + tap.down) && conv_.cols.holds(left + tap.across);
+          const bool inside =
+              conv_.rows.holds(top + tap.down) && conv_.cols.holds(left + tap.across);
           at = inside ? copy(corner + tap.offset, channels_, at) : zero(channels_, at);
         }
       }

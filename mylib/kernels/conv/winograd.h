@@ -81,6 +81,33 @@ class WinogradConvolution {
     return {0, 9, channel, std::min(depth_, conv_.inputs - channel)};
   }
 
+  struct Transformed {
+    Scratch memory;
+    float* data;
+    DirectTaps<kWidth> direct;
+  };
+
+  int64_t transformed_floats() const { return 16 * Elements::apart_for(depth_ * kWidth); }
+
+  // Null unless the weight is frozen. `direct` is as the slice before has left it.
+  const Transformed* transformed_ahead(int64_t first, int64_t width, const Slice& slice,
+                                       const DirectTaps<kWidth>& direct) const {
+    if (!filter_.frozen()) return nullptr;
+    const auto transform = [&](Transformed& to) {
+      to.direct = direct;
+      transform_weights(first, width, slice, {to.data, transformed_floats() / 16, 0}, to.direct);
+    };
+    return filter_.frozen()->get<Transformed>({1, first, width, slice.channel},
+                                              transformed_floats(), transform);
+  }
+
+  Matrix memory_of(Columns columns, const Slice& slice) const {
+    const Frozen::Key key{1, columns.first, columns.width, slice.channel};
+    if (const auto* own = filter_.frozen() ? filter_.frozen()->find<Transformed>(key) : nullptr)
+      return {own->data, at::kFloat, 1, transformed_floats(), transformed_floats(), 1};
+    return filter_.memory_of(columns.first, columns.width, slice);
+  }
+
   bool run_block(int64_t task) const {
     const auto [group, first, width] = columns_of(task);
     const int64_t block = task / across_ % down_, all = patches_of(conv_);
@@ -90,25 +117,28 @@ class WinogradConvolution {
     thread_local Scratch scratch;
     thread_local std::pair<int64_t, int64_t> held;
     thread_local DirectTaps<kWidth> direct;
-    const Elements weights{scratch.get(16 * (weights_apart + 2 * apart)), weights_apart, 0};
-    const Elements inputs{weights[16].data, apart, kDeepest};
+    const Elements own{scratch.get(16 * (weights_apart + 2 * apart)), weights_apart, 0};
+    const Elements inputs{own[16].data, apart, kDeepest};
     const Elements sums{inputs[16].data, apart, kWidth};
 
     for (int64_t channel = 0; channel < conv_.inputs; channel += depth_) {
       const Slice slice = slice_at(channel);
       const bool is_last = channel + depth_ >= conv_.inputs;
       const bool is_held = std::exchange(held, {call_, first}) == std::pair(call_, first);
-      if (!is_held || conv_.inputs > depth_)
+      Elements weights = own;
+      if (const Transformed* ahead = transformed_ahead(first, width, slice, direct)) {
+        weights.data = ahead->data, direct = ahead->direct;
+      } else if (!is_held || conv_.inputs > depth_ || filter_.frozen()) {
         transform_weights(first, width, slice, weights, direct);
+      }
       // With over a third of the taps, the direct path is faster for all of them.
       if (3 * direct.count() > depth_ * kWidth / kLanes) return false;
       if (is_last && direct.has_output_of_one_sign()) return false;
       const int64_t input = group * conv_.inputs + channel;
       for (int64_t i = 0; i < count; ++i)
         transform_inputs(patch(top + i), input, slice.channels, inputs, i);
-      const Columns next = columns_of(task + is_last);
       Prefetcher prefetcher =
-          filter_.memory_of(next.first, next.width, slice_at(is_last ? 0 : channel + depth_))
+          memory_of(columns_of(task + is_last), slice_at(is_last ? 0 : channel + depth_))
               .prefetcher(16 * prefetch_steps(inputs[0].matrix(count, slice.channels), width));
       for (int e = 0; e < 16; ++e) {
         multiply(inputs[e].matrix(count, slice.channels),

@@ -113,7 +113,7 @@ def _rows_picked(term: Term) -> tuple[Term, Term] | None:
     if term.op != "gather" or term.attrs["dim"] != 0 or term.shape[1:] != term.args[0].shape[1:]:
         return None
     index = _one_for_each_row(term.args[1], term.shape)
-    return index and (term.args[0], index)
+    return (term.args[0], index) if index else None
 
 
 def _is_full_of(term: Term, value: int) -> bool:

@@ -62,6 +62,8 @@ class Definition(ABC):
         """For a site whose matcher yields: whether it is so short that it need not give way."""
         self.extensions: Callable[[], Any] = tuple
         """What users have added that the op reads, such as weight formats, for cache keys."""
+        self.when_frozen: dict[str, Definition] = {}
+        """For a parameter, the op through which a weight passes that freezing makes a constant."""
         self.sets_layout = False
         """Whether its kernels take any strides, are fastest with channels last, and give those."""
         self.full_form: FullForm | None = None

@@ -239,7 +239,8 @@ class Registration:
         except BuildError as problem:
             warn_once(str(problem))
             return self.run_reference(arguments)
-        return kernel.overload(*arguments.values())
+        with torch_private.no_python_dispatcher():  # whose cache would lead back here
+            return kernel.overload(*arguments.values())
 
 
 def _called(call: Call) -> Any:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 from torch._inductor import metrics
 
+import mylib
 from mylib.compile_backend.recorder import Recorder
 from mylib.compile_backend.rewrite.rewriter import Rewriter
 from tests.helpers import (
@@ -176,7 +177,36 @@ def test_a_transposed_convolution_and_a_squeeze_and_excite_need_no_loop():
     assert_accurate(got, upsampling(*args), upsampling(*widened(args)))
 
 
-def test_the_same_in_training():
+@pytest.mark.parametrize(
+    ("pool", "is_taken"),
+    [
+        (nn.MaxPool2d(3, 2, 1), True),
+        (nn.AvgPool2d(2), True),
+        (nn.MaxPool2d(3, 2, ceil_mode=True), False),
+        (nn.MaxPool2d(2, dilation=2), False),
+        (nn.AvgPool2d(3, 2, 1, count_include_pad=False), False),
+    ],
+)
+def test_pooling_joins_the_call(pool, is_taken, graphs):
+    fused(lambda x, w: pool(F.conv2d(x, w).relu()), randn(2, 3, 12, 14), randn(16, 3, 3, 3))
+    assert ["pooled" in str(call.target) for call in graphs[0][0]] == [is_taken]
+
+
+@torch.no_grad()
+def test_under_freezing_a_weight_is_packed_once():
+    model, x = Network(), randn(2, 3, 20, 24)
+    with torch._inductor.config.patch(freezing=True):
+        report = mylib.explain(model, x, options=ALWAYS)
+        compiled = torch.compile(model, backend="mylib", options=ALWAYS)
+        compiled(x)
+        with torch.profiler.profile() as profile:
+            got = compiled(x)
+    assert sum("packed once" in decision.reason for decision in report.decisions) == 4
+    assert not any("frozen_weight" in event.name for event in profile.events())
+    assert_accurate(got, model(x), copy.deepcopy(model).double()(x.double()))
+
+
+def test_a_squeeze_and_excite_in_training():
     assert trained(upsampling, *upsampling_args()).counts()["mylib::conv"] >= 5
 
 

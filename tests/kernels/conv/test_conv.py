@@ -75,6 +75,35 @@ def test_sizes_of_transposed_windows(path, seven_threads):
         check("conv.transposed", given | steps | {"bias": randn(plain.shape[1]).to(plain.dtype)})
 
 
+@pytest.mark.parametrize("path", ["direct", "depthwise", "winograd"])
+def test_pooling_in_bands_and_after_a_whole_image(path, seven_threads):
+    rng = random.Random(3)
+    for _ in range(8):
+        given = drawn(rng, path)
+        if given["x"].ndim == 4:
+            given["x"] = given["x"].repeat(1, 1, rng.choice([2, 30]), 3)
+            given |= {"pool": rng.choice(["max", "average"]), "pool_window": [3, 2]}
+            given |= {"pool_stride": [rng.randint(1, 4)], "pool_padding": [1, rng.randint(0, 1)]}
+            torch.set_num_threads(1)
+            alone = check("conv.pooled", given | {"steps": "hardswish(x)"})
+            torch.set_num_threads(7)
+            assert torch.equal(Spread("conv.pooled")(**given, steps="hardswish(x)"), alone)
+
+
+@pytest.mark.parametrize("path", ["direct", "pointwise", "winograd"])
+def test_a_frozen_weight_gives_the_same_bits(path):
+    rng = random.Random(4)
+    for _ in range(4):
+        given = drawn(rng, path)
+        given["weight"][3:5, 0, ..., 0] = 0  # taps that Winograd multiplies directly
+        frozen = Spread("conv.frozen_weight")(weight=given["weight"])
+        for threads in (1, 2, 7, 7, 5, 3, 1):
+            torch.set_num_threads(threads)
+            assert torch.equal(
+                mylib.ops.conv(**given | {"weight": frozen}), mylib.ops.conv(**given)
+            )
+
+
 def test_a_transposed_weight_that_is_not_finite():
     given = {"x": randn(2, 8, 5, 6), "weight": randn(8, 19, 3, 3), "bias": randn(19), "stride": [2]}
     given["weight"][1, 2, 0, 0] = math.inf
