@@ -47,7 +47,8 @@ class LibraryCalls:
         self._nodes = matmuls(site) + reductions  # those are a quantiser's scales, for one
         self.calls = [_as_inductor_calls(site, node, sized, device) for node in self._nodes]
         read = {x for call in matmuls(site) for x in call.all_input_nodes}
-        self._written = at_sizes(sorted(read & prepared), sized)  # such as a decoded weight
+        copied = {x for call in matmuls(site) for x in _copied_to_channels_last(call)}
+        self._written = at_sizes(sorted(read & prepared | copied), sized)  # as a decoded weight
         self._epilogue = _epilogue(site, device)
 
     def sizes_fit(self) -> bool:
@@ -137,7 +138,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def _as_inductor_calls(site: Site, node: fx.Node, sized: Sizing, device: torch.device) -> FakeCall:
-    """It keeps images with their channels last. The library then converts the weight."""
+    """It keeps images with their channels last. The library converts the weight again."""
     images = library_calls.named(op_name(node)).channels_last
     names = torch_private.arguments_by_name(node.target, node.args, node.kwargs)
     args = [
@@ -148,13 +149,24 @@ def _as_inductor_calls(site: Site, node: fx.Node, sized: Sizing, device: torch.d
     return FakeCall(node.target, args, kwargs, cold_bytes(site, node.args, device))
 
 
+def _copied_to_channels_last(call: fx.Node) -> list[fx.Node]:
+    """Inductor copies the graph's inputs on each call: a model's first image, and the weights."""
+    if not library_calls.named(op_name(call)).channels_last or torch_private.is_freezing():
+        return []
+    values = {x: x.meta["val"] for x in call.all_input_nodes if is_graph_input(x)}
+    images = {x: torch_private.at_hint(y) for x, y in values.items() if getattr(y, "ndim", 0) == 4}
+    return [x for x, y in images.items() if not y.is_contiguous(memory_format=torch.channels_last)]
+
+
 def _epilogue(site: Site, device: torch.device) -> Sequence[Callable[[Tensor], Tensor]]:
     """What stands in for Inductor's loops after the calls: one pass at least, if it needs any."""
     names = [op_name(node) for node in site.work]
     if site.size <= len(matmuls(site)) + names.count("sdpa"):  # whose result takes a `getitem`
         return []
     slow = len(_SLOW_STEPS.intersection(names)) if device.type == "cpu" else 0
-    return [Tensor.sigmoid_] * slow or [Tensor.neg_]
+    return ([Tensor.sigmoid_] * slow or [Tensor.neg_]) + [Tensor.neg_] * sum(
+        "pool" in x for x in names
+    )
 
 
 def _before_the_matmuls(site: Site) -> set[fx.Node]:
