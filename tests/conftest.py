@@ -47,11 +47,6 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest test goes first. Left to the end, it would run alone."""
-    items.sort(key=lambda item: item.path.name != "test_instruction_sets.py")
-
-
 def pytest_collection_finish():
     """Spares the collector from walking over torch and transformers again and again."""
     gc.freeze()

@@ -82,6 +82,7 @@ def test_int8_activations(tmp_path):
     assert 0 < errors.median() < 0.05  # a few tokens may go to other experts
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_layers_of_one_type_are_compiled_once(tmp_path, caplog, no_codegen):
     def encode(name, values):
@@ -213,7 +214,7 @@ def test_lora_has_the_expanded_models_gradients(name, tmp_path):
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * max(x.abs().max() for x in got))
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_lora_makes_no_float_copy_of_a_weight(is_compiled, tmp_path):
     source = random_model("llama", intermediate_size=32768, num_hidden_layers=1)
     file, ids = written(tmp_path, source), tokens(3)[:1]

@@ -63,7 +63,7 @@ PLAIN |= {name: partial(conv_gradient, name) for name in MAKERS if "_gradient" i
 AS_GIVEN = [name for name in MAKERS if name.startswith(("experts", "state_space", "gated_delta"))]
 PLAIN |= {name: partial(unconverted, name) for name in AS_GIVEN}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy", "linear_cross_entropy.steps"}
-WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name}
+WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name or "sink" in name}
 
 
 def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):

@@ -37,6 +37,7 @@ def test_kernels(capability):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not NARROWER, reason="the other tests run the portable path")
 def test_every_portable_kernel_once():
     """Building is most of the time. With no fused multiply-add, optimising changes no rounding."""

@@ -124,8 +124,7 @@ def test_through_inductor():
 
 def test_every_call_that_is_left_has_a_line():
     def function(q, k, v, bias, hidden):
-        scores = q @ k.mT
-        first = (scores - scores.cumsum(-1)).softmax(-1) @ v
+        first = (q @ k.mT).cumsum(-1).softmax(-1) @ v
         return first, bias.softmax(0), torch.addmm(bias[0], bias[0], bias[1], alpha=2)
 
     report = mylib.explain(function, operands(), options=ALWAYS)

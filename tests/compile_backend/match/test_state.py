@@ -67,7 +67,8 @@ def test_mamba2s_scan(sizes, has):
     assert fused(scan(*has), space(*sizes)) == SPACE
 
 
-@pytest.mark.parametrize("lengths", [(19, 21), pytest.param((16, 32), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(19, 21), (16, 32)])
 def test_mamba2s_scan_at_any_length(lengths):
     run, (_, _, A, _, _, D, state) = scan(), space(1, 1)
 
@@ -81,7 +82,6 @@ def test_mamba2s_scan_at_any_length(lengths):
     assert fused(function, *calls, dynamic=None) == SPACE
 
 
-@pytest.mark.slow
 def test_mamba2_with_a_dynamic_batch():
     sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 12, "n_groups": 2}
     config = mamba().Mamba2Config(num_hidden_layers=1, chunk_size=8, **sizes)

@@ -103,7 +103,7 @@ def test_a_nan_in_the_padding_of_an_input_spreads_as_in_eager():
 
 
 def test_one_graph_serves_all_sizes():
-    model = Encoder(ATTENTIONS["rotated"], POOLINGS["first"])
+    model = Encoder(ATTENTIONS["rotated"], POOLINGS["first"], depth=1)
     assert "skip" in notes_of(model, [(3, 10), (5, 7), (2, 33)], ALWAYS, dynamic=True)
 
 

@@ -196,7 +196,7 @@ def test_flops_of_a_direct_call(name):
     count = flops(op, **arguments)
     assert count == flops(op.reference, **arguments)
     multiplies = any(word in name for word in ("linear", "attention", "conv", "experts", "state"))
-    assert (count > 0) == (multiplies or name == "gated_delta")
+    assert (count > 0) == ((multiplies and "frozen" not in name) or name == "gated_delta")
 
 
 def test_flops_of_a_compiled_model():
