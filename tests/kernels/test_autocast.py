@@ -36,6 +36,12 @@ def with_dropout(query, key, value, bias, seeds, dropout, **others):
     return rng.dropped(weights, seeds, dropout) @ value
 
 
+def with_a_sink(query, key, value, bias, sink):
+    scores = query @ key.mT / query.shape[-1] ** 0.5 + bias
+    joined = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
+    return joined.softmax(-1)[..., :-1] @ value
+
+
 def of_lowered_input(name, x, **others):
     dtype = torch.get_autocast_dtype(x.device.type)
     is_lowered = torch.is_autocast_enabled(x.device.type)
@@ -58,12 +64,12 @@ def unconverted(name, **given):
 PLAIN = {"attention": sdpa, "attention.steps": with_steps, "int8_linear": decoded_linear} | {
     name: partial(of_lowered_input, name) for name in MAKERS if "linear.steps" in name
 }
-PLAIN["attention.steps/dropout"] = with_dropout
+PLAIN |= {"attention.steps/dropout": with_dropout, "attention.sink": with_a_sink}
 PLAIN |= {name: partial(conv_gradient, name) for name in MAKERS if "_gradient" in name}
 AS_GIVEN = [name for name in MAKERS if name.startswith(("experts", "state_space", "gated_delta"))]
 PLAIN |= {name: partial(unconverted, name) for name in AS_GIVEN}
 WITH_A_KERNEL = {*PLAIN, "discounted_cumsum", "linear_cross_entropy", "linear_cross_entropy.steps"}
-WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name or "sink" in name}
+WITH_A_KERNEL |= {name for name in MAKERS if "conv" in name}
 
 
 def check_under_autocast(name, arguments, dtype, wrap=lambda op: op):
