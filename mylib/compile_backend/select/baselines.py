@@ -164,9 +164,18 @@ def _epilogue(site: Site, device: torch.device) -> Sequence[Callable[[Tensor], T
     if site.size <= len(matmuls(site)) + names.count("sdpa"):  # whose result takes a `getitem`
         return []
     slow = len(_SLOW_STEPS.intersection(names)) if device.type == "cpu" else 0
-    return ([Tensor.sigmoid_] * slow or [Tensor.neg_]) + [Tensor.neg_] * sum(
-        "pool" in x for x in names
-    )
+    extra = sum("pool" in name for name in names) + _residuals(site)
+    return ([Tensor.sigmoid_] * slow or [Tensor.neg_]) + [Tensor.neg_] * extra
+
+
+def _residuals(site: Site) -> int:
+    """After a convolution, reading one may take as long as the library's call."""
+    if not site.op.sets_layout:
+        return 0
+    read = operands.nodes_in(list(site.recipes.get("operands", ())))
+    values = (node.meta["val"] for node in (site.outputs[0], *read))
+    result, *others = (torch_private.hint(x.shape) for x in values if isinstance(x, Tensor))
+    return others.count(result)
 
 
 def _before_the_matmuls(site: Site) -> set[fx.Node]:

@@ -81,7 +81,9 @@ def test_pooling_in_bands_and_after_a_whole_image(path, seven_threads):
     for _ in range(8):
         given = drawn(rng, path)
         if given["x"].ndim == 4:
-            given["x"] = given["x"].repeat(1, 1, rng.choice([2, 2 if path == "winograd" else 30]), 3)
+            given["x"] = given["x"].repeat(
+                1, 1, rng.choice([2, 2 if path == "winograd" else 30]), 3
+            )
             given |= {"pool": rng.choice(["max", "average"]), "pool_window": [3, 2]}
             given |= {"pool_stride": [rng.randint(1, 4)], "pool_padding": [1, rng.randint(0, 1)]}
             torch.set_num_threads(1)
