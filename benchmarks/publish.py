@@ -89,6 +89,19 @@ def gguf_table(rows: Rows) -> str:
     return "\n".join(lines)
 
 
+def rules_table(rows: Rows) -> str:
+    lines = ["| case | `rules` over Inductor | `auto` over Inductor |", "| --- | --- | --- |"]
+    ratios = {name: row["ms"]["inductor"] / row["ms"]["mylib"] for name, row in rows.items()}
+    models = {name: row["ms"] for name, row in rows.items() if "auto" in row["ms"]}
+    for is_taken, kind in ((True, "take"), (False, "decline")):
+        names = [x for x, row in rows.items() if x not in models and row["is_taken"] == is_taken]
+        low, high = (pick(ratios[name] for name in names) for pick in (min, max))
+        lines.append(f"| {len(names)} shapes that the rules {kind} | {low:.2f}x to {high:.2f}x | |")
+    for name, times in models.items():
+        lines.append(f"| {name} | {ratios[name]:.2f}x | {times['inductor'] / times['auto']:.2f}x |")
+    return "\n".join(lines)
+
+
 def chart(rows: Rows, token_rows: Rows) -> None:
     rates = list(token_rates(token_rows))
     heights = [0.38 * len(rows), 0.24 * len(rates)]
@@ -143,6 +156,7 @@ def main() -> None:
         for marker, cases in groups.items()
     }
     tables["avx512"] = json.loads((ROOT / "benchmarks" / "avx512.json").read_text())
+    tables["zen5"] = json.loads((ROOT / "benchmarks" / "zen5.json").read_text())
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
     token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
     written = {marker: table(rows) for marker, rows in tables.items()}
@@ -150,6 +164,7 @@ def main() -> None:
     from_files = {name: jobs.pop(name) for name in sorted(jobs) if "-Q" in name}
     written |= {"jobs": job_table(jobs), "gguf": job_table(from_files)}
     written["gguf-costs"] = gguf_table(json.loads((ROOT / "benchmarks" / "gguf.json").read_text()))
+    written["rules"] = rules_table(json.loads((ROOT / "benchmarks" / "rules.json").read_text()))
     for marker, lines in (written | {"tokens": token_table(token_rows)}).items():
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{lines}\n\2", text)
     page.write_text(text)

@@ -31,7 +31,8 @@ def profitable(
     share = math.prod(
         _taps_in_image(axis, axis.outputs) / axis.outputs / axis.taps for axis in axes
     )
-    return share >= _least_in_image(weight, lanes) or _PADDING
+    is_small_depthwise = is_depthwise and max(axis.taps * axis.dilation for axis in axes) <= 7
+    return is_small_depthwise or share >= _least_in_image(weight, lanes) or _PADDING
 
 
 def profitable_transposed(
@@ -53,7 +54,7 @@ def profitable_transposed(
 def _least_in_image(weight: Tensor, lanes: int) -> float:
     """Of the taps. oneDNN skips those in the padding, where we copy windows and multiply zeros."""
     is_usual = lanes >= 2 * _FEWEST_CHANNELS and math.prod(weight.shape[2:]) <= _MOST_TAPS
-    return 0.7 if is_usual else 0.95
+    return 0.8 if is_usual else 0.95
 
 
 def _why_slow(x: Tensor, weight: Tensor, lanes: int) -> str | None:
@@ -63,8 +64,13 @@ def _why_slow(x: Tensor, weight: Tensor, lanes: int) -> str | None:
         return "oneDNN multiplies bfloat16 natively here"
     if lanes < _FEWEST_CHANNELS:
         return "it has too few channels side by side for a vector"
-    is_large = x.numel() // x.shape[1] * weight.numel() >= _LEAST_WORK
-    return None if is_large else "it is too small to gain from"
+    pixels = x.numel() // x.shape[1]
+    is_product = pixels == x.shape[0]  # as in a squeeze-and-excite, where oneDNN's call costs more
+    return (
+        None
+        if is_product or pixels * weight.numel() >= _LEAST_WORK
+        else "it is too small to gain from"
+    )
 
 
 def _taps_in_image(axis: Axis, windows: int) -> int:
