@@ -108,7 +108,7 @@ def test_every_choice(name, target):
 @each_op
 def test_threads_and_repeats(name):
     arguments = make(name, (3, 150), 200)
-    for threads in (1, 2, 7):
+    for threads in (1, 2, 7, 33):
         torch.set_num_threads(threads)
         torch.testing.assert_close(check(name, arguments), check(name, arguments), rtol=0, atol=0)
         check_gradients(name, arguments)

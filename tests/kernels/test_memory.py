@@ -111,7 +111,7 @@ def test_a_loss_needs_no_more_memory_than_inductor(dtype, tokens, trains_head, k
     def loss(x, weight, target):
         return F.cross_entropy(F.linear(x, weight).float(), target)
 
-    if dtype == torch.float32 and machine.instruction_set() not in ("AVX2", "AVX512"):
+    if dtype == torch.float32 and not machine.is_vectorised():
         kernel = "cross_entropy"  # the portable head is declined for its speed
     x, weight = randn(tokens, 64).to(dtype), (randn(16384, 64) / 8).to(dtype)
     args = x.requires_grad_(), weight.requires_grad_(trains_head), torch.randint(16384, (tokens,))

@@ -1,8 +1,6 @@
 // attention: the split into tasks.
 #include <mylib/tasks.h>
 
-#include <numeric>
-
 #include "decode.h"
 #include "operands.h"
 #include "prefill.h"
@@ -11,7 +9,11 @@ namespace mylib {
 namespace {
 
 void prefill(const Operands& in, const Stacked& out, float* statistics, int64_t threads) {
-  const int64_t vectors = ceil_div(in.queries(), kLanes), panels = ceil_div(vectors, kTileVectors);
+  const int64_t vectors = ceil_div(in.queries(), kLanes);
+  const Partition widest{vectors, 1, ceil_div(vectors, kTileVectors)};
+  // Under a band, a query's bits depend on its panel.
+  const int64_t panels =
+      widest.for_threads(in.steps ? 1 : threads, {1, 1}, in.batch() * in.heads()).count;
   const int64_t call = new_call_number();
   run_tasks(in.batch() * in.heads() * panels, threads, [&](int64_t task) {
     const int64_t panel = panels - 1 - task % panels;  // under a causal mask, the longest first
@@ -25,16 +27,14 @@ void prefill(const Operands& in, const Stacked& out, float* statistics, int64_t 
 }
 
 void decode(const Operands& in, const Stacked& out, int64_t threads) {
-  constexpr int64_t kFewestKeys = 256;  // in a share, for it to pay for a second step
   const int64_t key_heads = in.key.sizes[1], queries = in.queries();
   const int64_t groups = in.batch() * key_heads, rows = in.group() * queries;
-  // To keep threads evenly busy, the keys are cut into shares. Only if those are too few is a group
-  // cut into more parts, since each part reads the cache again.
-  const int64_t fewest_teams = groups * ceil_div(rows, kFewRows);
-  const int64_t wanted = fewest_teams < 4 * threads ? threads / std::gcd(threads, fewest_teams) : 1;
-  const int64_t shares = std::clamp<int64_t>(in.keys() / kFewestKeys, 1, wanted);
-  const int64_t parts =
-      std::max(ceil_div(rows, kFewRows), std::min(rows, threads / (groups * shares)));
+  // To keep threads evenly busy, the keys are cut into shares, which cost a second step. Or a group
+  // is cut into more parts, each of which reads the cache again.
+  const Grid grid =
+      Grid{{rows, 1, ceil_div(rows, kFewRows)}, {in.keys(), 64, 1}, groups}.for_threads(
+          threads, {1, 3}, {64, 96});
+  const int64_t parts = grid.rows.count, shares = grid.cols.count;
   const auto rows_of = [&](int64_t team) {
     const int64_t item = team / parts / key_heads, part = team % parts;
     const int64_t first_head = team / parts % key_heads * in.group();

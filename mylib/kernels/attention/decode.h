@@ -70,7 +70,8 @@ class Decoding {
       weighing_of(results + r * pitch) = to_weights(rows_[r], scores_ + r * length_);
     }
     for (const int64_t first : live_) {
-      combine_rows({scores_ + first, count, length_}, block(value_, first), results, pitch);
+      combine_rows({scores_ + first, count, length_}, block(value_, first), value_.cols, results,
+                   pitch);
     }
   }
 

@@ -27,18 +27,21 @@ class Parts {
     const int64_t stacks = out.sizes[0] * out.sizes[1], size = keys_ * stride_;
     const int64_t tasks = sums_.numel() / size;
     if (tasks == 0) return out.tensor.zero_();
-    run_ranges(stacks, tasks / stacks * size, [&](int64_t begin, int64_t end) {
-      for (int64_t stack = begin; stack < end; ++stack) {
-        float* sum = (*this)[stack * run].data;
-        for (int64_t start = stack * run; start < tasks; start += stacks * run) {
-          for (int64_t task = std::max(start, stack * run + 1); task < start + run; ++task) {
-            const float* part = (*this)[task].data;
-            for (int64_t i = 0; i < size; i += kLanes)
-              store_vec(sum + i, load_vec(sum + i) + load_vec(part + i));
-          }
+    const int64_t threads = threads_for(tasks * size);
+    const Partition keys = Partition{keys_, 1, 1}.for_threads(threads, {1, 8}, stacks);
+    run_tasks(stacks * keys.count, threads, [&](int64_t index) {
+      const int64_t stack = index / keys.count;
+      const int64_t top = keys.begin(index % keys.count), height = keys.length(index % keys.count);
+      float* const sum = (*this)[stack * run][top];
+      for (int64_t start = stack * run; start < tasks; start += stacks * run) {
+        for (int64_t task = std::max(start, stack * run + 1); task < start + run; ++task) {
+          const float* const part = (*this)[task][top];
+          for (int64_t i = 0; i < height * stride_; i += kLanes)
+            store_vec(sum + i, load_vec(sum + i) + load_vec(part + i));
         }
-        store_floats(sum, stride_, out.at(stack / out.sizes[1], stack % out.sizes[1]));
       }
+      const Matrix whole = out.at(stack / out.sizes[1], stack % out.sizes[1]);
+      store_floats(sum, stride_, whole.block(top, height, 0, whole.cols));
     });
     return out.tensor;
   }

@@ -50,6 +50,8 @@ class Panel {
 
  private:
   static constexpr int64_t kKeys = kManyRegisters ? 128 : 192, kDeepest = 128;
+  // Weights are summed in groups. Skipping whole ones leaves the bits as they are.
+  static constexpr int64_t kSummed = 16;
 
   Matrix queries() const { return head_.query.block(top_, rows_, 0, head_.query.cols); }
   static Matrix keys(const Matrix& m, int64_t first, int64_t last) {
@@ -71,7 +73,7 @@ class Panel {
       const int64_t from = first + mask.first, to = first + mask.last, mixed = first + mask.mixed;
       if ((from > first || to < last) && scoring_.mask_erases(least_peak()) && can_skip() &&
           keep_hides_bias(first, last))
-        first = from, last = to;
+        first += mask.first / kSummed * kSummed, last = to;
       first_masked = first == from ? mixed : first;
     }
     if (head_.bias.data && first < last) {
@@ -214,11 +216,12 @@ class Panel {
       }
     }
     std::fill_n(total, Vectors, Vec(0.f));
-    for (int64_t start = 0; start < count; start += 16) {  // in two levels, to bound the rounding
+    for (int64_t start = 0; start < count;
+         start += kSummed) {  // in two levels, to bound the rounding
       Vec part[Vectors];
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) part[v] = Vec(0.f);
-      for (int64_t k = start; k < std::min(start + 16, count); ++k) {
+      for (int64_t k = start; k < std::min(start + kSummed, count); ++k) {
         const Vec factor(k < plain ? scale : 1.f);
         MYLIB_UNROLL
         for (int v = 0; v < Vectors; ++v) {

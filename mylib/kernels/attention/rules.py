@@ -79,8 +79,7 @@ def profitable(*arguments: Any) -> bool | str:
     is_long = key.shape[-2] * key.shape[-1] > _MOST_BESIDE_AMX * (2 if causal else 1)
     if is_sdpa and is_long and query.dtype == torch.bfloat16 and machine.has_feature("amx_bf16"):
         return "with AMX, PyTorch's kernel is faster on so many keys"
-    vectorised = machine.instruction_set() in ("AVX2", "AVX512")
-    return vectorised or "the portable kernel is not expected to beat PyTorch's"
+    return machine.is_vectorised() or "the portable kernel is not expected to beat PyTorch's"
 
 
 def fits_a_tile(*arguments: Any) -> bool | str:

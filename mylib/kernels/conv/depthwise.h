@@ -16,20 +16,18 @@ class DepthwiseConvolution {
   }
 
   DepthwiseConvolution(const Convolution& conv, const Filter& filter, const Result& result)
-      : conv_(conv),
-        filter_(filter),
-        result_(result),
-        threads_(threads_for(conv.work() / 4)),
-        across_(ceil_div(conv.groups, conv.taps() > 9 ? kChannels / 2 : kChannels)),
-        width_(round_up(ceil_div(conv.groups, across_), kVectors * kLanes)) {
-    across_ = ceil_div(conv.groups, width_);
-    const int64_t down = threads_ > 1 ? ceil_div(4 * threads_, across_) : 1;
-    height_ = round_up(ceil_div(conv.pixels(), down), kPixels);
-    down_ = ceil_div(conv.pixels(), height_);
+      : conv_(conv), filter_(filter), result_(result), threads_(threads_for(conv.work() / 4)) {
+    const int64_t across = ceil_div(conv.groups, conv.taps() > 9 ? kChannels / 2 : kChannels);
+    const Partition cols = Partition::in_blocks_of(
+        round_up(ceil_div(conv.groups, across), kVectors * kLanes), conv.groups);
+    const int64_t down = ceil_div(fewest_tasks(threads_), cols.count);
+    const Partition rows =
+        Partition::in_blocks_of(round_up(ceil_div(conv.pixels(), down), kPixels), conv.pixels());
+    grid_ = Grid{rows, cols}.for_threads(threads_, {kPixels, 16}, {kLanes, kLanes});
   }
 
   void run() const {
-    run_tasks(down_ * across_, threads_, [&](int64_t task) { run_block(task); });
+    run_tasks(grid_.tasks(), threads_, [&](int64_t task) { run_block(task); });
   }
 
  private:
@@ -39,8 +37,9 @@ class DepthwiseConvolution {
   using Taps = const float* [kPixels];
 
   void run_block(int64_t task) const {
-    const int64_t first = task % across_ * width_, width = std::min(width_, conv_.groups - first);
-    const int64_t top = task / across_ * height_, rows = std::min(height_, conv_.pixels() - top);
+    const int64_t down = task / grid_.cols.count, across = task % grid_.cols.count;
+    const int64_t first = grid_.cols.begin(across), width = grid_.cols.length(across);
+    const int64_t top = grid_.rows.begin(down), rows = grid_.rows.length(down);
     const int64_t stride = round_up(width, kLanes), taps = conv_.taps();
     const int64_t at_once = std::max<int64_t>(Result::kBatch / stride / kPixels, 1) * kPixels;
     thread_local Scratch scratch;
@@ -185,9 +184,7 @@ class DepthwiseConvolution {
   const Filter& filter_;
   const Result& result_;
   const int64_t threads_;
-  int64_t across_;
-  const int64_t width_;
-  int64_t height_, down_;
+  Grid grid_;
 };
 
 }  // namespace mylib

@@ -17,22 +17,25 @@ class DirectConvolution {
         slices_(conv.taps(), conv.inputs),
         threads_(threads_for(conv.work() / 2)) {
     // Each block of pixels may pack the weight again, which costs more than reading windows again.
-    const int64_t wanted = threads_ > 1 ? ceil_div(4 * threads_, conv.groups) : 1;
+    const int64_t wanted = ceil_div(fewest_tasks(threads_), conv.groups);
     const int64_t fewest = ceil_div(conv.pixels(), kBlockPixels);
     const int64_t widest = std::min(kWidest, kPanelFloats / slices_.deepest());
     const int64_t across = std::max(ceil_div(conv.outputs, widest), ceil_div(wanted, fewest));
-    width_ = std::max(kNarrowest, round_up(ceil_div(conv.outputs, across), kTileRows));
-    across_ = ceil_div(conv.outputs, width_);
-    width_ = std::min(width_, round_up(conv.outputs, kLanes));
-    const int64_t down = std::max(fewest, ceil_div(std::min(wanted, 2 * threads_), across_));
-    height_ = round_up(ceil_div(conv.pixels(), down), kMostPixels);
-    down_ = ceil_div(conv.pixels(), height_);
+    const Partition cols = Partition::in_blocks_of(
+        std::max(kNarrowest, round_up(ceil_div(conv.outputs, across), kTileRows)), conv.outputs);
+    const int64_t down = std::max(fewest, ceil_div(std::min<int64_t>(wanted, 4), cols.count));
+    const Partition rows = Partition::in_blocks_of(
+        round_up(ceil_div(conv.pixels(), down), kMostPixels), conv.pixels());
+    grid_ =
+        Grid{rows, cols, conv.groups}.for_threads(threads_, {kTileCols, 16}, {kLanes, kLanes / 2});
+    down_ = grid_.rows.count, height_ = round_up(grid_.rows.longest(), kMostPixels);
+    across_ = grid_.cols.count, width_ = round_up(grid_.cols.longest(), kLanes);
     const int64_t bytes = slices_.count() * slices_.deepest() * width_ * sizeof(float);
     holds_all_ = slices_.count() == 1 || (down_ > 2 && bytes <= second_level_cache_bytes() / 2);
   }
 
   void run() const {
-    run_tasks(conv_.groups * down_ * across_, threads_, [&](int64_t task) { run_block(task); });
+    run_tasks(grid_.tasks(), threads_, [&](int64_t task) { run_block(task); });
   }
 
  private:
@@ -46,12 +49,12 @@ class DirectConvolution {
   // What a thread has packed serves its next task too, if it is held whole.
   Columns columns_of(int64_t task) const {
     const int64_t index = holds_all_ && slices_.count() > 1 ? task / down_ : task;
-    const int64_t group = task / (down_ * across_) % conv_.groups, col = index % across_ * width_;
-    return {group, group * conv_.outputs + col, std::min(width_, conv_.outputs - col)};
+    const int64_t group = task / (down_ * across_) % conv_.groups, block = index % across_;
+    return {group, group * conv_.outputs + grid_.cols.begin(block), grid_.cols.length(block)};
   }
 
-  int64_t top_of(int64_t task) const {
-    return (holds_all_ && slices_.count() > 1 ? task : task / across_) % down_ * height_;
+  int64_t row_block_of(int64_t task) const {
+    return (holds_all_ && slices_.count() > 1 ? task : task / across_) % down_;
   }
 
   struct Packed {
@@ -96,7 +99,8 @@ class DirectConvolution {
 
   void run_block(int64_t task) const {
     const Columns columns = columns_of(task);
-    const int64_t top = top_of(task), rows = std::min(height_, conv_.pixels() - top);
+    const int64_t block = row_block_of(task), top = grid_.rows.begin(block),
+                  rows = grid_.rows.length(block);
     const int64_t stride = Block::stride_for(columns.width), count = slices_.count();
     const int64_t floats = slices_.deepest() * width_;
     thread_local Scratch packed, scratch;
@@ -184,7 +188,8 @@ class DirectConvolution {
   const Result& result_;
   const Slices slices_;
   const int64_t threads_, call_ = new_call_number();
-  int64_t width_, across_, height_, down_;
+  Grid grid_;
+  int64_t down_, across_, height_, width_;  // how many blocks, and the room for one
   bool holds_all_;  // whether all slices of a block's weight are packed side by side
 };
 

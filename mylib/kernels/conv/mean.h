@@ -11,13 +11,16 @@ namespace mylib {
 inline at::Tensor mean_over_pixels(const at::Tensor& x) {
   constexpr int kVectors = 4;
   constexpr int64_t kWidth = kVectors * kLanes, kAtOnce = 64;
-  const int64_t channels = x.size(1), across = ceil_div(channels, kWidth);
+  const int64_t channels = x.size(1), threads = threads_for(x.numel());
+  const Partition cols =
+      Partition::in_blocks_of(kWidth, channels).for_threads(threads, {kLanes, 4}, x.size(0));
+  const int64_t across = cols.count;
   const int64_t height = height_of(x), width = x.size(-1);
   const at::Tensor means = new_output({x.size(0), channels, 1}, at::kFloat);
   const Block to{means.data_ptr<float>(), channels};
   const Image image(x);
-  run_tasks(x.size(0) * across, threads_for(x.numel()), [&](int64_t task) {
-    const int64_t first = task % across * kWidth, count = std::min(kWidth, channels - first);
+  run_tasks(x.size(0) * across, threads, [&](int64_t task) {
+    const int64_t first = cols.begin(task % across), count = cols.length(task % across);
     const auto lanes = [&](int v) { return std::max<int64_t>(count - v * kLanes, 0); };
     // In three levels, which keeps the error of a large image small.
     Vec total[kVectors], line[kVectors];

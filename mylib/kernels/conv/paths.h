@@ -17,8 +17,10 @@ inline bool convolve_few(const Convolution& conv, const Filter& filter, const Re
   const Matrix weight = filter.memory_of(0, conv.outputs, {0, 1, 0, conv.inputs});
   if (!x || weight.dtype != at::kFloat) return false;
   constexpr int64_t kWidth = 96;
-  run_tasks(ceil_div(conv.outputs, kWidth), threads_for(conv.work()), [&](int64_t task) {
-    const int64_t first = task * kWidth, width = std::min(kWidth, conv.outputs - first);
+  const int64_t threads = threads_for(conv.work());
+  const Partition cols = Partition::in_blocks_of(kWidth, conv.outputs).for_threads(threads, {4, 4});
+  run_tasks(cols.count, threads, [&](int64_t task) {
+    const int64_t first = cols.begin(task), width = cols.length(task);
     thread_local Scratch scratch;
     const Block rows{scratch.get(x->rows * Block::stride_for(x->cols)), Block::stride_for(x->cols)};
     rows.load(*x);

@@ -58,9 +58,9 @@ def _least_in_image(weight: Tensor, lanes: int) -> float:
 
 
 def _why_slow(x: Tensor, weight: Tensor, lanes: int) -> str | None:
-    if machine.instruction_set() not in ("AVX2", "AVX512"):
+    if not machine.is_vectorised():
         return "the portable kernel is not expected to beat the library"
-    if x.dtype == torch.bfloat16 and machine.has_feature("avx512_bf16"):
+    if x.dtype == torch.bfloat16 and machine.multiplies_bfloat16():
         return "oneDNN multiplies bfloat16 natively here"
     if lanes < _FEWEST_CHANNELS:
         return "it has too few channels side by side for a vector"

@@ -13,10 +13,13 @@ class WeightGradient {
         grad_(as_rows(grad.movedim(1, -1))),
         has_height_(grad.dim() == 4),
         slices_(conv.taps(), conv.inputs),
-        across_(ceil_div(conv.outputs, kWidth)),
+        threads_(threads_for(conv.work() / 2)),
+        cols_(Partition::in_blocks_of(kWidth, conv.outputs)),
         // A small weight is summed in parts. Their number rests on the shape alone, as do the bits.
-        parts_(std::max<int64_t>(1, std::min(kFewestTasks / (slices_.count() * across_),
-                                             conv.pixels() / (4 * kPixels)))) {}
+        parts_(std::max<int64_t>(1, std::min(kFewestTasks / (slices_.count() * cols_.count),
+                                             conv.pixels() / (4 * kPixels)))) {
+    cols_ = cols_.for_threads(threads_, {kLanes, 2 * kLanes}, parts_ * slices_.count());
+  }
 
   // With its channels last.
   at::Tensor run() const {
@@ -24,8 +27,8 @@ class WeightGradient {
         {parts_, conv_.outputs, conv_.rows.taps, conv_.cols.taps, conv_.inputs}, at::kFloat);
     if (conv_.pixels() == 0) sums.zero_();
     float* const data = sums.data_ptr<float>();
-    const int64_t tasks = conv_.pixels() ? parts_ * slices_.count() * across_ : 0;
-    run_tasks(tasks, threads_for(conv_.work() / 2), [&](int64_t task) { run_block(task, data); });
+    const int64_t tasks = conv_.pixels() ? parts_ * slices_.count() * cols_.count : 0;
+    run_tasks(tasks, threads_, [&](int64_t task) { run_block(task, data); });
     sums = (parts_ == 1 ? sums[0] : sums.sum(0)).to(grad_.scalar_type());
     return (has_height_ ? sums : sums.squeeze(1)).movedim(-1, 1);
   }
@@ -34,9 +37,9 @@ class WeightGradient {
   static constexpr int64_t kWidth = 128, kPixels = 96, kFewestTasks = 16;
 
   void run_block(int64_t task, float* all) const {
-    const int64_t first = task % across_ * kWidth, width = std::min(kWidth, conv_.outputs - first);
-    const Slice slice = slices_[task / across_ % slices_.count()];
-    const int64_t part = task / across_ / slices_.count();
+    const int64_t first = cols_.begin(task % cols_.count), width = cols_.length(task % cols_.count);
+    const Slice slice = slices_[task / cols_.count % slices_.count()];
+    const int64_t part = task / cols_.count / slices_.count();
     const int64_t top = conv_.pixels() * part / parts_, end = conv_.pixels() * (part + 1) / parts_;
     constexpr int64_t kLong = Block::stride_for(Slices::kDeepest + kLanes);
     constexpr int64_t kWide = Block::stride_for(kWidth);
@@ -73,7 +76,9 @@ class WeightGradient {
   const at::Tensor grad_;
   const bool has_height_;
   const Slices slices_;
-  const int64_t across_, parts_;
+  const int64_t threads_;
+  Partition cols_;
+  const int64_t parts_;
 };
 
 }  // namespace mylib

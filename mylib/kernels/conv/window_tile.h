@@ -50,7 +50,7 @@ __attribute__((noinline)) void multiply_windows(const WindowTile& tile, Prefetch
           weights[v] = in_register(load_vec(packed + (ahead * Vectors + v) * kLanes));
         MYLIB_UNROLL
         for (int p = 0; p < Pixels; ++p) {
-          const Vec element(corners[p][k + ahead]);
+          const Element element(corners[p][k + ahead]);
           MYLIB_UNROLL
           for (int v = 0; v < Vectors; ++v)
             sums[p][v] = add_product(sums[p][v], weights[v], element);

@@ -25,19 +25,22 @@ class WinogradConvolution {
         filter_(filter),
         result_(result),
         threads_(threads_for(conv.work() / 4)),
-        across_(ceil_div(conv.outputs, kWidth)),
         depth_(round_up(ceil_div(conv.inputs, ceil_div(conv.inputs, kDeepest)), 16)) {
     const int64_t most = second_level_cache_bytes() >= 1 << 20 ? 66 : 54;
-    const int64_t to_share = ceil_div(threads_, conv.groups * across_);
-    down_ = std::min(patches_of(conv), std::max(ceil_div(patches_of(conv), most), to_share));
+    const Partition rows{patches_of(conv), 1, ceil_div(patches_of(conv), most)};
+    const Grid grid =
+        Grid{rows, Partition::in_blocks_of(kWidth, conv.outputs), conv.groups}.for_threads(
+            threads_, {1, kWeightsCost / 16}, {kLanes, kLanes});
+    cols_ = grid.cols, down_ = grid.rows.count, across_ = cols_.count;
   }
 
   // False if the result is void: the filter does not suit the transforms, or a sum was not finite,
   // since they turn an infinity into NaN.
   bool run() const {
     std::atomic<bool> is_valid = true;
+    std::atomic<int64_t> direct_taps = 0;
     run_tasks(conv_.groups * down_ * across_, threads_, [&](int64_t task) {
-      if (is_valid && !run_block(task)) is_valid = false;
+      if (is_valid && !run_block(task, direct_taps)) is_valid = false;
     });
     return is_valid;
   }
@@ -73,8 +76,8 @@ class WinogradConvolution {
   };
 
   Columns columns_of(int64_t task) const {
-    const int64_t group = task / (down_ * across_) % conv_.groups, col = task % across_ * kWidth;
-    return {group, group * conv_.outputs + col, std::min(kWidth, conv_.outputs - col)};
+    const int64_t group = task / (down_ * across_) % conv_.groups, block = task % across_;
+    return {group, group * conv_.outputs + cols_.begin(block), cols_.length(block)};
   }
 
   Slice slice_at(int64_t channel) const {
@@ -108,7 +111,7 @@ class WinogradConvolution {
     return filter_.memory_of(columns.first, columns.width, slice);
   }
 
-  bool run_block(int64_t task) const {
+  bool run_block(int64_t task, std::atomic<int64_t>& direct_taps) const {
     const auto [group, first, width] = columns_of(task);
     const int64_t block = task / across_ % down_, all = patches_of(conv_);
     const int64_t top = all * block / down_, count = all * (block + 1) / down_ - top;
@@ -131,8 +134,11 @@ class WinogradConvolution {
       } else if (!is_held || conv_.inputs > depth_ || filter_.frozen()) {
         transform_weights(first, width, slice, weights, direct);
       }
-      // With over a third of the taps, the direct path is faster for all of them.
-      if (3 * direct.count() > depth_ * kWidth / kLanes) return false;
+      // With over a third of the taps, the direct path is faster for all of them. They are counted
+      // over the whole filter, so that the threads have no say.
+      const int64_t all_taps = conv_.groups * conv_.inputs * ceil_div(conv_.outputs, kLanes);
+      if (block == 0 && direct.count() > 0 && 3 * (direct_taps += direct.count()) > all_taps)
+        return false;
       if (is_last && direct.has_output_of_one_sign()) return false;
       const int64_t input = group * conv_.inputs + channel;
       for (int64_t i = 0; i < count; ++i)
@@ -261,8 +267,9 @@ class WinogradConvolution {
   const Convolution& conv_;
   const Filter& filter_;
   const Result& result_;
-  const int64_t threads_, across_, depth_, call_ = new_call_number();
-  int64_t down_;
+  const int64_t threads_, depth_, call_ = new_call_number();
+  Partition cols_;
+  int64_t down_, across_;
 };
 
 }  // namespace mylib

@@ -80,9 +80,9 @@ def many_logits_on_cuda(logits: Tensor, *_: Any) -> bool | str | Measure:
 
 
 def large_head(x: Tensor, weight: Tensor, *_: Any) -> bool | str:
-    if machine.instruction_set() not in ("AVX2", "AVX512") and x.dtype == torch.float32:
+    if not machine.is_vectorised() and x.dtype == torch.float32:
         return "the portable kernel is not expected to beat the BLAS library"
-    if x.dtype == torch.bfloat16 and machine.has_feature("avx512_bf16"):
+    if x.dtype == torch.bfloat16 and machine.multiplies_bfloat16():
         return "oneDNN has bfloat16 products for this"
     return _are_many(x, weight.shape[0], _FEWEST_LOGITS)
 

@@ -13,15 +13,14 @@ _FEWEST_FEATURES = 32
 
 def profitable(*arguments: Any) -> bool | str:
     x, weight = arguments[:2]
-    if machine.instruction_set() not in ("AVX2", "AVX512") and x.dtype == torch.float32:
+    if not machine.is_vectorised() and x.dtype == torch.float32:
         return "the portable kernel is not expected to beat the BLAS library"
-    if (
-        x.dtype == torch.bfloat16
-        and machine.has_feature("amx_bf16")
-        and x.numel() > 8 * x.shape[-1]
-    ):
-        return "oneDNN has AMX for this"
-    if weight.dtype == torch.bfloat16 and machine.has_feature("avx512_bf16"):
+    if x.dtype == torch.bfloat16 and x.numel() > 8 * x.shape[-1]:
+        if machine.has_feature("amx_bf16"):
+            return "oneDNN has AMX for this"
+        if machine.has_feature("bf16"):
+            return "oneDNN has Arm's bfloat16 matmul for this"
+    if weight.dtype == torch.bfloat16 and machine.multiplies_bfloat16():
         is_row = x.numel() == x.shape[-1]
         if not is_row and (weight.stride(-1) != 1 or min(weight.shape) <= 128):
             return "oneDNN is faster in bfloat16 on a weight that is thin or input-major"

@@ -92,6 +92,6 @@ def profitable(*arguments: Any) -> bool | str:
     is_tall = layer.chosen.numel() > _MOST_ROWS_FOR_STREAMING * layer.up[0].shape[0]
     if is_tall and layer.x.dtype == torch.bfloat16 and machine.has_feature("amx_bf16"):
         return "oneDNN has AMX for this"
-    if is_tall and machine.instruction_set() not in ("AVX2", "AVX512"):
+    if is_tall and not machine.is_vectorised():
         return "the portable kernel is not expected to beat the BLAS library"
     return True

@@ -93,7 +93,7 @@ def _supports_plain(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> b
 def _pays(x: Tensor, cos: Tensor, *_: Any) -> bool | str:
     """Inductor would compute the sines anew in every layer: 4% of SmolLM2's prefill on Zen 3."""
     shares_tables = x.numel() * cos.shape[-1] != cos.numel() * x.shape[-1]
-    if machine.instruction_set() not in ("AVX2", "AVX512") or not shares_tables:
+    if not machine.is_vectorised() or not shares_tables:
         return left_to_inductor()
     return x.numel() >= _FEWEST_ROTATED or "there are too few elements to pay for a call"
 

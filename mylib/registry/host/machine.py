@@ -30,12 +30,22 @@ def is_distributed() -> bool:
 
 
 def instruction_set() -> str:
-    """As torch chose it, so that `ATEN_CPU_CAPABILITY` steers our kernels too."""
-    return torch.backends.cpu.get_cpu_capability()
+    """On x86 as torch chose it, so that `ATEN_CPU_CAPABILITY` steers our kernels too."""
+    return "NEON" if has_feature("neon") else torch.backends.cpu.get_cpu_capability()
 
 
-def has_feature(flag: str) -> bool:
-    return flag in _cpuinfo()[0].get("flags", "").split()
+def is_vectorised() -> bool:
+    """Whether the kernels have more than their portable path here."""
+    return instruction_set() in ("AVX2", "AVX512", "NEON")
+
+
+def has_feature(name: str) -> bool:
+    """By its name in `torch.cpu.get_capabilities`."""
+    return bool(torch.cpu.get_capabilities().get(name))
+
+
+def multiplies_bfloat16() -> bool:
+    return has_feature("avx512_bf16") or has_feature("bf16")
 
 
 def processor() -> str:
@@ -53,8 +63,7 @@ def processor() -> str:
     if kinds:
         return f"{platform.machine()} ({'; '.join(sorted(kinds))})"
     # `platform` calls every Apple chip "arm".
-    known: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    return known.get("cpu_name") or platform.processor() or platform.machine()
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
 def identity() -> tuple[str, ...]:

@@ -353,7 +353,8 @@ def test_a_tensor_handed_back_under_no_grad_through_inductor():
 
 @pytest.mark.parametrize(("has_amx", "keys"), [(True, 512), (True, 513), (False, 513)])
 def test_long_bfloat16_attention_is_left_to_amx(has_amx, keys, monkeypatch):
-    monkeypatch.setattr("mylib.registry.host.machine.has_feature", lambda flag: has_amx)
+    features = dict(torch.cpu.get_capabilities(), amx_bf16=has_amx)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     args = [randn(1, 1, n, 64).bfloat16() for n in (16, keys, keys)]
     options = {"mylib.select": "rules", "mylib.strict": True}
     report = trained(lambda *xs: F.scaled_dot_product_attention(*xs), *args, options=options)

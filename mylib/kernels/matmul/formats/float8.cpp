@@ -11,6 +11,10 @@ MYLIB_INLINE Halves load_halves(const void* from) {
 #ifdef MYLIB_X86
   return Halves(MYLIB_X86(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)),
                           _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from))));
+#elif defined(MYLIB_NEON)
+  uint32_t word;
+  std::memcpy(&word, from, sizeof(word));
+  return Halves(vget_low_s16(vmovl_s8(vcreate_s8(word))));
 #else
   Halves values;
   for (int i = 0; i < kLanes; ++i) values[i] = static_cast<const int8_t*>(from)[i];

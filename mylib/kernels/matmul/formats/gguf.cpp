@@ -59,7 +59,7 @@ class BlockWeight final : public Weight {
   void write_runs(int64_t row, int64_t rows, int64_t k, int64_t count, int64_t size,
                   WeightRuns& to) const override {
     to.are_nibbles = WeightRuns::can_be_nibbles(size) && Block::kBits <= 5;
-    const int raised = to.are_nibbles ? 0 : 128 - Block::kMiddle;
+    const int raised = to.are_nibbles ? 0 : kMiddleOfBytes - Block::kMiddle;
     const int shift = to.middle() - Block::kMiddle - raised;
     to.decoding = Block::kHasOffsets ? to.kScaledAndOffset
                   : shift            ? to.kShiftedAndScaled
@@ -83,6 +83,7 @@ class BlockWeight final : public Weight {
   }
 
   bool has_dot() const override { return true; }
+  int64_t row_unit() const override { return kLanes; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
     for (int64_t c = 0; c < rows; c += kLanes) {
@@ -107,7 +108,7 @@ class BlockWeight final : public Weight {
   }
 
  private:
-  static constexpr int kWords = Block::kRun / 4, kMostRows = 3;
+  static constexpr int kWords = Block::kRun / 4, kMostRows = kMultipliesMatrices ? 2 : 3;
   // So many runs in a row make each shift of the codes a constant.
   static constexpr int kUnrolled = std::min(Block::kRuns, Block::kRun == 16 ? 8 : 2);
 
@@ -206,8 +207,8 @@ class BlockWeight final : public Weight {
         if (Block::kHasOffsets) weight = fmadd(weight, scale, offset);
         for_rows<Rows>([&](int r) MYLIB_ALWAYS {
           Register& chain = chains[r][k % kChains];
-          const Vec value(x[r * stride + k]);
-          chain = k < kChains ? Register(weight * value) : add_product(chain, weight, value);
+          const Element value(x[r * stride + k]);
+          chain = k < kChains ? Register(weight * Vec(value)) : add_product(chain, weight, value);
         });
       }
       for_rows<Rows>([&](int r) MYLIB_ALWAYS {
@@ -236,8 +237,7 @@ class BlockWeight final : public Weight {
         Ints sum = kStartsBelow ? broadcast_word(start) : Ints{};
         MYLIB_UNROLL
         for (int word = 0; word < kWords; ++word) {
-          const int8_t* const unit = bytes + word / 4 * InputRuns::kUnitStride + r * kRunUnit;
-          const Ints values = broadcast_word(unit + word % 4 * 4);
+          const Word values = load_word(bytes + InputRuns::offset(r, 4 * word));
           sum = kInHalves ? add_nibble_products(sum, block.codes(run, word), values)
                           : add_byte_products(sum, block.codes(run, word), values);
         }

@@ -39,6 +39,7 @@ class LaneRows {
 
  private:
   MYLIB_INLINE void load_four(int64_t offset, Ints* words) const {
+#if defined(MYLIB_X86) || defined(MYLIB_NEON)
 #ifdef MYLIB_X86
     const auto pair = [&](int i) MYLIB_ALWAYS {
       return _mm256_loadu2_m128(reinterpret_cast<const float*>(rows_[i + 4] + offset),
@@ -48,6 +49,9 @@ class LaneRows {
       return MYLIB_X86(_mm512_insertf32x8(_mm512_castps256_ps512(pair(i)), pair(i + 8), 1),
                        pair(i));
     };
+#else
+    const auto every_fourth = [&](int i) MYLIB_ALWAYS { return Vec::loadu(rows_[i] + offset); };
+#endif
     const Vec r0 = every_fourth(0), r1 = every_fourth(1), r2 = every_fourth(2),
               r3 = every_fourth(3);
     const Vec a = low_pairs(r0, r2), b = low_pairs(r1, r3);
@@ -75,6 +79,8 @@ MYLIB_INLINE Vec half_in(Ints words) {
   const __m256i order = _mm256_set1_epi64x(0x0d0c090805040100 + High * 0x0202020202020202);
   const __m256i packed = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(words), order), 8);
   return _mm256_cvtph_ps(_mm256_castsi256_si128(packed));
+#elif defined(MYLIB_NEON)
+  return vcvt_f32_f16(vreinterpret_f16_s16(vmovn_s32(int32x4_t(words >> 16 * High))));
 #else
   at::Half halves[kLanes];
   for (int i = 0; i < kLanes; ++i) halves[i].x = words[i] >> 16 * High;
@@ -84,11 +90,13 @@ MYLIB_INLINE Vec half_in(Ints words) {
 
 // A byte with its sign, times 2^24.
 MYLIB_INLINE Ints byte_on_top(Ints words, int index) {
+  [[maybe_unused]] Ints order;
+  for (int i = 0; i < kLanes; ++i) order[i] = (i % 4 * 4 + index) << 24 | 0x808080;
 #ifdef MYLIB_X86
   using Raw = MYLIB_X86(__m512i, __m256i);
-  Ints order;
-  for (int i = 0; i < kLanes; ++i) order[i] = (i % 4 * 4 + index) << 24 | 0x808080;
   return Ints(MYLIB_X86(_mm512_shuffle_epi8, _mm256_shuffle_epi8)(Raw(words), Raw(order)));
+#elif defined(MYLIB_NEON)
+  return Ints(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(order)));
 #else
   return words >> 8 * index << 24;
 #endif
@@ -97,12 +105,12 @@ MYLIB_INLINE Ints byte_on_top(Ints words, int index) {
 constexpr int32_t each_byte(uint8_t value) { return int32_t(value * 0x01010101u); }
 
 // A block's values lie in runs of `kRun`. Each is `(code - kMiddle) * scale + offset`, where a code
-// has `kBits` and no sign. `codes(run, word)` gives four of them.
+// has `kBits`, and no sign unless it is a byte on Arm. `codes(run, word)` gives four of them.
 template <int Size, int Bytes, int Bits, int Middle, int Run = 32>
 struct BlockOf {
   static constexpr int kSize = Size, kBytes = Bytes, kBits = Bits, kMiddle = Middle, kRun = Run;
   static constexpr int kRuns = Size / Run;
-  static constexpr bool kHasOffsets = Middle == 0;
+  static constexpr bool kHasOffsets = Middle == 0 && Bits < 8;
 
   Vec scale(size_t run) const { return scales[run]; }
   Vec offset(size_t run) const { return kHasOffsets ? Vec(offsets[run]) : Vec(0.f); }
@@ -111,12 +119,12 @@ struct BlockOf {
   Register scales[kRuns], offsets[kRuns];
 };
 
-struct Q8_0 : BlockOf<32, 34, 8, 128> {
+struct Q8_0 : BlockOf<32, 34, 8, kMiddleOfBytes> {
   MYLIB_INLINE Q8_0(const LaneRows& rows, int64_t at) {
     scales[0] = rows.half_at(at);
     rows.load(at + 2, bytes);
   }
-  MYLIB_INLINE Ints codes(size_t, size_t word) const { return bytes[word] ^ each_byte(128); }
+  MYLIB_INLINE Ints codes(size_t, size_t word) const { return bytes[word] ^ each_byte(kMiddle); }
 
   Ints bytes[8];
 };

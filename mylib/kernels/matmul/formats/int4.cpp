@@ -282,8 +282,7 @@ class Int4Weight final : public Weight {
         for (int64_t r = 0; r < count; ++r) {
           const int8_t* const bytes = input.bytes_at(r, i);
           Ints sums{};
-          for (int64_t k = 0; k < kRunUnit; ++k)
-            sums += codes[k] * bytes[k] + codes[kRunUnit + k] * bytes[input.kUnitStride + k];
+          for (int64_t k = 0; k < 2 * kRunUnit; ++k) sums += codes[k] * bytes[input.offset(0, k)];
           const InputRun& run = input.at(r, i);
           const Vec product = fmadd(to_floats(sums), scale, Vec(run.sum) * offset);
           float* const to = out + r * stride + col - row;

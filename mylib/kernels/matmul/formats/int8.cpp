@@ -95,6 +95,7 @@ class Int8Weight final : public Weight {
   }
 
   bool has_dot() const override { return stored.col_stride == 1; }
+  int64_t row_unit() const override { return 4; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
     const Matrix part = stored.block(row, rows, 0, stored.cols);

@@ -37,6 +37,21 @@ class Table {
     const __m256i a = plane(0), b = plane(1), c = plane(2), d = plane(3);
     write(to, _mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d));
     write(to + 2 * kLanes, _mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d));
+#elif defined(MYLIB_NEON)
+    // Each byte of the floats is looked up apart.
+    const uint8x16_t bytes = vld1q_u8(from);
+    const uint8x16x2_t indices = vzipq_u8(bytes >> 4, bytes & 15);
+    MYLIB_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto plane = [&](int i) { return vqtbl1q_u8(vld1q_u8(planes_[i]), indices.val[half]); };
+      const uint8x16x2_t low = vzipq_u8(plane(0), plane(1)), high = vzipq_u8(plane(2), plane(3));
+      MYLIB_UNROLL
+      for (int i = 0; i < 2; ++i, to += 2 * kLanes) {
+        const uint16x8x2_t floats = vzipq_u16(uint16x8_t(low.val[i]), uint16x8_t(high.val[i]));
+        store_vec(to, Vec(float32x4_t(floats.val[0])) * scale);
+        store_vec(to + kLanes, Vec(float32x4_t(floats.val[1])) * scale);
+      }
+    }
 #else
     for (int64_t i = 0; i < kUnit; ++i) to[i] = values_[from[i / 2] >> (i % 2 ? 0 : 4) & 15];
     for (int64_t i = 0; i < kUnit; i += kLanes) store_vec(to + i, load_vec(to + i) * scale);

@@ -146,10 +146,10 @@ __attribute__((noinline)) void combine_tile(const float* x, int64_t x_stride, co
       }
       MYLIB_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec element(x[r * x_stride + k]);
+        const Element element(x[r * x_stride + k]);
         MYLIB_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          sums[r][v] = add_product(sums[r][v], element, weights[v]);
+          sums[r][v] = add_product(sums[r][v], weights[v], element);
       }
     }
     MYLIB_UNROLL
@@ -169,10 +169,12 @@ __attribute__((noinline)) void combine_tile(const float* x, int64_t x_stride, co
   }
 }
 
-// out[r] += sum over k of x[r][k] * w[k], for float `w` with contiguous rows.
-inline void combine_rows(FewRows x, const Matrix& w, float* out, int64_t out_stride) {
+// out[r] += sum over k of x[r][k] * w[k], for float `w` with contiguous rows. It is a strip of a
+// matrix of `width` columns, on which alone the bits depend.
+inline void combine_rows(FewRows x, const Matrix& w, int64_t width, float* out,
+                         int64_t out_stride) {
   constexpr int64_t kStreams = 8;  // rows of `w` in flight: what one L1 set holds
-  const int64_t step = w.cols * w.item_size() > 512 ? kStreams : 4 * kStreams;
+  const int64_t step = width * w.item_size() > 512 ? kStreams : 4 * kStreams;
   with_float_type(w.dtype, [&](auto type) {
     for (int64_t k = 0; k < w.rows; k += step) {
       const Matrix part = w.block(k, std::min(step, w.rows - k), 0, w.cols);

@@ -29,6 +29,15 @@ MYLIB_INLINE Ints load_ints(const void* from) {
   return values;
 }
 
+// Four bytes that multiply those of every lane, as an `Element` does floats.
+#ifdef __ARM_FEATURE_DOTPROD
+using Word = float;
+MYLIB_INLINE Word load_word(const void* from) { return *static_cast<const float*>(from); }
+#else
+using Word = Ints;
+MYLIB_INLINE Word load_word(const void* from) { return broadcast_word(from); }
+#endif
+
 // With their signs.
 MYLIB_INLINE Ints load_bytes(const void* from) {
 #ifdef MYLIB_X86
@@ -52,7 +61,14 @@ MYLIB_INLINE Ints load_nibbles(const void* from) {
   return values >> shifts & 15;
 }
 
-// From here on, a lane holds four bytes: `codes` without signs, and `values` with them.
+// From here on, a lane holds four bytes. `values` have signs. So do `codes` on Arm, but not on x86,
+// where kMiddleOfBytes stands for zero.
+#ifdef MYLIB_NEON
+constexpr int kMiddleOfBytes = 0;
+#else
+constexpr int kMiddleOfBytes = 128;
+#endif
+
 using Octets = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 
@@ -71,9 +87,9 @@ constexpr bool kAddsPairs = true;
 constexpr bool kAddsPairs = false;
 #endif
 
-// Adds a lane's four products. With kAddsPairs, no pair of values may add up to more than 128 in
-// size.
-MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints values) {
+// Adds a lane's four products. No value may be -128. With kAddsPairs, no pair of values may add up
+// to more than 128 in size.
+MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Word values) {
 #ifdef MYLIB_ADDS_PAIRS
   static constexpr Shorts kOnes = Shorts{} + 1;
   Ints products;  // as in `add_product`, GCC would otherwise spill the sums
@@ -82,6 +98,15 @@ MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints values) {
                : "v"(codes), "v"(values), "m"(kOnes));
 #elif defined(MYLIB_X86)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(values));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(codes), "w"(values));
+#elif defined(MYLIB_NEON)
+  Ints low, high;
+  asm volatile(
+      "smull %1.8h, %3.8b, %4.8b\n\tsmull2 %2.8h, %3.16b, %4.16b\n\t"
+      "addp %1.8h, %1.8h, %2.8h\n\tsadalp %0.4s, %1.8h"
+      : "+w"(sum), "=&w"(low), "=&w"(high)
+      : "w"(codes), "w"(values));
 #else
   MYLIB_UNROLL
   for (int i = 0; i < 4; ++i) sum += (codes >> 8 * i & 255) * signed_byte(values, i);
@@ -89,8 +114,21 @@ MYLIB_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints values) {
   return sum;
 }
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr bool kMultipliesMatrices = true;
+
+// Each operand is two rows of eight bytes. The sums are a 2 x 2 matrix, with a row for each of
+// `values`.
+MYLIB_INLINE Ints add_matrix_product(Ints sums, Ints codes, Ints values) {
+  asm volatile("smmla %0.4s, %2.16b, %1.16b" : "+w"(sums) : "w"(codes), "w"(values));
+  return sums;
+}
+#else
+constexpr bool kMultipliesMatrices = false;
+#endif
+
 // With kAddsPairs and small codes, a third less work: the sum stays two halves, which wrap around.
-MYLIB_INLINE Ints add_nibble_products(Ints halves, Ints codes, Ints values) {
+MYLIB_INLINE Ints add_nibble_products(Ints halves, Ints codes, Word values) {
 #ifdef MYLIB_ADDS_PAIRS
   Ints products;
   asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"

@@ -7,7 +7,7 @@
 
 namespace mylib {
 
-using at::vec::clamp_max;  // both keep a NaN in their first argument
+using at::vec::clamp_max;  // both keep a NaN in their first argument; NEON in either
 using at::vec::clamp_min;
 
 // Highest power first.

@@ -2,27 +2,19 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <mylib/partition.h>
 #include <mylib/resources.h>
-#include <mylib/simd.h>
 
 #include <atomic>
 #include <memory>
 
 namespace mylib {
 
+// A build that defines this brings its own of the next two functions, as benchmarks/balance.h does.
+#ifndef MYLIB_HAS_SCHEDULER
 inline int64_t available_threads() {
   if (lent.team) return lent.team->threads();
   return at::in_parallel_region() ? 1 : at::get_num_threads();
-}
-
-inline int64_t threads_for(int64_t work) {
-  return std::clamp<int64_t>(work / kParallelWork, 1, available_threads());
-}
-
-// Tells a thread whether what it prepared for an earlier task belongs to the present call.
-inline int64_t new_call_number() {
-  static std::atomic<int64_t> calls;
-  return ++calls;
 }
 
 // Each thread runs its own stretch of tasks in order and then helps with the others', since cores
@@ -52,6 +44,18 @@ void run_tasks(int64_t count, int64_t threads, const Body& body) {
   };
   if (lent.team) return lent.team->run(threads, work);
   at::parallel_for(0, threads, 1, [&](int64_t self, int64_t) { work(self); });
+}
+#endif
+
+// Threads wake side by side, so once a second one pays, each further one needs less work.
+inline int64_t threads_for(int64_t work) {
+  return work < 2 * kParallelWork ? 1 : std::min(8 * work / kParallelWork, available_threads());
+}
+
+// Tells a thread whether what it prepared for an earlier task belongs to the present call.
+inline int64_t new_call_number() {
+  static std::atomic<int64_t> calls;
+  return ++calls;
 }
 
 // Calls body(begin, end) on stretches of `count` items that each cost `work`.

@@ -82,7 +82,7 @@ class Team {
   }
 
  private:
-  static constexpr int kThreadBits = 20, kLine = 64;
+  static constexpr int kThreadBits = 20, kLine = 128;  // Apple's cache line
   static constexpr uint64_t kDismissed = -1;
   // On a shared core, a yield costs a whole time slice. So the leader outwaits a task, and a worker
   // only a few small kernels. A spin takes about 20 ns.

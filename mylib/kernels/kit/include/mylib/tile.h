@@ -30,7 +30,9 @@ struct Tile {
 };
 
 struct FloatProduct {
-  static MYLIB_INLINE Register add(Register sum, Vec a, Vec b) { return add_product(sum, a, b); }
+  static MYLIB_INLINE Register add(Register sum, Vec a, Element b) {
+    return add_product(sum, a, b);
+  }
 };
 
 #ifdef __AVX512BF16__
@@ -63,7 +65,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Prefetcher& prefe
     for (int v = 0; v < Vectors; ++v) rows[v] = in_register(load_vec(packed + v * kLanes));
     MYLIB_UNROLL
     for (int c = 0; c < Cols; ++c) {
-      const Vec element(other[c * col_stride]);
+      const Element element(other[c * col_stride]);
       MYLIB_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[c][v] = Product::add(sums[c][v], rows[v], element);
     }

@@ -1,9 +1,9 @@
-// Every build starts with this. On Linux, clang's OpenMP runtime is not the one that torch loads.
+// Every build starts with this. clang's OpenMP runtime may not be the one that torch loads.
 // It would ignore `torch.set_num_threads`, and its idle threads would compete with torch's. So
 // `at::parallel_for` has torch start the threads.
 #pragma once
 
-#if defined(__clang__) && defined(__linux__)
+#ifdef __clang__
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>

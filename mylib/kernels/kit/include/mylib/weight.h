@@ -75,11 +75,12 @@ class FloatWeight final : public Weight {
   }
 
   bool has_dot() const override { return stored.col_stride == 1 || stored.row_stride == 1; }
+  int64_t row_unit() const override { return stored.col_stride == 1 ? 4 : 16; }
 
   void dot(FewRows x, int64_t row, int64_t rows, float* out, int64_t stride) const override {
     const Matrix part = stored.block(row, rows, 0, stored.cols);
     if (part.col_stride == 1) return dot_rows(x, part, out, stride);
-    combine_rows(x, part.transposed(), out, stride);
+    combine_rows(x, part.transposed(), stored.rows, out, stride);
   }
 };
 

@@ -15,17 +15,19 @@ class IntegerProduct {
                  Quantiser quantiser)
       : input_(x, quantiser),
         runs_(input_.as_runs(problems)),
-        rows_(x.rows),
         first_row_(first_row),
-        threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
-        columns_(problems, kBlockCols) {
-    const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
+        threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)) {
+    const Partition cols = Partition::in_blocks_of(kBlockCols, all_cols(problems));
+    const int64_t to_share = ceil_div(fewest_tasks(threads_), cols.count);
     const int64_t blocks = std::max(ceil_div(x.rows, kBlockRows), to_share);
-    height_ = round_up(ceil_div(x.rows, blocks), QuantisedInput::kChunk);
+    const int64_t height = round_up(ceil_div(x.rows, blocks), QuantisedInput::kChunk);
+    const Grid grid = Grid{Partition::in_blocks_of(height, x.rows), cols}.for_threads(
+        threads_, {QuantisedInput::kChunk, 24}, {kTileRows, 2});
+    rows_ = grid.rows, columns_ = ColumnBlocks(problems, grid.cols, kBlockCols);
   }
 
   void run() const {
-    const int64_t tasks = ceil_div(rows_, height_) * columns_.count();
+    const int64_t tasks = rows_.count * columns_.count();
     run_tasks(tasks, threads_, [&](int64_t task) { multiply_block(task); });
   }
 
@@ -34,7 +36,8 @@ class IntegerProduct {
 
   void multiply_block(int64_t task) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
-    const int64_t top = task / columns_.count() * height_, height = std::min(height_, rows_ - top);
+    const int64_t block = task / columns_.count(), top = rows_.begin(block),
+                  height = rows_.length(block);
     const int64_t size = round_up(height, 2) * kStride, slice = input_.slice();
     thread_local Scratch output, staging;
     float* const sums = output.get(2 * size);
@@ -53,6 +56,9 @@ class IntegerProduct {
           if (cols < kTileRows) std::memset(&weight, 0, sizeof(weight));
           problem->weights[which]->write_runs(col + c, cols, run * runs_.size, count, runs_.size,
                                               weight);
+          for (int64_t r = 0; r < height; r += QuantisedInput::kChunk)
+            add_outliers(input_.outliers(top + r, run), weight, out + r * kStride);
+          weight.arrange(count * runs_.size);
           const bool is_last =
               which + 1 == problem->count() && c + cols == width && run + count == runs_.count;
           for (int64_t r = 0; r < height; r += kTileCols) {
@@ -61,8 +67,6 @@ class IntegerProduct {
             if (is_last) problem->epilogue.prefetch(first_row_ + top + r, rows, col, width);
             multiply(top + r, rows, run, count, weight, out + r * kStride);
           }
-          for (int64_t r = 0; r < height; r += QuantisedInput::kChunk)
-            add_outliers(input_.outliers(top + r, run), weight, out + r * kStride);
         }
       }
     }
@@ -94,7 +98,7 @@ class IntegerProduct {
         const auto* const codes = reinterpret_cast<const uint8_t*>(weight.words[k >> 2]) + (k & 3);
         MYLIB_UNROLL
         for (int64_t c = 0; c < kTileRows; c += kLanes) {
-          const Vec code = to_floats((load_ints(codes + 4 * c) & 255) - middle);
+          const Vec code = to_floats(signed_byte(load_ints(codes + 4 * c) - middle, 0));
           float* const to = out + row * kStride + c;
           store_vec(to,
                     fmadd(decode(code, Vec(1.f), weight.runs[run], c), Vec(value), load_vec(to)));
@@ -105,9 +109,9 @@ class IntegerProduct {
 
   QuantisedInput input_;
   const InputRuns& runs_;
-  const int64_t rows_, first_row_, threads_;
-  const ColumnBlocks columns_;
-  int64_t height_;
+  const int64_t first_row_, threads_;
+  Partition rows_;
+  ColumnBlocks columns_;
 };
 
 }  // namespace mylib

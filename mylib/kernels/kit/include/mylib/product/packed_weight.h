@@ -29,12 +29,15 @@ class PackedWeightProduct {
       : x_(x),
         first_row_(first_row),
         threads_(threads_for(x.rows * std::max(x.cols, 4 * kLanes) * weight_rows(problems) / 8)),
-        columns_(problems,
-                 weight_rows(problems) >= 6 * threads_ * kBlockCols ? kBlockCols : kBlockCols / 2),
         slice_(ceil_div(x.cols, ceil_div(x.cols, kDeepest))) {
-    const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
-    const int64_t blocks = std::max(ceil_div(x.rows, kBlockRows), to_share);
-    height_ = round_up(ceil_div(x.rows, blocks), kTileCols);
+    const int64_t all = all_cols(problems), fewest = fewest_tasks(threads_);
+    const bool is_wide = all >= (threads_ > 1 ? 12 : 6) * kBlockCols;
+    const Partition cols = Partition::in_blocks_of(is_wide ? kBlockCols : kBlockCols / 2, all);
+    const int64_t blocks = std::max(ceil_div(x.rows, kBlockRows), ceil_div(fewest, cols.count));
+    const int64_t height = round_up(ceil_div(x.rows, blocks), kTileCols);
+    const Grid grid = Grid{Partition::in_blocks_of(height, x.rows), cols}.for_threads(
+        threads_, {kTileCols, 12}, {kLanes, kLanes / 2});
+    rows_ = grid.rows, columns_ = ColumnBlocks(problems, grid.cols, kBlockCols);
   }
 
   void run() {
@@ -48,7 +51,7 @@ class PackedWeightProduct {
       });
       x_ = floats.matrix(x_.rows, x_.cols);
     }
-    run_tasks(ceil_div(x_.rows, height_) * columns_.count(), threads_,
+    run_tasks(rows_.count * columns_.count(), threads_,
               [&](int64_t task) { multiply_block(task); });
   }
 
@@ -64,7 +67,8 @@ class PackedWeightProduct {
   void multiply_block(int64_t task) const {
     const auto [problem, col, width] = columns_[task % columns_.count()];
     const Epilogue& epilogue = problem->epilogue;
-    const int64_t top = task / columns_.count() * height_, rows = std::min(height_, x_.rows - top);
+    const int64_t block = task / columns_.count(), top = rows_.begin(block),
+                  rows = rows_.length(block);
     constexpr int64_t kStride = Block::stride_for(kBlockCols);
     thread_local Scratch scratch;
     float* const panels = scratch.get(kDeepest * kBlockCols + (kBlockRows + kTileCols) * kStride);
@@ -96,9 +100,9 @@ class PackedWeightProduct {
 
   Matrix x_;
   const int64_t first_row_, threads_;
-  const ColumnBlocks columns_;
   const int64_t slice_;
-  int64_t height_;
+  Partition rows_;
+  ColumnBlocks columns_;
 };
 
 }  // namespace mylib

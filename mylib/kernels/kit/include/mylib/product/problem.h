@@ -41,6 +41,12 @@ struct Problem {
   }
 };
 
+inline int64_t all_cols(std::span<const Problem> problems) {
+  int64_t total = 0;
+  for (const Problem& problem : problems) total += problem.cols();
+  return total;
+}
+
 // Outputs that share one input are cut into one list of column blocks.
 class ColumnBlocks {
  public:
@@ -49,23 +55,35 @@ class ColumnBlocks {
     int64_t col, width;
   };
 
-  ColumnBlocks(std::span<const Problem> problems, int64_t width)
-      : problems_(problems), width_(width) {
-    for (const Problem& problem : problems) count_ += ceil_div(problem.cols(), width);
+  ColumnBlocks() = default;
+
+  // Each output gets its share of the blocks of `all_cols`, and none is wider than `widest`.
+  ColumnBlocks(std::span<const Problem> problems, const Partition& all, int64_t widest)
+      : problems_(problems) {
+    int64_t cols = 0;
+    for (const Problem& problem : problems) {
+      const int64_t units = ceil_div(problem.cols(), all.unit);
+      const int64_t share =
+          ((cols += problem.cols()) * all.count + all.size / 2) / all.size - count_;
+      const int64_t count = std::clamp(share, ceil_div(units, widest / all.unit), units);
+      partitions_.push_back({problem.cols(), all.unit, count});
+      count_ += count;
+    }
   }
 
   int64_t count() const { return count_; }
-  int64_t width() const { return width_; }
 
   Block operator[](int64_t index) const {
-    const Problem* problem = problems_.data();
-    for (; index * width_ >= problem->cols(); ++problem) index -= ceil_div(problem->cols(), width_);
-    return {problem, index * width_, std::min(width_, problem->cols() - index * width_)};
+    const Partition* own = partitions_.data();
+    for (; index >= own->count; ++own) index -= own->count;
+    const int64_t col = own->begin(index);
+    return {&problems_[own - partitions_.data()], col, own->begin(index + 1) - col};
   }
 
  private:
   std::span<const Problem> problems_;
-  int64_t width_, count_ = 0;
+  c10::SmallVector<Partition, 3> partitions_;
+  int64_t count_ = 0;
 };
 
 inline int64_t weight_rows(std::span<const Problem> problems) {

@@ -58,9 +58,11 @@ class QuantisedInput {
     slice_ = ceil_div(runs_.count, slices_);
     const int64_t chunks = ceil_div(x_.rows, kChunk);
     outliers_.resize(chunks * slices_);
-    run_tasks(chunks, threads_for(16 * x_.rows * x_.cols), [&](int64_t chunk) {
-      const int64_t end = std::min(round_up(x_.rows, 2), (chunk + 1) * kChunk);
-      for (int64_t row = chunk * kChunk; row < end; ++row) quantise(row);
+    // The rows of a chunk share a list of outliers, of which groups have none.
+    const int64_t rows = round_up(x_.rows, 2), at_once = group_ ? kTileCols : kChunk;
+    run_tasks(ceil_div(rows, at_once), threads_for(16 * x_.rows * x_.cols), [&](int64_t task) {
+      for (int64_t row = task * at_once; row < std::min(rows, (task + 1) * at_once); ++row)
+        quantise(row);
     });
     return runs_;
   }

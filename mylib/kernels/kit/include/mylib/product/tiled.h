@@ -18,19 +18,30 @@ class TiledProduct {
         first_row_(first_row),
         threads_(threads_for(x.rows * x.cols * weight_rows(problems) / 8)),
         vectors_(ceil_div(x.rows, kLanes)),
-        panels_(ceil_div(vectors_, kTileVectors)),
-        columns_(problems, kBlockCols) {
+        cols_(all_cols(problems)),
+        panels_(ceil_div(vectors_, kTileVectors)) {
+    const Partition cols = Partition::in_blocks_of(kBlockCols, cols_);
     // More row blocks read the weight more often, so there are only as many as the threads need.
-    const int64_t to_share = threads_ > 1 ? ceil_div(4 * threads_, columns_.count()) : 1;
+    const int64_t to_share = ceil_div(fewest_tasks(threads_), cols.count);
     // Under a narrow weight, packing the input on every thread costs more than that.
     const int64_t most_rows = weight_rows(problems) < kWideWeight ? kBlockRows / 2 : kBlockRows;
     row_blocks_ = std::min(panels_, std::max(ceil_div(panels_ * kTileRows, most_rows), to_share));
+    // A format decodes from a multiple of 16 rows.
+    const bool are_plain = std::ranges::all_of(problems, &Problem::is_plain);
+    const Grid grid = Grid{{x.rows, kLanes, row_blocks_}, cols}.for_threads(
+        threads_, {kLanes, 12}, {are_plain ? kTileCols : 16, 3});
+    columns_ = ColumnBlocks(problems, grid.cols, kBlockCols);
+    if (grid.rows.count != row_blocks_) {
+      row_blocks_ = grid.rows.count;
+      panels_ = std::min(vectors_, round_up(panels_, row_blocks_));
+    }
     slice_ = round_up(ceil_div(x.cols, ceil_div(x.cols, kDeepestSlice)), 32);
   }
 
   void run() {
-    const int64_t tasks = row_blocks_ * columns_.count(), slices = ceil_div(x_.cols, slice_);
-    if (tasks * columns_.width() >= kColsToPackAlone * threads_ && x_.cols <= kDepthToPackAlone) {
+    const int64_t tasks = row_blocks_ * columns_.count();
+    if (row_blocks_ * round_up(cols_, kBlockCols) >= kColsToPackAlone * threads_ &&
+        x_.cols <= kDepthToPackAlone) {
       // Each thread packs for itself. That costs less than passing the copy between cores.
       const int64_t call = new_call_number();
       return run_tasks(tasks, threads_, [&](int64_t task) {
@@ -48,9 +59,11 @@ class TiledProduct {
       });
     }
     float* shared = input().get(vectors_ * kLanes * x_.cols);
-    run_tasks(panels_ * slices, threads_, [&](int64_t task) {
-      const int64_t panel = task / slices, k = task % slices * slice_;
-      pack(panel, k, depth_at(k), shared + row_of(panel) * x_.cols);
+    const Partition pieces =
+        Partition::in_blocks_of(slice_, x_.cols).for_threads(threads_, {16, 4}, panels_);
+    run_tasks(panels_ * pieces.count, threads_, [&](int64_t task) {
+      const int64_t panel = task / pieces.count, piece = task % pieces.count;
+      pack(panel, pieces.begin(piece), pieces.length(piece), shared + row_of(panel) * x_.cols);
     });
     run_tasks(tasks, threads_, [&](int64_t task) {
       multiply_block(task, shared + row_of(first_panel(task / columns_.count())) * x_.cols);
@@ -173,9 +186,9 @@ class TiledProduct {
   }
 
   const Matrix x_;
-  const int64_t first_row_, threads_, vectors_, panels_;
-  const ColumnBlocks columns_;
-  int64_t row_blocks_, slice_;
+  const int64_t first_row_, threads_, vectors_, cols_;
+  ColumnBlocks columns_;
+  int64_t panels_, row_blocks_, slice_;
 };
 
 }  // namespace mylib
