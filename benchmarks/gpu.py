@@ -1,4 +1,4 @@
-"""Everything that needs a GPU: the benchmarks, whole models first, and then the kernel tests.
+"""Everything that needs a GPU: a short run of tests, whole models, single ops, and all the tests.
 
 Run `python -m benchmarks.gpu --json FILE`. Each row is written as it ends, and a second run takes
 up what is missing. With `--tiny` it runs in Triton's interpreter, which shows that the command
@@ -23,11 +23,18 @@ from benchmarks.gpu_cases import Suite
 from benchmarks.gpu_measure import prepare
 
 ROOT = Path(__file__).parents[1]
+# pytest's keywords. The first has each op and each format once, and `mylib.compile`.
+TESTS = {
+    "quick-tests": "test_every_choice or test_the_kernels_at_extreme_scales or test_on_cuda"
+    " or test_few_rows_and_many or test_reduce_overhead",
+    "tests": "",
+}
 
 
-def run_tests(tiny: bool, jobs: int, deadline: float) -> dict[str, Any] | None:
+def run_tests(name: str, tiny: bool, jobs: int, deadline: float) -> dict[str, Any] | None:
     """None if the time ran out."""
-    own = ["-k", "test_every_choice and glu"] if tiny else ["-n", str(jobs), "--dist", "worksteal"]
+    own = ["-n", str(jobs), "--dist", "worksteal", "-k", TESTS[name]]
+    own = ["tests/kernels/test_matrix.py", "-k", "test_every_choice and glu"] if tiny else own
     command = [sys.executable, "-m", "pytest", "-q", "-m", "triton", "--tb=short", *own]
     environment = {name: value for name, value in os.environ.items() if name != "MYLIB_INTERPRET"}
     with subprocess.Popen(
@@ -51,7 +58,9 @@ def run_tests(tiny: bool, jobs: int, deadline: float) -> dict[str, Any] | None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
-        "only", nargs="*", help="models, ops, tests, or cases' names, which run even if recorded"
+        "only",
+        nargs="*",
+        help="quick-tests, models, ops, tests, or cases, which run even if recorded",
     )
     parser.add_argument("--json", type=Path, required=True, help="the file to merge the rows into")
     parser.add_argument("--minutes", type=float, default=math.inf, help="when to stop")
@@ -66,7 +75,8 @@ def main() -> None:
     import triton
 
     file, suite, only = arguments.json, Suite(arguments.tiny), set(arguments.only)
-    groups = {"models": [*suite.models()], "ops": [*suite.ops()], "tests": ["tests"]}
+    groups = {"quick-tests": ["quick-tests"], "models": [*suite.models()], "ops": [*suite.ops()]}
+    groups["tests"] = ["tests"]
     for word in only.difference(groups, *groups.values()):
         parser.error(f"there is no case {word!r}")
     machine = {
@@ -91,10 +101,14 @@ def main() -> None:
         draft.write_text(json.dumps(data, indent=1) + "\n")
         draft.replace(file)
 
-    cases, work = [x for x in wanted if x != "tests"], functools.partial(prepare, arguments.tiny)
+    def test(name: str) -> None:
+        if name in wanted and (row := run_tests(name, arguments.tiny, arguments.jobs, deadline)):
+            record(name, row)
+
+    test("quick-tests")
+    cases, work = [x for x in wanted if x not in TESTS], functools.partial(prepare, arguments.tiny)
     gpu_workers.run(work, cases, arguments.jobs, deadline, record)
-    if "tests" in wanted and (row := run_tests(arguments.tiny, arguments.jobs, deadline)):
-        record("tests", row)
+    test("tests")
     if left := [name for name in wanted if name not in ended]:
         print(f"The time is up. The same command goes on with: {', '.join(left)}")
     failed = [name for name, passed in ended.items() if not passed]

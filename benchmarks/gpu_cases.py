@@ -1,6 +1,7 @@
 """The GPU suite's single ops, with the least known first."""
 
 import importlib
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ import mylib
 from benchmarks import training
 from benchmarks.case import Case
 from benchmarks.gpu_models import Models
+from mylib.kernels.matmul import formats
+from mylib.kernels.matmul.formats.gguf_blocks import TYPES
 
 _WINDOW, _DOCUMENT = 512, 500
 
@@ -40,6 +43,7 @@ class Suite(Models):
             },
             **{f"attention-decode-{n}": partial(self.decoding_attention, n) for n in (1, 8)},
             **{f"mlp-{x}-{n}": partial(self.mlp, x, n) for x in self.formats for n in (1, 8)},
+            **{f"gguf-{x}-{n}": partial(self.gguf, x, n) for x, n in self.gguf_rows()},
             "linear-gelu": self.linear,
             "gated_linear": self.gated_linear,
             "scan-first-axis": partial(self.scan, (2048, 1024), 0),
@@ -125,6 +129,21 @@ class Suite(Models):
         moved = 3 * width * hidden * (0.5 if "4" in format else 1)
         x = self.randn(rows, 4096)
         return Case(lambda x: x + down(F.silu(gate(x)) * up(x)), (x,), moved_bytes=moved)
+
+    def gguf_rows(self) -> list[tuple[str, int]]:
+        rows = itertools.product(("q4_k", "q4_0", "q6_k", "q8_0"), (1, 8, 512))
+        return [*rows][: 1 if self.tiny else None]
+
+    def gguf(self, format: str, rows: int) -> Case:
+        """`blocks` reads them in place. The others have the same weight as floats."""
+        kind, features, depth = TYPES[format], self.size(14336), 256 if self.tiny else 4096
+        blocks = formats.gguf.random_blocks(kind, (features, depth // kind.size * kind.nbytes))
+        weight = formats.named(format).decode([blocks], self.dtype)
+        x = torch.randn(self.size(rows), depth, dtype=self.dtype)
+        extras = {"blocks": partial(mylib.kit.product, x, [blocks], format=format)}
+        return Case(
+            lambda x, w: F.linear(x, w), (x, weight), extras=extras, moved_bytes=blocks.nbytes
+        )
 
     def attention(self, function: Any, scores: Any = None, is_seen: Any = None) -> Case:
         """The last two are FlexAttention's spelling."""

@@ -1,5 +1,6 @@
 """The GPU suite's whole models: few layers of realistic width, with random weights."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import mylib
 from benchmarks import training
 from benchmarks.case import Case
 from benchmarks.gpu_sizes import Sizes
@@ -87,17 +89,23 @@ class Models(Sizes):
         how = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
         how |= {"disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
 
+        def reply(own: Any) -> Tensor:
+            cache.reset()
+            given = {"past_key_values": cache, "attention_mask": torch.ones_like(prompt)}
+            return own.generate(prompt, **given, **how, pad_token_id=0).logits[1]
+
         def driver(function: Any, args: Any) -> Callable[[], Tensor]:
             @functools.wraps(plain)
             def forward(input_ids: Tensor, **given: Any) -> Any:
                 return (function if input_ids.shape[1] == 1 else plain)(input_ids, **given)
 
             def run() -> Tensor:
-                cache.reset()
                 model.forward = forward
-                given = {"past_key_values": cache, "attention_mask": torch.ones_like(prompt)}
-                return model.generate(prompt, **given, **how, pad_token_id=0).logits[1]
+                return reply(model)
 
             return run
 
-        return Case(plain, (), driver=driver, replays=True)
+        options = {"mylib.select": "always"} if self.tiny else {}
+        whole = mylib.compile(copy.deepcopy(model), options=options)
+        extras = {"mylib.compile": functools.partial(reply, whole)}
+        return Case(plain, (), driver=driver, replays=True, extras=extras)

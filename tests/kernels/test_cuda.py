@@ -157,7 +157,7 @@ def test_the_gpu_command_runs_in_the_interpreter_and_resumes(tmp_path):
     pytest.importorskip("triton")
     file = tmp_path / "gpu.json"
     with run_the_gpu_command(file, "--minutes", "0.02") as command:
-        assert b"goes on with: llama-step" in command.communicate()[0]
+        assert b"goes on with: quick-tests, llama-step" in command.communicate()[0]
     with run_the_gpu_command(file) as command:
         while not file.exists() and command.poll() is None:
             time.sleep(0.1)
@@ -170,7 +170,9 @@ def test_the_gpu_command_runs_in_the_interpreter_and_resumes(tmp_path):
     assert (command.returncode, data["device"]) == (0, "interpreter")
     assert 0 < len(earlier) < len(data["rows"])
     assert earlier.items() <= data["rows"].items()
-    assert data["rows"]["tests"]["passed"]
+    assert next(iter(data["rows"])) == "quick-tests" and data["rows"]["tests"]["passed"]
+    assert "mylib.compile" in data["rows"]["generate"]["timings"]
+    assert data["rows"]["gguf-q4_k-1"]["timings"]["blocks"]["error"] < 1e-4
     assert data["rows"]["gemma2-step"]["timings"]["mylib"]["error"] < 1e-4
 
 
