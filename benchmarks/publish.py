@@ -102,6 +102,33 @@ def rules_table(rows: Rows) -> str:
     return "\n".join(lines)
 
 
+def balance_table(rows: Rows) -> str:
+    lines = [
+        "| case | 8 threads | 32 threads | 64 threads | ms at 32 threads: in tasks, outside |",
+        "| --- | --- | --- | --- | --- |",
+    ]
+    for name, row in rows.items():
+        cells = [f"{x['in_full_steps']:.0%}, {x['longest_share']:.2f}x" for x in row.values()]
+        times = f"{row['32']['longest_ms']:.1f}, {row['32']['outside_ms']:.1f}"
+        lines.append(f"| {name} | {' | '.join(cells)} | {times} |")
+    return "\n".join(lines)
+
+
+def arm_table(cores: Rows) -> str:
+    lines = [f"| loop | {' | '.join(cores)} |", "| --- " * (1 + len(cores)) + "|"]
+    for name in next(iter(cores.values())):
+        loops = [core[name] for core in cores.values()]
+        cells = [
+            f"{x['rate']:.2f} `{x['instruction']}`, {x['rate'] / x['peak']:.0%}" for x in loops
+        ]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def recorded(name: str) -> Rows:
+    return json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
+
+
 def chart(rows: Rows, token_rows: Rows) -> None:
     rates = list(token_rates(token_rows))
     heights = [0.38 * len(rows), 0.24 * len(rates)]
@@ -145,26 +172,27 @@ def _beside_inductor(axes: Any, rows: Rows) -> None:
 
 
 def main() -> None:
-    results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+    results = recorded("results")
     page = ROOT / "docs" / "performance.md"
     text = page.read_text()
-    gpu = json.loads((ROOT / "benchmarks" / "gpu.json").read_text())["rows"]
+    gpu = recorded("gpu")["rows"]
     groups = {"ops": ops.CASES, "training": training.CASES, "models": models.CASES}
     groups["experts-and-state"] = experts_and_state.CASES
     tables = {
         marker: {name: results[name] for name in cases if name in results}
         for marker, cases in groups.items()
     }
-    tables["avx512"] = json.loads((ROOT / "benchmarks" / "avx512.json").read_text())
-    tables["zen5"] = json.loads((ROOT / "benchmarks" / "zen5.json").read_text())
+    tables["avx512"] = recorded("avx512")
+    tables["zen5"] = recorded("zen5")
     tables["gpu"] = {name: row for name, row in gpu.items() if "timings" in row}
-    token_rows = json.loads((ROOT / "benchmarks" / "tokens.json").read_text())
+    token_rows = recorded("tokens")
     written = {marker: table(rows) for marker, rows in tables.items()}
-    jobs = json.loads((ROOT / "benchmarks" / "jobs.json").read_text())
+    jobs = recorded("jobs")
     from_files = {name: jobs.pop(name) for name in sorted(jobs) if "-Q" in name}
     written |= {"jobs": job_table(jobs), "gguf": job_table(from_files)}
-    written["gguf-costs"] = gguf_table(json.loads((ROOT / "benchmarks" / "gguf.json").read_text()))
-    written["rules"] = rules_table(json.loads((ROOT / "benchmarks" / "rules.json").read_text()))
+    written["gguf-costs"] = gguf_table(recorded("gguf"))
+    written["rules"] = rules_table(recorded("rules"))
+    written |= {"balance": balance_table(recorded("balance")), "arm": arm_table(recorded("arm"))}
     for marker, lines in (written | {"tokens": token_table(token_rows)}).items():
         text = re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", rf"\1{lines}\n\2", text)
     page.write_text(text)

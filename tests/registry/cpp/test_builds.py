@@ -153,6 +153,7 @@ def test_cache_hits_until_an_input_changes(source, compiles, monkeypatch):
 def test_apples_clang_gets_openmp_in_its_own_way(monkeypatch):
     assert "-Xclang" not in toolchain.code_flags()
     monkeypatch.setattr(toolchain, "identity", lambda: "c++: Apple clang version 17.0.0")
+    monkeypatch.setattr(toolchain, "sys", SimpleNamespace(platform="darwin"))
     assert "-Xclang -fopenmp" in " ".join(toolchain.code_flags())
     assert "-lomp" in toolchain.torch_flags()
 
@@ -273,7 +274,10 @@ def kill_compiles(tmp_path, how, count):
 
 
 @pytest.mark.parametrize("how", KILLS)
-def test_a_killed_compiler_is_started_again(source, compiles, tmp_path, how):
+def test_a_killed_compiler_is_started_again(source, compiles, tmp_path, how, request):
+    # A background job ignores Ctrl-C, and so would its children.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     kill_compiles(tmp_path, KILLS[how], 2)
     kernel, part = mylib.fused_op("demo::scaled")(scaled), Part(source)
     kernel.cpp_kernel(source)
