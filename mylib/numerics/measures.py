@@ -26,6 +26,8 @@ def difference(a: Tensor, b: Tensor) -> Tensor:
 
 
 def same_where_not_finite(a: Tensor, b: Tensor) -> bool:
+    if _has_finite_sum(a) and _has_finite_sum(b):
+        return True
     return bool((same(a, b) | difference(a, b).isfinite()).all())
 
 
@@ -34,7 +36,13 @@ def largest(x: Tensor) -> float:
 
 
 def norm(x: Tensor) -> float:
-    return torch.linalg.vector_norm(_finite_magnitudes(x)).item()
+    finite = x.detach().double() if _has_finite_sum(x) else _finite_magnitudes(x)
+    return torch.linalg.vector_norm(finite).item()
+
+
+def _has_finite_sum(x: Tensor) -> bool:
+    """It shows that every value is finite, in one pass and with no copy."""
+    return x.dtype in (torch.float32, torch.float64) and bool(x.detach().sum().isfinite())
 
 
 def _finite_magnitudes(x: Tensor) -> Tensor:

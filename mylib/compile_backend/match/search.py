@@ -118,6 +118,7 @@ class _Search:
         self._sketch = sketch
         self._form = form
         self._traces: dict[Any, Pattern | None] = {}
+        self._first_probed: dict[Any, Arguments] = {}
 
     def run(self) -> Iterator[Match | NearMiss]:
         pattern = self._sketch.pattern
@@ -208,11 +209,18 @@ class _Search:
             if not probes:
                 yield probed
                 continue
-            pattern = self._trace(probed)
-            for alignment, _ in self._exact(pattern, operands, root):
-                assert pattern is not None
-                constants = self._constants(pattern, alignment, probed, probes)
-                yield from (probed | values for values in scalars.solve(probes, constants))
+            for traced in self._to_probe(probed):
+                pattern = self._trace(traced)
+                for alignment, _ in self._exact(pattern, operands, root):
+                    assert pattern is not None
+                    constants = self._constants(pattern, alignment, traced, probes)
+                    yield from (probed | values for values in scalars.solve(probes, constants))
+
+    def _to_probe(self, probed: Arguments) -> list[Arguments]:
+        """Constants seldom depend on sizes, so the traces at an earlier site's come first."""
+        key = tuple(x.dtype if isinstance(x, Term) else x for x in probed.values())
+        first = self._first_probed.setdefault(key, probed)
+        return [probed] if first is probed else [first, probed]
 
     def _constants(
         self, pattern: Pattern, alignment: Alignment, probed: Arguments, probes: dict[str, Any]

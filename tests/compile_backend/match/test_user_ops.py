@@ -89,6 +89,17 @@ def test_folded_scalars_are_solved():
     assert calls[-1][2:] == (0.5, 5.0, 0.75)
 
 
+def test_a_constant_that_follows_a_size_is_solved_at_each_site():
+    @mylib.fused_op("demo::damped")
+    def damped(x: Tensor, gain: float) -> Tensor:
+        return torch.tanh(x * (gain / x.shape[-1]))
+
+    calls = with_kernel(damped)
+    function = lambda *xs: [(x / 4).tanh() for x in xs]  # noqa: E731
+    assert fused(function, randn(8), randn(20), randn(3, 6)).counts() == {"demo::damped": 3}
+    assert sorted(gain for _, gain in calls[-3:]) == [1.5, 2.0, 5.0]
+
+
 def test_variants_axes_and_integers():
     @mylib.fused_op("demo::pool", examples=lambda: [(randn(6, 6), 0, 2)])
     def pool(
