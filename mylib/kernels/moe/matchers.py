@@ -18,7 +18,7 @@ from mylib.kernels.matmul import formats
 from mylib.kernels.matmul.formats.reading import without
 from mylib.kernels.moe.libraries import GROUPED_MATMULS
 from mylib.registry.definition.axes import Named, named
-from mylib.registry.definition.matcher import Found, Term
+from mylib.registry.definition.matcher import Found, Guess, Term
 
 NO_WHOLE_LAYER = (
     "a grouped product is taken only in a whole layer: tokens sorted by expert, two products with "
@@ -73,7 +73,8 @@ def from_the_scatter(anchor: Term) -> Iterator[Found | str]:
     slots, total = _Slots(t, k, sort), named(without(rows, "cast"), t=t, k=k, o=width)
     pair = total.operands() if total and total.term.op == "mul" else []
     for results, factors in (pair, pair[::-1]) if len(pair) == 2 else ():
-        shares = _rows_picked(without(factors.in_order(casts=True, t=t, k=k) or rows, "cast"))
+        picked = factors.in_order(casts=True, t=t, k=k) or rows
+        shares = _rows_picked(without(picked, "cast"))
         if not shares or not _is_result(shares[1], sort, 1) or math.prod(shares[0].shape) != t * k:
             continue
         layer = _layer(results.source(casts=True), slots, width)
@@ -82,7 +83,9 @@ def from_the_scatter(anchor: Term) -> Iterator[Found | str]:
         elif layer:
             outs = [anchor, *(user for user in anchor.users if user.op == "cast")]
             layer["shares"] = shares[0].reshape((t, k))
-            yield from (Found(y, **layer) for y in outs if y.dtype == layer["x"].dtype)
+            # Such a cast may round to less than the op does.
+            kind = Guess if "cast" in (rows.op, picked.op) else Found
+            yield from (kind(y, **layer) for y in outs if y.dtype == layer["x"].dtype)
 
 
 def _added_rows(call: Term) -> tuple[Term, Term] | None:

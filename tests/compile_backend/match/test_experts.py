@@ -251,7 +251,7 @@ def test_the_report_says_why_a_grouped_product_stays():
     assert "mylib::experts" not in report.counts()
 
 
-def scattered(pick, count, add):
+def scattered(pick, count, add, rounded=lambda shares: shares):
     """The slots are sorted by `argsort`, and their rows are added to their tokens'."""
     pytest.importorskip("transformers.integrations.moe")
     grouped = torch.ops.transformers.grouped_mm_fallback.default
@@ -263,7 +263,7 @@ def scattered(pick, count, add):
             count(chosen.flatten()).cumsum(0, dtype=torch.int32),
         )
         rows = grouped(swiglu(grouped(pick(x, order // 2), up.mT, ends)), down.mT, ends)
-        return add(x, order // 2, rows * shares.flatten()[order, None])
+        return add(x, order // 2, rows * rounded(shares.flatten()[order, None]))
 
     weights = stacks((2 * INNER, WIDTH), (WIDTH, INNER))
     return layer, randn(9, WIDTH), randn(9, EXPERTS), *weights
@@ -305,4 +305,16 @@ def test_slots_that_are_added_to_their_tokens(steps):
     ],
 )
 def test_lookalikes_of_those(steps):
+    assert "mylib::experts" not in fused(*scattered(**SCATTERED | steps)).counts()
+
+
+@pytest.mark.filterwarnings("error::mylib.FallbackWarning")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"rounded": lambda shares: shares.half().to(shares.dtype)},
+        {"add": lambda x, tokens, rows: SCATTERED["add"](x, tokens, rows.half().to(x.dtype))},
+    ],
+)
+def test_a_rounding_before_that_sum_is_declined_with_no_warning(steps):
     assert "mylib::experts" not in fused(*scattered(**SCATTERED | steps)).counts()
